@@ -1,0 +1,1 @@
+"""Model files: reading, inspecting, tuning and caching them."""

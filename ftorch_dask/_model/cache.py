@@ -1,0 +1,70 @@
+"""The models that this process has loaded."""
+
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+import torch
+
+from ftorch_dask._base.config import setting, whole_number
+from ftorch_dask._model.archive import Archive
+from ftorch_dask._model.loaded import Loaded
+
+
+class CacheInfo(NamedTuple):
+    loads: int
+    hits: int
+    size: int
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.models: OrderedDict[tuple[str, torch.device], Loaded] = OrderedDict()
+        self.loads = self.hits = 0
+        self.lock = threading.Lock()
+        self.loading = threading.Lock()  # apart, so that a slow load delays no hit
+
+    def find(self, key: tuple[str, torch.device]) -> Loaded | None:
+        with self.lock:
+            if key in self.models:
+                self.hits += 1
+                self.models.move_to_end(key)
+            return self.models.get(key)
+
+    def add(self, key: tuple[str, torch.device], model: Loaded) -> Loaded:
+        limit = whole_number(setting("cache_size"), "ftorch.cache_size")
+        with self.lock:
+            self.loads += 1
+            self.models[key] = model
+            while len(self.models) > limit:
+                self.models.popitem(last=False)
+        return model
+
+
+_CACHE = _Cache()
+
+
+def load(archive: Archive, device: torch.device) -> Loaded:
+    """The model on `device`, loaded once however many threads ask."""
+    key = (archive.sha256, device)
+    if found := _CACHE.find(key):
+        return found
+    # Weights made under a caller's inference_mode could never be differentiated through.
+    with _CACHE.loading, torch.inference_mode(False):
+        return _CACHE.find(key) or _CACHE.add(key, Loaded(archive, device))
+
+
+def cache_info() -> CacheInfo:
+    """Count this process's model `loads`, cache `hits` and cached models (`size`).
+
+    ``client.run(fd.cache_info)`` asks every worker.
+    """
+    with _CACHE.lock:
+        return CacheInfo(_CACHE.loads, _CACHE.hits, len(_CACHE.models))
+
+
+def clear_cache() -> None:
+    """Drop this process's models, and start its counts again."""
+    with _CACHE.lock:
+        _CACHE.models.clear()
+        _CACHE.loads = _CACHE.hits = 0

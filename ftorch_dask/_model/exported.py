@@ -1,0 +1,89 @@
+"""An exported program as TorchScript, so that one inspection and one set of rules serve both."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ftorch_dask._model import internals
+
+_ONLY_CHECKS = ("_assert", "sym_constrain")
+
+
+def scripted(program: torch.export.ExportedProgram) -> torch.jit.ScriptModule:
+    """The program's arithmetic, taking and giving flat tuples of tensors, without its guards."""
+    module = program.module()
+    graph = fx.Graph()
+    graph.output(tuple(graph.graph_copy(module.graph, {})))  # type: ignore[arg-type]
+    for node in reversed(graph.nodes):
+        if node.op == "call_module" or _name(node).startswith(_ONLY_CHECKS):
+            graph.erase_node(node)
+        elif node.op == "call_function":
+            _respell(node)
+        node.type = None
+    return torch.jit.script(fx.GraphModule(module, graph).eval())
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "")
+
+
+def _respell(node: fx.Node) -> None:
+    # TorchScript picks overloads itself, has plain integers for sizes, and reads devices as text.
+    target: Any = getattr(node.target, "overloadpacket", node.target)
+    node.target = torch.ops.aten.size if target is torch.ops.aten.sym_size else target
+    arguments: Any = fx.node.map_aggregate((node.args, node.kwargs), _plain)
+    node.args, node.kwargs = arguments
+
+
+def _plain(argument: Any) -> Any:
+    return str(argument) if isinstance(argument, torch.device) else argument
+
+
+def wrapped(flat: Callable[..., Any], program: Any, module: Any) -> Callable[..., Any]:
+    """`flat` with the program's own signature and shape checks."""
+    guard = internals.shape_guard(module)
+    keywords = list(program.example_inputs[1])
+    rebuild = program.call_spec.out_spec.unflatten
+
+    def call(*args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+        tensors = [*args, *(kwargs[key] for key in keywords)]
+        guard(*tensors)
+        return rebuild(flat(*tensors))
+
+    return call
+
+
+def _examples(program: torch.export.ExportedProgram) -> list[Any]:
+    inputs = program.graph_signature.user_inputs
+    return [node.meta["val"] for node in program.graph.nodes if node.name in inputs]
+
+
+def signature(program: torch.export.ExportedProgram) -> str:
+    pairs = zip(program.graph_signature.user_inputs, _examples(program), strict=False)
+    shown = [
+        f"{name}: {x.dtype} {list(x.shape)}" for name, x in pairs if isinstance(x, torch.Tensor)
+    ]
+    return f"({', '.join(shown)}) -> {len(program.graph_signature.user_outputs)} tensors"
+
+
+def input_dtypes(program: torch.export.ExportedProgram) -> dict[int | str, torch.dtype]:
+    """The dtype of each argument, by position and by name."""
+    names = program.graph_signature.user_inputs
+    dtypes: dict[int | str, torch.dtype] = {}
+    for position, (name, example) in enumerate(zip(names, _examples(program), strict=False)):
+        if isinstance(example, torch.Tensor):
+            dtypes[position] = dtypes[str(name)] = example.dtype
+    return dtypes
+
+
+def most_rows(program: torch.export.ExportedProgram) -> int:
+    """The largest batch that the program was exported for."""
+    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
+    firsts = [str(each.shape[0]) for each in _examples(program) if getattr(each, "ndim", 0)]
+    uppers = [float(ranges[first].upper) for first in firsts if first in ranges]
+    return int(min([sys.maxsize, *uppers]))

@@ -1,0 +1,157 @@
+"""All our use of torch's private API: the TorchScript graph and oneDNN's operators.
+
+Callers treat any exception from here as "cannot tell" or "cannot tune", and take the plain path.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+Value = Any  # an edge of the graph, whose content is not known until the model runs
+
+_CHANNELS_LAST = 2  # as TorchScript numbers memory formats
+
+
+class Op:
+    """One operation. Its `args` are Python objects where they are constant, else Values."""
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        self.kind: str = node.kind()
+
+    @property
+    def args(self) -> list[Any]:
+        constant = "prim::Constant"
+        return [v.toIValue() if v.node().kind() == constant else v for v in self.node.inputs()]
+
+    @property
+    def result(self) -> Value:
+        return self.node.outputsAt(0)
+
+    @property
+    def users(self) -> list[Op]:
+        return [Op(use.user) for use in self.result.uses()]
+
+    @property
+    def attribute(self) -> str:
+        return self.node.s("name")
+
+    @property
+    def random(self) -> bool:
+        return self.node.isNondeterministic()
+
+    def written(self) -> list[Value]:
+        """The arguments that this operation changes in place."""
+        pairs = zip(_aliases(self.node.schema()), self.node.inputs(), strict=False)
+        return [value for alias, value in pairs if alias and alias.is_write]
+
+    def viewed(self) -> Value | None:
+        """The argument that the result is, or is a view of."""
+        return self.node.inputsAt(0) if any(_aliases(self.node.schema())[:1]) else None
+
+    def beside(self, other: Op) -> bool:
+        """Whether both run under the same conditions and loops."""
+        return self.node.owningBlock().returnNode() == other.node.owningBlock().returnNode()
+
+
+@functools.cache
+def _aliases(schema: str) -> list[Any]:
+    known = schema != "(no schema)"
+    return [each.alias_info for each in torch._C.parse_schema(schema).arguments] if known else []
+
+
+def is_value(arg: Any) -> bool:
+    return isinstance(arg, torch._C.Value)
+
+
+def producer(value: Value) -> Op:
+    return Op(value.node())
+
+
+class Graph:
+    """A frozen copy of a ScriptModule, which shares its weights and can be rewritten."""
+
+    def __init__(self, module: torch.jit.ScriptModule) -> None:
+        self.module = torch.jit.freeze(module)
+        self._graph = self.module.graph
+        torch._C._jit_pass_inline(self._graph)
+
+    def ops(self, *kinds: str) -> list[Op]:
+        """The operations of these kinds, or all, in order and at any depth."""
+        return [Op(node) for node in _nodes(self._graph) if not kinds or node.kind() in kinds]
+
+    def constants(self) -> list[Value]:
+        values = (op.result for op in self.ops("prim::Constant"))
+        return [value for value in values if isinstance(value.type(), torch._C.TensorType)]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [value.toIValue() for value in self.constants()]
+
+    def inputs(self) -> list[Value]:
+        return list(self._graph.inputs())[1:]
+
+    def may_write(self, targets: Sequence[Value]) -> bool:
+        """Whether any operation might change the memory of one of `targets`."""
+        written = [value for op in self.ops() for value in op.written()]
+        aliases = self._graph.alias_db() if written else None
+        return any(aliases and aliases.may_contain_alias(a, b) for a in written for b in targets)
+
+    def emit(self, before: Op, kind: str, *args: Any) -> Value:
+        """Add an operation that returns a tensor."""
+        with self._graph.insert_point_guard(before.node):
+            node = self._graph.create(kind, [self._value(arg) for arg in args], 1)
+            return self._graph.insertNode(node).output()
+
+    def _value(self, arg: Any) -> Value:
+        if isinstance(arg, list) and not arg:  # no element says that it is a list of scalars
+            empty = self._graph.insertNode(self._graph.create("prim::ListConstruct", [], 1))
+            return empty.output().setType(torch._C.ListType(torch._C.NumberType.get()))
+        if isinstance(arg, torch.Tensor):  # insertConstant refuses oneDNN's, which have no storage
+            constant = self._graph.create("prim::Constant", [], 1).t_("value", arg)
+            return self._graph.insertNode(constant).output()
+        arg = _CHANNELS_LAST if arg is torch.channels_last else arg
+        return arg if is_value(arg) else self._graph.insertConstant(arg)
+
+    def replace(self, op: Op, value: Value) -> None:
+        op.result.replaceAllUsesWith(value)
+        op.node.destroy()
+
+    def finish(self) -> Callable[..., Any]:
+        torch._C._jit_pass_dce(self._graph)
+        self._graph.lint()
+        return self.module
+
+    def onednn_linear(self, before: Op, x: Value, weight: torch.Tensor, bias: Any) -> Value:
+        # No fused activation: oneDNN's ReLU turns NaN into 0.
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+        return self.emit(before, "mkldnn::_linear_pointwise", x, packed, bias, "none", [], "")
+
+    def onednn_conv(
+        self, before: Op, x: Value, weight: torch.Tensor, bias: Any, *how: Any
+    ) -> Value:
+        """`how` is padding, stride, dilation and groups."""
+        size = [1, weight.shape[1] * how[-1], *[128] * (weight.ndim - 2)]
+        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *how, size)
+        kind = "mkldnn::_convolution_pointwise"
+        return self.emit(before, kind, x, packed, bias, *how, "none", [], "")
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def shape_guard(exported: Any) -> Callable[..., None]:
+    """What an exported module calls to refuse shapes that it was not exported for."""
+    return exported._guards_fn
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often a tensor has been written in place, or 0 if torch will not say."""
+    return getattr(tensor, "_version", 0)
