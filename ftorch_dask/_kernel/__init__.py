@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: batches, tiles, packing and missing values, with no scheduler."""

@@ -1,0 +1,122 @@
+"""One task's arrays, lined up for reading and writing by sample."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ftorch_dask._base.tensors import unmask
+from ftorch_dask._kernel.job import Field, Job, Operand
+from ftorch_dask._kernel.samples import Samples, namespace
+
+Place = Mapping[Hashable, range]
+Corner = tuple[int, ...]  # which piece, along each halo dim
+
+
+class Chunk:
+    """The data for the cells at `place`, and new arrays for their results.
+
+    A source that spans chunks of a halo dim comes as a list: one array for each combination of
+    `Halo.pieces`, over the halo dims that it has. Results that spread go out the same way.
+    """
+
+    def __init__(self, job: Job, arrays: Sequence[Any], place: Place) -> None:
+        self.job, self.place = job, place
+        self.pieces = [h.pieces(place[h.dim].start, place[h.dim].stop) for h in job.halos]
+        given = [each if isinstance(each, list) else [each] for each in arrays]
+        self.xp = next((xp for each in given if (xp := namespace(each[0])) is not np), np)
+        self._sources = [
+            dict(zip(self._corners(source), map(self._adopt, each), strict=True))
+            for source, each in zip(job.sources, given, strict=True)
+        ]
+        self._batch = {dim: len(place[dim]) for dim in self._batch_order()}
+        self.count = math.prod(self._batch.values())
+        self._results = [self._allocate(result) for result in job.results]
+        self._lined_up: dict[Any, Samples] = {}
+
+    def source(self, field: Field, corner: Corner = ()) -> Samples:
+        operand = self.job.sources[field.array]
+        corner = tuple(
+            i * (h.dim in operand.dims) for i, h in zip(corner, self.job.halos, strict=True)
+        )
+        return self._samples(self._sources[field.array][corner], operand, field)
+
+    def result(self, field: Field, corner: Corner = ()) -> Samples:
+        return self._samples(
+            self._results[field.array][corner], self.job.results[field.array], field
+        )
+
+    def results(self) -> list[Any]:
+        lists = [list(each.values()) for each in self._results]
+        return [each if self.job.spreads else each[0] for each in lists]
+
+    def refuse_nan(self) -> None:
+        for index in sorted({field.array for slot in self.job.inputs for field in slot.fields}):
+            source = self.job.sources[index]
+            for corner, array in self._sources[index].items():
+                if array.dtype.kind in "fc" and array.size and self.xp.isnan(array.max()):
+                    raise ValueError(
+                        f"{source.name!r} is NaN{self._first_nan(source, corner, array)}, and "
+                        f"{self.job.name} has missing='raise'. Use 'skip' or 'fill' to go on."
+                    )
+
+    def __str__(self) -> str:
+        spans = (f"{dim}={cells.start}:{cells.stop}" for dim, cells in self.place.items())
+        return f"the chunk at [{', '.join(spans)}]"
+
+    def _first_nan(self, source: Operand, corner: Corner, array: Any) -> str:
+        ranges = {**self.place, **self._ranges(corner)}
+        index = np.unravel_index(int(array.argmax()), array.shape)
+        cells = [
+            (d, ranges[d][i] if d in ranges else i) for d, i in zip(source.dims, index, strict=True)
+        ]
+        return " at index " + ", ".join(f"{dim}={i}" for dim, i in cells) if cells else ""
+
+    def _adopt(self, array: Any) -> Any:
+        return self.xp.asarray(unmask(array))
+
+    def _corners(self, operand: Operand) -> list[Corner]:
+        pairs = zip(self.job.halo_dims, self.pieces, strict=True)
+        counts = [len(pieces) if dim in operand.dims else 1 for dim, pieces in pairs]
+        return list(itertools.product(*map(range, counts)))
+
+    def _ranges(self, corner: Corner) -> dict[Hashable, range]:
+        triples = zip(self.job.halo_dims, self.pieces, corner, strict=False)
+        return {dim: range(*pieces[i]) for dim, pieces, i in triples}
+
+    def _batch_order(self) -> list[Hashable]:
+        """The batch dims as the largest full source has them in memory, slowest first."""
+        full = [
+            (source.dims, next(iter(arrays.values())))
+            for source, arrays in zip(self.job.sources, self._sources, strict=True)
+            if set(self.job.batch) <= set(source.dims)
+        ]
+        dims, array = max(full, key=lambda pair: pair[1].size)
+        moving = [dim for dim in self.job.batch if len(self.place[dim]) > 1]
+        moving.sort(key=lambda dim: -abs(array.strides[dims.index(dim)]) or -math.inf)
+        slots = iter(moving)
+        return [next(slots) if dim in moving else dim for dim in self.job.batch]
+
+    def _allocate(self, result: Operand) -> dict[Corner, Any]:
+        order = iter(self._batch)
+        memory = [next(order) if dim in self._batch else dim for dim in result.dims]
+        arrays = {}
+        for corner in self._corners(result) if self.job.spreads else [()]:
+            ranges = {**self.place, **self._ranges(corner)}
+            sizes = self.job.core_sizes | {dim: len(cells) for dim, cells in ranges.items()}
+            array = self.xp.empty([sizes[dim] for dim in memory], result.dtype)
+            if self.job.spreads or self.job.missing == "skip":
+                array.fill(0 if self.job.spreads else result.blank)
+            arrays[corner] = array.transpose([memory.index(dim) for dim in result.dims])
+        return arrays
+
+    def _samples(self, array: Any, operand: Operand, field: Field) -> Samples:
+        key = (id(array), operand.dims, field.dims)
+        if key not in self._lined_up:
+            rest = (*field.dims, *self.job.halo_dims)
+            self._lined_up[key] = Samples(array, operand.dims, self._batch, rest)
+        return self._lined_up[key]

@@ -1,0 +1,104 @@
+"""Cutting a chunk into batches of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ftorch_dask._base.tensors import why_not_viewable
+from ftorch_dask._kernel.chunk import Chunk
+from ftorch_dask._kernel.halo import Window
+from ftorch_dask._kernel.job import Slot
+from ftorch_dask._kernel.samples import Samples, Selection
+from ftorch_dask._kernel.sizing import Sizing
+
+_SHORTEST_VIEW = 256  # below this many samples a call, copying into full batches is faster
+_SEARCHED_AT_ONCE = 1 << 18
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Some samples of a chunk, padded to `rows`. The `viewed` inputs need no copy."""
+
+    chunk: Chunk
+    samples: Selection
+    rows: int
+    viewed: frozenset[int] = frozenset()
+    windows: tuple[Window, ...] = ()
+
+    def view(self, index: int) -> Any:
+        if index not in self.viewed or not isinstance(self.samples, range):
+            return None
+        slot = self.chunk.job.inputs[index]
+        return (
+            self.chunk.source(slot.fields[0]).view(self.samples).reshape((self.rows, *slot.shape))
+        )
+
+    def read(self, slot: Slot, out: Any) -> None:
+        for field in slot.fields:
+            self.chunk.source(field).read(self.samples, slot.part(out, field))
+
+    def write(self, slot: Slot, values: Any) -> None:
+        for field in slot.fields:
+            self.chunk.result(field).write(self.samples, slot.part(values, field))
+
+
+def columns(chunk: Chunk, sizing: Sizing, viewable: Sequence[int]) -> Iterator[Columns]:
+    """The chunk's batches. `viewable` numbers the inputs that the model could take as they are."""
+    viewed = frozenset(i for i in viewable if not why_copied(chunk, chunk.job.inputs[i], sizing))
+    if chunk.job.missing == "skip":
+        selections: Iterator[Selection] = _present(chunk, sizing.rows)
+    elif viewed:
+        run = min(chunk.source(chunk.job.inputs[i].fields[0]).run for i in viewed)
+        selections = _within_runs(chunk.count, run, sizing)
+    else:
+        selections = _ranges(0, chunk.count, sizing.rows)
+    for samples in selections:
+        yield Columns(chunk, samples, sizing.padded(len(samples)), viewed)
+
+
+def why_copied(chunk: Chunk, slot: Slot, sizing: Sizing) -> str | None:
+    """Why this chunk's memory rules out views for a tensor, if it does."""
+    samples = chunk.source(slot.fields[0])
+    if samples.array.dtype != chunk.job.sources[slot.fields[0].array].dtype:
+        return "its dtype or byte order is not the model's"
+    if samples.run < sizing.padded(1):
+        return f"fewer than {sizing.padded(1)} samples lie evenly spaced, and batches are padded"
+    if samples.run < min(sizing.rows, chunk.count, _SHORTEST_VIEW):
+        return f"only {samples.run} samples in a row lie evenly spaced in memory"
+    return why_not_viewable(samples.array, reading=True)
+
+
+def _ranges(start: int, stop: int, step: int) -> Iterator[range]:
+    return (range(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def _within_runs(count: int, run: int, sizing: Sizing) -> Iterator[range]:
+    """Batches that need no padding: a short one reaches back over samples that are done."""
+    for whole in _ranges(0, count, run):
+        for part in _ranges(whole.start, whole.stop, sizing.rows):
+            first = part.stop - sizing.padded(len(part))
+            if first >= whole.start:
+                yield range(first, part.stop)
+            else:
+                yield range(part.start, part.stop - len(part) % sizing.multiple)
+                yield range(part.stop - sizing.multiple, part.stop)
+
+
+def _present(chunk: Chunk, rows: int) -> Iterator[Selection]:
+    """Full batches of the samples that have no NaN."""
+    xp = chunk.xp
+    fields = [field for slot in chunk.job.inputs for field in slot.fields]
+    sources: list[Samples] = [chunk.source(field) for field in fields]
+    waiting = xp.empty(0, "intp")
+    for span in _ranges(0, chunk.count, _SEARCHED_AT_ONCE):
+        missing = xp.zeros(len(span), bool)
+        for source in sources:
+            if source.array.dtype.kind in "fc":
+                missing |= source.missing(span)
+        waiting = xp.concatenate([waiting, span.start + xp.flatnonzero(~missing)])
+        while len(waiting) >= (1 if span.stop == chunk.count else rows):
+            batch, waiting = waiting[:rows], waiting[rows:]
+            first, last = int(batch[0]), int(batch[-1])
+            yield range(first, last + 1) if last - first < len(batch) else batch

@@ -1,0 +1,161 @@
+"""Trying a model on made-up values, to learn its outputs and to fail before any compute."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ftorch_dask._base.precision import arithmetic
+from ftorch_dask._kernel import made_up, shapes
+from ftorch_dask._kernel.gradients import Gradient
+from ftorch_dask._kernel.halo import Window
+from ftorch_dask._kernel.job import Job, Slot
+from ftorch_dask._model import cache
+from ftorch_dask._model.archive import Archive
+from ftorch_dask._model.calling import Keys, call
+from ftorch_dask._model.loaded import Loaded
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One pass over made-up values. `results` have shapes and dtypes, and no data."""
+
+    rows: int
+    windows: tuple[Window, ...]
+    results: list[torch.Tensor]
+    names: Keys
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run a model here without gradients, and without moving the caller's random numbers on."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), arithmetic("native", CPU):
+        yield
+
+
+class Prober:
+    """Tries a model on the inputs of a job, on this process's CPU."""
+
+    def __init__(self, job: Job, archive: Archive) -> None:
+        self._job, self._model = job, cache.load(archive, CPU)
+
+    def trials(self) -> list[Trial]:
+        """At two batch sizes, so that no other axis can pass for the batch."""
+        job = self._job
+        counts = [job.fixed_batch] if job.fixed_batch else [3, 2] if job.halos else [5, 3]
+        key = ("trials", *self._signature())
+        return self._model.remember(key, lambda: [self._trial(rows) for rows in counts])
+
+    def is_random(self, trial: Trial) -> bool:
+        tensors = made_up.tensors(self._job, self._model, trial.rows, trial.windows)
+        with unobserved():  # once around both, or they would draw the same numbers
+            runs = [
+                call(self._model.module, [x.clone() for x in tensors], self._job.input_keys)[0]
+                for _ in "ab"
+            ]
+        return not all(map(_same, *runs))
+
+    def writes_input(self, trial: Trial) -> bool:
+        tensors = made_up.tensors(self._job, self._model, trial.rows, trial.windows)
+        given = [x.clone() for x in tensors]
+        with unobserved():
+            call(self._model.module, given, self._job.input_keys)
+        return not all(map(torch.equal, tensors, given))
+
+    def mixes_samples(self, trial: Trial, outputs: Sequence[Slot], keys: Keys) -> bool:
+        """Whether one sample's result depends on the others in its batch."""
+        key = ("mixes", *self._signature(), keys, *(slot.permute for slot in outputs))
+        return self._model.remember(key, lambda: self._mixes(trial, outputs, keys))
+
+    def _mixes(self, trial: Trial, outputs: Sequence[Slot], keys: Keys) -> bool:
+        job, firsts = self._job, []
+        base = made_up.tensors(job, self._model, trial.rows, trial.windows)
+        other = made_up.tensors(job, self._model, trial.rows, trial.windows, seed=1)
+        for slot, ours, theirs in zip(job.inputs, base, other, strict=True):
+            _first(slot, theirs).copy_(_first(slot, ours))
+        for tensors in (base, other):
+            results = shapes.in_order(job.name, *self._run(tensors), keys, len(outputs))
+            firsts.append(list(map(_first, outputs, results)))
+        return not all(map(_same, *firsts)) and not self.is_random(trial)
+
+    def _signature(self) -> tuple[object, ...]:
+        job = self._job
+        slots = [(slot.shape, slot.permute, str(slot.dtype)) for slot in job.inputs]
+        dtypes = [source.dtype for source in job.sources]
+        return (*slots, *dtypes, job.input_keys, job.fixed_batch, made_up.windows(job, 32))
+
+    def _trial(self, rows: int) -> Trial:
+        cells = 32 if len(self._job.halos) < 3 else 12
+        small, whole = (made_up.windows(self._job, cells, whole) for whole in (False, True))
+        if small != whole:  # a whole field is slow to try, and many models take any size
+            with contextlib.suppress(ValueError):
+                trial = self._over(rows, small)
+                sizes = {
+                    window.size - 2 * h.padding
+                    for window, h in zip(small, self._job.halos, strict=True)
+                    if h.width is None
+                }
+                if all(sizes <= set(result.shape) for result in trial.results):
+                    return trial
+        return self._over(rows, whole)
+
+    def _over(self, rows: int, windows: tuple[Window, ...]) -> Trial:
+        results, names = self._run(made_up.tensors(self._job, self._model, rows, windows))
+        return Trial(rows, windows, [result.to("meta") for result in results], names)
+
+    def _run(self, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], Keys]:
+        model: Loaded = self._model
+        try:
+            with unobserved():
+                results = call(model.module, [x.clone() for x in tensors], self._job.input_keys)
+        except Exception as error:
+            where = "a trial with made-up values"
+            raise ValueError(
+                shapes.failure(self._job, [x.shape for x in tensors], error, where)
+            ) from error
+        model.check_state()
+        return results
+
+
+def try_gradient(job: Job, archive: Archive) -> None:
+    """Raise now if the model cannot be differentiated as the job asks."""
+    model = cache.load(archive, CPU)
+    trial = Prober(job, archive).trials()[-1]
+    step = Gradient(job, model, CPU, "a trial with made-up values")
+    cells = [window.size for window in trial.windows]
+    data = [
+        torch.from_numpy(_typical(slot, trial.rows, cells).astype(dtype))
+        for slot, dtype in zip(job.reads, step.dtypes, strict=True)
+    ]
+    with unobserved():
+        step(data, trial.windows)
+
+
+def _typical(slot: Slot, rows: int, cells: list[int]) -> np.ndarray:
+    """Data that the slot's scaling takes to 0.5, or to 0 where that has to be whole."""
+    value = 0.0 if slot.dtype is not None and slot.dtype.kind in "iub" else 0.5
+    flat = np.full(math.prod(slot.shape), value)
+    flat = flat if slot.mean is None or slot.std is None else flat * slot.std + slot.mean
+    flat = flat if slot.order is None else flat[slot.order.argsort()]
+    return np.broadcast_to(
+        flat.reshape(slot.shape + (1,) * len(cells)), (rows, *slot.shape, *cells)
+    )
+
+
+def _first(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
+    permuted = slot.permute and len(slot.permute) == tensor.ndim
+    return tensor.select(slot.permute.index(0) if slot.permute and permuted else 0, 0)
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if not (a.is_floating_point() and a.numel()):
+        return torch.equal(a, b)
+    tolerance = 1e-5 * float(a.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)

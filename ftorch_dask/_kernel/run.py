@@ -1,0 +1,131 @@
+"""A job on one chunk. Eager calls, Dask tasks and coupled models all come through here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftorch_dask._base.allocator import keep_batch_memory
+from ftorch_dask._base.precision import arithmetic
+from ftorch_dask._base.threads import torch_threads
+from ftorch_dask._kernel import sizing
+from ftorch_dask._kernel.chunk import Chunk, Place
+from ftorch_dask._kernel.columns import columns
+from ftorch_dask._kernel.engines import Batch, Shared, Tally, run_in_place
+from ftorch_dask._kernel.forward import Forward, ModelError
+from ftorch_dask._kernel.gradients import Gradient
+from ftorch_dask._kernel.job import Job
+from ftorch_dask._kernel.streams import run_on_streams
+from ftorch_dask._kernel.tiles import tiles
+from ftorch_dask._model import cache
+from ftorch_dask._model.archive import Archive
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One array for each of `job.results`, the work that it took, and which path ran."""
+
+    results: list[Any]
+    tally: Tally
+    path: str | None = None
+
+
+def run(
+    job: Job,
+    archive: Archive,
+    arrays: Sequence[Any],
+    place: Place,
+    device: torch.device,
+    threads: int,
+) -> Outcome:
+    """Compute the results at `place` from `arrays`, one for each of `job.sources`."""
+    chunk, tally = Chunk(job, arrays, place), Tally()
+    if job.missing == "raise":
+        chunk.refuse_nan()
+    if not chunk.count:
+        return Outcome(chunk.results(), tally)
+    keep_batch_memory()
+    # A column model gets threads of our own, a batch each: torch's would change its bits.
+    with _modes(job, device, threads if job.halos else 1):
+        with tally.timing("load"):
+            model = cache.load(archive, device)
+            step = (Gradient if job.derivative else Forward)(
+                job, model, _home(chunk, device), chunk
+            )
+        while not _attempt(chunk, step, 1 if job.halos else threads, tally):
+            chunk = Chunk(job, arrays, place)
+    model.check_state()
+    tally.samples = chunk.count
+    return Outcome(chunk.results(), tally, str(step.runner))
+
+
+@contextmanager
+def _modes(job: Job, device: torch.device, threads: int) -> Iterator[None]:
+    # Not inference_mode: it fails on a scripted module that has once run with gradients.
+    with torch_threads(threads), torch.no_grad(), arithmetic(job.options.precision, device):
+        yield
+
+
+def _home(chunk: Chunk, device: torch.device) -> torch.device:
+    """Where batches are packed and scaled. Other accelerators than CUDA's may lack float64."""
+    if chunk.xp is not np:
+        return torch.from_dlpack(chunk.xp.empty(1)).device
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def _attempt(chunk: Chunk, step: Forward, threads: int, tally: Tally) -> bool:
+    """Fill the chunk's results. False if memory ran out and smaller batches are worth a try."""
+    job, model = step.job, step.model
+    key = (*(slot.shape for slot in job.reads + job.writes), job.options)
+    halvings = model.halvings.get(key, 0)
+    size = sizing.size(job, model, chunk.place, halvings)
+    try:
+        tally.add(_drive(chunk, step, size, threads))
+    except (RuntimeError, MemoryError) as error:
+        smaller = sizing.size(job, model, chunk.place, halvings + 1)
+        if not _out_of_memory(error) or smaller == size:
+            raise
+        model.halvings[key] = max(model.halvings.get(key, 0), halvings + 1)
+        return False
+    return True
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    cause = error.__cause__ if isinstance(error, ModelError) else error
+    # TorchScript reports it as a plain RuntimeError, with the model's source above the last line.
+    last_line = str(cause).strip().rpartition("\n")[2]
+    return isinstance(cause, torch.OutOfMemoryError | MemoryError) or "out of memory" in last_line
+
+
+def _drive(chunk: Chunk, step: Forward, size: sizing.Sizing, threads: int) -> Tally:
+    job, model = step.job, step.model
+    viewable = [index for index in range(len(job.inputs)) if not step.why_copied(index)]
+    batches: Iterator[Batch] = tiles(chunk, size) if job.halos else columns(chunk, size, viewable)
+    if model.device.type == "cuda" and chunk.xp is np:
+        return run_on_streams(batches, step)
+    threads = min(threads, chunk.count // size.rows) if model.device.type == "cpu" else 1
+    if threads > 1:
+        return _in_parallel(Shared(batches), step, chunk.xp, threads)
+    return run_in_place(batches, step, chunk.xp)
+
+
+def _in_parallel(batches: Shared, step: Forward, xp: Any, threads: int) -> Tally:
+    def lane() -> Tally:
+        try:
+            with _modes(step.job, step.model.device, 1):
+                return run_in_place(batches, step, xp)
+        finally:
+            batches.abandon()
+
+    with ThreadPoolExecutor(threads - 1, "ftorch") as pool:
+        others = [pool.submit(lane) for _ in range(threads - 1)]
+        tally = lane()
+        for other in others:
+            tally.add(other.result())
+    return tally

@@ -1,0 +1,81 @@
+"""How much goes into one forward pass. Sizes follow from shapes alone, never from a timing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ftorch_dask._kernel.chunk import Place
+from ftorch_dask._kernel.job import Job
+from ftorch_dask._model.loaded import Loaded
+
+# Bytes in a batch's widest layer: about a core's share of the cache, or enough to fill a GPU.
+_CPU_BYTES, _GPU_BYTES = 1 << 19, 1 << 27
+_CPU_ROWS, _GPU_ROWS = (512, 16384), (4096, 1 << 20)
+_TILE_BYTES = 1 << 22
+# The least side of a tile, in halo widths, by the number of tiled dims. Halos are computed twice.
+_SIDE_IN_HALOS = {1: 64, 2: 24}
+# Matrix products and vector loops treat a ragged end with other instructions, and round otherwise.
+_STEADY_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """At most `rows` samples a pass, padded to a `multiple`, in tiles of at most these `sides`."""
+
+    rows: int
+    multiple: int = 1
+    least: int = 1
+    sides: tuple[int, ...] = ()
+
+    def padded(self, count: int) -> int:
+        return max(count + -count % self.multiple, self.least)
+
+
+def steady(job: Job, model: Loaded) -> bool:
+    """Whether to give the model batches of one layout and whole vectors, for the same bits."""
+    return job.options.optimize and not job.halos and not model.conduct.exact
+
+
+def size(job: Job, model: Loaded, place: Place, halvings: int = 0) -> Sizing:
+    """`halvings` counts the times that memory has run out."""
+    on_cpu, cost = model.device.type == "cpu", _bytes_a_cell(job, model)
+    if job.halos:
+        cells = (_TILE_BYTES if on_cpu else _GPU_BYTES * 4) // cost
+        sides = _sides(job, place, cells, halvings)
+        window = math.prod(n + 2 * h.padding for n, h in zip(sides, job.halos, strict=True))
+        auto = max(1, cells // window)
+    else:
+        fewest, most = _CPU_ROWS if on_cpu else _GPU_ROWS
+        fitting = 2 ** round(math.log2((_CPU_BYTES if on_cpu else _GPU_BYTES) / cost))
+        sides, auto = (), min(max(fitting, fewest), most)
+    if job.fixed_batch:
+        return Sizing(job.fixed_batch, job.fixed_batch, sides=sides)
+    auto = min(auto, model.most_rows // _STEADY_ROWS * _STEADY_ROWS or model.most_rows)
+    rows = max(1, (job.options.batch_size or auto) >> halvings)
+    multiple = _STEADY_ROWS if steady(job, model) and rows % _STEADY_ROWS == 0 else 1
+    # A bare squeeze() inside a model would drop the batch axis of a single column.
+    return Sizing(rows, multiple, 1 if job.halos else min(2, rows), sides)
+
+
+def _bytes_a_cell(job: Job, model: Loaded) -> int:
+    """A guess at the widest layer, for one sample or one horizontal cell."""
+    levels = max(job.core_sizes.values(), default=1)
+    widths = [math.prod(slot.shape) for slot in job.reads + job.writes]
+    for shape in model.weight_shapes:
+        along_levels = len(shape) > 2 + len(job.halos)  # a convolution over a core dim
+        widths.append(max(shape[:2], default=1) * (levels if along_levels else 1))
+    return max(1, *widths) * (model.dtype.itemsize if model.dtype else 4)
+
+
+def _sides(job: Job, place: Place, cells: int, halvings: int) -> tuple[int, ...]:
+    sides = {halo.dim: len(place[halo.dim]) for halo in job.halos}
+    tiled = [halo for halo in job.halos if halo.width is not None]
+    cells //= math.prod(halo.size for halo in job.halos if halo.width is None)
+    for done, halo in enumerate(sorted(tiled, key=lambda halo: sides[halo.dim])):
+        least = _SIDE_IN_HALOS.get(len(tiled), 8) * max(halo.width or 0, halo.align)
+        side = job.options.tile_size or max(cells ** (1 / (len(tiled) - done)), least)
+        side = min(side, sides[halo.dim]) / 2 ** (halvings / len(tiled))
+        sides[halo.dim] = max(1, int(side))
+        cells //= sides[halo.dim]
+    return tuple(sides.values())

@@ -1,0 +1,107 @@
+"""Host chunks through a GPU, with copies and compute overlapped.
+
+Each task thread has two lanes, each a stream with its own pinned buffers. While the GPU works on
+one lane's batch, the thread empties and refills the other. No memory passes between streams.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftorch_dask._base.dtypes import numpy_dtype
+from ftorch_dask._kernel.engines import Batch, Scratch, Tally, batch_shape, stage
+from ftorch_dask._kernel.forward import Forward
+from ftorch_dask._kernel.job import Job, Operand, Slot
+
+
+class _Pinned(Scratch):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._pin = device.type == "cuda"
+
+    def _allocate(self, size: int) -> np.ndarray:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self._pin).numpy()
+
+    def batch(self, key: Any, shape: tuple[int, ...], dtype: np.dtype, by_sample: bool) -> Any:
+        """A buffer that is laid out as the chunk is, which leaves any transposing to the GPU."""
+        if by_sample:
+            return self.get(key, shape, dtype)
+        return np.moveaxis(self.get(key, (*shape[1:], shape[0]), dtype), -1, 0)
+
+
+def _by_sample(job: Job, slot: Slot, operands: tuple[Operand, ...]) -> bool:
+    """Whether each sample's values lie together in the chunk."""
+    dims = operands[slot.fields[0].array].dims
+    return bool(job.halos) or not dims or dims[-1] not in job.batch
+
+
+class _Lane:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stream = device, torch.Stream(device)
+        self._pinned = _Pinned(device)
+        self._pending: tuple[Batch, list[np.ndarray]] | None = None
+
+    def start(self, batch: Batch, step: Forward, tally: Tally) -> None:
+        job = step.job
+        with tally.timing("transfer"):
+            staged = []
+            for index, (slot, dtype) in enumerate(zip(job.reads, step.dtypes, strict=True)):
+                layout = _by_sample(job, slot, job.sources)
+                buffer = self._pinned.batch(index, batch_shape(batch, index), dtype, layout)
+                staged.append(torch.from_numpy(stage(batch, index, buffer, tally)))
+        with tally.timing("forward"), self.stream:
+            data = [x.to(self.device, non_blocking=True).contiguous() for x in staged]
+            results = step(data, batch.windows)
+            self._pending = batch, [self._fetch(job, i, y) for i, y in enumerate(results)]
+
+    def finish(self, tally: Tally) -> None:
+        if self._pending is None:
+            return
+        (batch, results), self._pending = self._pending, None
+        with tally.timing("forward"):
+            self.stream.synchronize()
+        with tally.timing("transfer"):
+            for slot, values in zip(batch.chunk.job.writes, results, strict=True):
+                batch.write(slot, values)
+
+    def abandon(self) -> None:
+        """Wait for the GPU to let go of the buffers, which the next task will use."""
+        self._pending = None
+        self.stream.synchronize()
+
+    def _fetch(self, job: Job, index: int, result: torch.Tensor) -> np.ndarray:
+        layout = _by_sample(job, job.writes[index], job.results)
+        buffer = self._pinned.batch(~index, tuple(result.shape), numpy_dtype(result.dtype), layout)
+        target = torch.from_numpy(buffer)
+        # With equal strides on both sides, the transfer is one asynchronous memcpy.
+        alike = torch.empty_like(target, device=self.device).copy_(result)
+        target.copy_(alike, non_blocking=True)
+        return buffer
+
+
+_THREAD = threading.local()
+
+
+def run_on_streams(batches: Iterable[Batch], step: Forward) -> Tally:
+    tally, device = Tally(), step.model.device
+    kept = vars(_THREAD).setdefault("lanes", {})
+    lanes = kept[device] = kept.get(device) or (_Lane(device), _Lane(device))
+    if device.type == "cuda":
+        # Weights and scales were uploaded on the default stream.
+        torch.cuda.current_stream(device).synchronize()
+    try:
+        for batch, lane in zip(batches, itertools.cycle(lanes)):
+            lane.finish(tally)
+            lane.start(batch, step, tally)
+        for lane in lanes:
+            lane.finish(tally)
+    finally:
+        for lane in lanes:
+            lane.abandon()
+    return tally
