@@ -1,0 +1,144 @@
+"""Plans for Jacobians and vector-Jacobian products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._kernel.job import Derivative, Job, Operand
+from ftorch_dask._model.archive import Archive
+from ftorch_dask._plan import inputs
+from ftorch_dask._plan.plan import Plan
+from ftorch_dask._plan.slots import lone
+
+
+def plan_jacobian(plan: Plan, of: str, wrt: str) -> Plan:
+    job = plan.job
+    if job.halos:
+        raise ValueError(f"{job.name} has a halo, so its Jacobian spans cells. Use vjp instead.")
+    output, source = _number(of, job.produced, "of"), _number(wrt, job.sources, "wrt")
+    rows, columns = _tensor_core(job, output), _core(job, job.sources[source])
+    sizes = job.core_sizes | {f"{dim}_in": job.core_sizes[dim] for dim in columns}
+    core = (*rows, *(f"{dim}_in" for dim in columns))
+    if len({*job.batch, *core}) < len(job.batch) + len(core):
+        raise ValueError(f"The Jacobian needs the dims {core}, but one is taken. Rename it.")
+    result = Operand(f"d{of}_d{wrt}", (*job.batch, *core), _floating(job.produced[output]))
+    derivative = Derivative((source,), (lone(0, core, sizes),), (result,), of=output)
+    return replace(plan, job=replace(job, derivative=derivative))
+
+
+def label_jacobian(plan: Plan, values: Any, of: str, wrt: str) -> xr.DataArray:
+    (result,) = plan.job.results
+    columns = _core(plan.job, plan.job.sources[_number(wrt, plan.job.sources, "wrt")])
+    coords = plan.coords(result.dims[: len(result.dims) - len(columns)])
+    top = next(var.units for var in plan.spec.outputs.variables if var.name == of)
+    bottom = _units(plan, wrt)
+    attrs = {"units": f"({top})/({bottom})"} if top and bottom else {}
+    jacobian = xr.DataArray(values, coords, result.dims, result.name, attrs)
+    labelled = {dim: plan.data.variables[dim] for dim in columns if dim in plan.data.coords}
+    return jacobian.assign_coords(
+        {f"{dim}_in": (f"{dim}_in", coord.values, coord.attrs) for dim, coord in labelled.items()}
+    )
+
+
+def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None) -> Plan:
+    job = plan.job
+    if not isinstance(cotangents, xr.Dataset) or not cotangents.data_vars:
+        raise TypeError(f"cotangents must be a Dataset of some of {plan.spec.outputs.names}.")
+    floating = [source.name for source in job.sources if source.dtype.kind == "f"]
+    names = floating if wrt is None else [wrt] if isinstance(wrt, str) else dict.fromkeys(wrt)
+    if not names:
+        raise TypeError(f"{job.name} has no floating-point input here to take a gradient for.")
+    sources = tuple(_number(name, job.sources, "wrt") for name in names)
+    paired = tuple(_number(str(name), job.produced, "cotangents") for name in cotangents.data_vars)
+    seeds = {job.produced[n].name: _seed(plan, cotangents, job.produced[n]) for n in paired}
+    derivative = Derivative(
+        wrt=sources,
+        writes=tuple(
+            lone(i, _core(job, job.sources[n]), job.core_sizes) for i, n in enumerate(sources)
+        ),
+        results=tuple(_gradient(plan, job.sources[n]) for n in sources),
+        cotangents=tuple(
+            lone(len(job.sources) + i, _tensor_core(job, n), job.core_sizes)
+            for i, n in enumerate(paired)
+        ),
+        paired=paired,
+    )
+    operands = (*job.sources, *(inputs.operand(*item) for item in seeds.items()))
+    arrays = [*plan.arrays, *(inputs.array(*item) for item in seeds.items())]
+    return replace(plan, job=replace(job, sources=operands, derivative=derivative), arrays=arrays)
+
+
+def label_vjp(plan: Plan, results: Sequence[Any], archive: Archive) -> xr.Dataset:
+    """An input that was broadcast gets the sum over the dims that it lacks."""
+    variables = {}
+    for result, values in zip(plan.job.results, results, strict=True):
+        own = plan.data.variables[result.name].dims
+        lacking = [dim for dim in result.dims if dim not in own]
+        gradient = xr.Variable(result.dims, values)
+        gradient = gradient.sum(lacking, skipna=False) if lacking else gradient
+        # A coordinate's gradient cannot take the name that its dim's labels have.
+        variables[f"{result.name}_gradient" if result.name in own else result.name] = gradient
+    return plan.dataset(variables, archive)
+
+
+def _number(name: str, operands: Sequence[Operand], role: str) -> int:
+    names = [operand.name for operand in operands]
+    if name not in names:
+        raise ValueError(f"{role} has {name!r}, but must be among {names}.")
+    _floating(operands[names.index(name)])
+    return names.index(name)
+
+
+def _floating(operand: Operand) -> np.dtype:
+    if operand.dtype.kind != "f":
+        raise TypeError(
+            f"{operand.name!r} has dtype {operand.dtype}, and only real floating-point variables "
+            "have gradients: an integer cannot change by a little. If it stands for a continuous "
+            "quantity, use .astype(float)."
+        )
+    return np.result_type(operand.dtype, "float32")
+
+
+def _core(job: Job, operand: Operand) -> tuple[Hashable, ...]:
+    return tuple(dim for dim in operand.dims if dim in job.core_sizes)
+
+
+def _tensor_core(job: Job, output: int) -> tuple[Hashable, ...]:
+    return next(f.dims for slot in job.outputs for f in slot.fields if f.array == output)
+
+
+def _gradient(plan: Plan, source: Operand) -> Operand:
+    lacking = [dim for dim in plan.sizes if dim not in source.dims]
+    # A skipped sample adds nothing to a sum over samples.
+    return Operand(
+        source.name, (*lacking, *source.dims), _floating(source), 0 if lacking else math.nan
+    )
+
+
+def _seed(plan: Plan, cotangents: xr.Dataset, output: Operand) -> xr.Variable:
+    seed = inputs.find(cotangents, output.name, plan.job.name)
+    sizes, coords = plan.job.core_sizes | plan.sizes, plan.coords(output.dims)
+    for dim, n in seed.sizes.items():
+        if dim not in output.dims or n != sizes[dim]:
+            raise ValueError(
+                f"The cotangent of {output.name!r} has {n} points along {dim!r}, but the output "
+                f"has { {each: sizes[each] for each in output.dims} }."
+            )
+        both = dim in coords.xindexes and dim in cotangents.xindexes
+        if both and not coords.xindexes[dim].equals(cotangents.xindexes[dim]):
+            raise ValueError(
+                f"The cotangent of {output.name!r} is labelled otherwise than the output along "
+                f"{dim!r}. Reindex it to match."
+            )
+    return seed
+
+
+def _units(plan: Plan, name: str) -> str | None:
+    stated = next(var.units for var in plan.spec.inputs.variables if var.name == name)
+    return plan.data.variables[name].attrs.get("units") or stated

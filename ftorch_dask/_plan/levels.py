@@ -1,0 +1,97 @@
+"""Matching the data's core dims to the lengths and labels that the model expects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._base.entries import Var
+from ftorch_dask._base.spec import Spec
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Along `dim`, the model's point i is the data's point ``orders[dim][i]``, where they differ.
+
+    `labels` are in the model's order: the spec's where it has them, else the data's.
+    """
+
+    sizes: dict[str, int]
+    orders: dict[str, np.ndarray]
+    labels: dict[str, np.ndarray]
+    stated: frozenset[str]
+
+    def scale(self, var: Var, role: str) -> np.ndarray:
+        """A variable's "mean" or "std", in the model's order."""
+        values = getattr(var, role)
+        for dim, own in var.labels[role].items():
+            order = _order(self.labels[dim], own) if dim in self.labels and values.ndim else None
+            if order is None or (order == np.arange(len(order))).all():
+                continue
+            if dim not in self.stated:
+                raise ValueError(
+                    f"The {role} of {var.name!r} has {dim!r} as {_brief(own)}, but the data has "
+                    f"{_brief(self.labels[dim])}. State its order in coords={{{dim!r}: ...}}."
+                )
+            values = values.take(order, var.dims.index(dim))
+        return values
+
+
+def match(spec: Spec, data: xr.Dataset, variables: Mapping[str, xr.Variable]) -> Levels:
+    declared = spec.declared_sizes()
+    sizes = {dim: n for dim, (n, _) in declared.items()}
+    orders: dict[str, np.ndarray] = {}
+    labels = dict(spec.coords)
+    for dim in spec.inputs.dims:
+        name = next(var.name for var in spec.inputs.variables if dim in var.dims)
+        n = variables[name].sizes[dim]
+        if not n or sizes.setdefault(dim, n) != n:
+            wanted = "{} (from {})".format(*declared[dim]) if dim in declared else "at least one"
+            raise ValueError(
+                f"{name!r} has {n} points along {dim!r}, but {spec.name} takes {wanted}. Select "
+                "or interpolate to the levels that the model was trained on."
+            )
+        if dim in data.coords and data.variables[dim].dims == (dim,):
+            found = data.variables[dim].values
+            order = _required(spec, name, dim, found) if dim in labels else np.arange(n)
+            labels.setdefault(dim, found)
+            orders |= {dim: order} if (order != np.arange(n)).any() else {}
+    return Levels(sizes, orders, labels, frozenset(spec.coords))
+
+
+def _required(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.ndarray:
+    order = _order(spec.coords[dim], found)
+    if order is None:
+        raise ValueError(
+            f"{name!r} has {dim!r} labelled {_brief(found)}, but {spec.name} expects "
+            f"{_brief(spec.coords[dim])}, in any order. Interpolate to those, or relabel the "
+            "data if only its units differ."
+        )
+    return order
+
+
+def _order(wanted: np.ndarray, found: np.ndarray) -> np.ndarray | None:
+    """Where each wanted label is among those found, if the two are the same labels."""
+    kinds = {wanted.dtype.kind, found.dtype.kind}
+    if wanted.shape != found.shape:
+        return None
+    if "f" in kinds and kinds <= set("iuf"):
+        order = found.argsort()[wanted.argsort().argsort()]
+        close = np.isclose(found[order], wanted, rtol=2 * np.finfo("float32").eps, atol=0)
+        return order if close.all() else None
+    places = {label: i for i, label in enumerate(_comparable(found))}
+    order = np.array([places.get(label, -1) for label in _comparable(wanted)])
+    return order if order.min() >= 0 else None
+
+
+def _comparable(labels: np.ndarray) -> list[object]:
+    kind = labels.dtype.kind
+    common = {"S": "U", "M": "M8[ns]", "m": "m8[ns]"}.get(kind)
+    return (labels.astype(common) if common else labels).tolist()
+
+
+def _brief(labels: np.ndarray) -> str:
+    return np.array2string(labels, separator=", ", threshold=8, max_line_width=200)

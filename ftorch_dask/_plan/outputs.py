@@ -1,0 +1,133 @@
+"""The sizes, dtypes and dim order of a model's outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ftorch_dask._base.dtypes import storable
+from ftorch_dask._base.entries import Entry, Var, members, permutation
+from ftorch_dask._base.spec import Spec
+from ftorch_dask._kernel import shapes
+from ftorch_dask._kernel.job import Job, Operand
+from ftorch_dask._kernel.probe import Prober, Trial
+from ftorch_dask._model.archive import Archive
+from ftorch_dask._plan.levels import Levels
+from ftorch_dask._plan.slots import slot
+
+
+def declared(spec: Spec, levels: Levels) -> bool:
+    """Whether the spec leaves nothing for a probe to find."""
+    sized = all(dim in levels.sizes for dim in spec.outputs.dims)
+    return sized and all(var.dtype is not None for var in spec.outputs.variables)
+
+
+def completed(
+    job: Job, spec: Spec, levels: Levels, archive: Archive, order: Sequence[Hashable]
+) -> Job:
+    """`job` with its outputs, which keep the template's dim `order`."""
+    trials = [] if declared(spec, levels) else Prober(job, archive).trials()
+    tensors = [_results(spec, trial) for trial in trials]
+    if trials:
+        levels = replace(levels, sizes=_inferred(spec, levels.sizes, tensors[0]))
+    produced = [
+        Operand(
+            var.name,
+            ordered(order, var.dims, job),
+            _dtype(spec, var, tensors[0][i] if trials else None),
+        )
+        for i, entry in enumerate(spec.outputs.entries)
+        for var in members(entry)
+    ]
+    outputs = tuple(slot(entry, spec.outputs.names, levels) for entry in spec.outputs.entries)
+    job = replace(job, produced=tuple(produced), outputs=outputs, output_keys=spec.outputs.keys)
+    for trial, results in zip(trials, tensors, strict=True):
+        for each, result in zip(outputs, results, strict=True):
+            shapes.conform(job, each, result, trial.rows, trial.windows)
+    return job
+
+
+def require_independent(job: Job, archive: Archive) -> None:
+    prober = Prober(job, archive)
+    trial = prober.trials()[0]
+    if trial.rows > 1 and prober.mixes_samples(trial, job.outputs, job.output_keys):
+        raise ValueError(
+            f"{job.name} mixes the samples in a batch: one's result changed with the others, "
+            "so results would depend on the chunking. Look for a mean, softmax or normalisation "
+            "over the batch axis. A dim that the model should see whole is a core dim."
+        )
+
+
+def ordered(
+    template: Sequence[Hashable], core: Sequence[Hashable], job: Job
+) -> tuple[Hashable, ...]:
+    """The template's dims, with an output's own core dims in the places of those that it lacks."""
+    kept = {*job.batch, *job.halo_dims, *core}
+    new = [dim for dim in core if dim not in template]
+    dims = [dim if dim in kept else new.pop(0) for dim in template if dim in kept or new]
+    return (*dims, *new)
+
+
+def _results(spec: Spec, trial: Trial) -> list[torch.Tensor]:
+    entries = spec.outputs.entries
+    results = shapes.in_order(
+        spec.name, trial.results, trial.names, spec.outputs.keys, len(entries)
+    )
+    for entry, result in zip(entries, results, strict=True):
+        shapes.check_rows(spec.name, tuple(result.shape), permutation(entry), trial.rows)
+    return results
+
+
+def _dtype(spec: Spec, var: Var, result: torch.Tensor | None) -> np.dtype:
+    native = np.dtype(var.dtype) if result is None else storable(result.dtype)
+    masked = spec.missing in ("skip", "fill")
+    if var.dtype is None:
+        return np.dtype("float64") if native.kind in "iub" and (masked or var.scaled) else native
+    if masked and var.dtype.kind in "iub":
+        raise ValueError(
+            f"{var.name!r} is to be {var.dtype}, which cannot hold the NaN that "
+            f"missing={spec.missing!r} gives. Use a float dtype."
+        )
+    if native.kind == "c" and var.dtype.kind != "c":
+        raise ValueError(f"{var.name!r} is to be {var.dtype}, but {spec.name} gives {native}.")
+    return var.dtype
+
+
+def _inferred(spec: Spec, known: dict[str, int], results: list[torch.Tensor]) -> dict[str, int]:
+    sizes = dict(known)
+    while unknown := [dim for dim in spec.outputs.dims if dim not in sizes]:
+        for entry, result in zip(spec.outputs.entries, results, strict=True):
+            lacking = {dim for var in members(entry) for dim in var.dims if dim not in sizes}
+            if len(lacking) == 1:
+                dim = lacking.pop()
+                sizes[dim] = _solved(spec, entry, dim, sizes, tuple(result.shape))
+                break
+        else:
+            raise ValueError(
+                f"The lengths of the new dims {unknown} cannot all be inferred from one tensor. "
+                f"Give them in sizes={{{unknown[0]!r}: ...}}."
+            )
+    return sizes
+
+
+def _solved(
+    spec: Spec, entry: Entry, dim: str, sizes: dict[str, int], shape: tuple[int, ...]
+) -> int:
+    """The length of `dim` that makes an entry's variables fill a tensor of this shape."""
+    axes = shapes.unpermuted(shape, permutation(entry))
+    features = math.prod(axes[1 : len(axes) - len(spec.halo)])
+    counts = [
+        (dim in var.dims, math.prod(sizes.get(d, 1) for d in var.dims)) for var in members(entry)
+    ]
+    rest = sum(count for varies, count in counts if not varies)
+    length, remainder = divmod(features - rest, sum(count for varies, count in counts if varies))
+    if length < 1 or remainder:
+        raise ValueError(
+            f"{spec.name} returned {features} features a sample, and no length of {dim!r} fits "
+            f"{entry} to that, given {sizes}. Check the outputs' dims, and the levels."
+        )
+    return length

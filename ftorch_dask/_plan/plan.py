@@ -1,0 +1,117 @@
+"""A spec and a dataset, checked against each other, and the labelled result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import xarray as xr
+
+from ftorch_dask._base.config import Options
+from ftorch_dask._base.spec import Spec
+from ftorch_dask._kernel.job import Job
+from ftorch_dask._model.archive import Archive
+from ftorch_dask._plan import boundaries, inputs, levels, outputs, units
+from ftorch_dask._plan.slots import slot
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`spec` is in the data's names. `sizes` are those of the batch and halo dims."""
+
+    spec: Spec
+    data: xr.Dataset
+    job: Job
+    arrays: list[Any]
+    sizes: dict[Hashable, int]
+    levels: levels.Levels
+
+    def coords(self, dims: Sequence[Hashable], without: Sequence[Hashable] = ()) -> xr.Coordinates:
+        """The coordinates that lie on `dims`. A new dim takes nothing from the data."""
+        new = [dim for dim in dims if dim not in self.sizes and dim not in self.spec.inputs.dims]
+        surviving = set(dims) - set(new)
+        dropped = [
+            name
+            for name, coord in self.data.coords.variables.items()
+            if not set(coord.dims) <= surviving or name in new or name in without
+        ]
+        kept = self.data.coords.to_dataset().drop_vars(dropped)
+        stated: Mapping[Any, Any] = self.spec.coords
+        return kept.assign_coords({dim: stated[dim] for dim in new if dim in stated}).coords
+
+    def dataset(self, variables: Mapping[str, xr.Variable], archive: Archive) -> xr.Dataset:
+        dims = list(dict.fromkeys(dim for each in variables.values() for dim in each.dims))
+        provenance = {"ftorch_model": self.spec.name, "ftorch_model_sha256": archive.sha256}
+        return xr.Dataset(
+            variables, self.coords(dims, list(variables)), self.data.attrs | provenance
+        )
+
+    def labelled(self, results: Sequence[Any], archive: Archive) -> xr.Dataset:
+        """The model's outputs as a Dataset."""
+        triples = zip(self.spec.outputs.variables, self.job.produced, results, strict=True)
+        variables = {
+            var.name: xr.Variable(
+                operand.dims, values, var.attrs | ({"units": var.units} if var.units else {})
+            )
+            for var, operand, values in triples
+        }
+        return self.dataset(variables, archive)
+
+
+def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: Options) -> Plan:
+    """A plan whose job has no outputs yet. The model is not touched."""
+    data = inputs.as_dataset(data, spec)
+    names = spec.inputs.names
+    variables = {name: inputs.find(data, name, spec.name) for name in names}
+    sizes = inputs.spread_sizes(spec, variables)
+    matched = levels.match(spec, data, variables)
+    conversions = {
+        var: units.conversion(var.name, variables[var.name].attrs.get("units"), var.units)
+        for var in spec.inputs.variables
+    }
+    job = Job(
+        name=spec.name,
+        batch=tuple(dim for dim in sizes if dim not in spec.halo),
+        halos=boundaries.halos(spec, boundary, sizes),
+        missing=spec.missing,
+        fixed_batch=spec.fixed_batch,
+        options=options,
+        sources=tuple(inputs.operand(*item) for item in variables.items()),
+        inputs=tuple(slot(entry, names, matched, conversions) for entry in spec.inputs.entries),
+        input_keys=spec.inputs.keys,
+    )
+    _check_call(spec, job, sizes)
+    return Plan(
+        spec, data, job, [inputs.array(*item) for item in variables.items()], sizes, matched
+    )
+
+
+def plan_outputs(plan: Plan, archive: Archive) -> Plan:
+    """The whole plan. Unless the spec declares every output, this tries the model."""
+    spec, variables = plan.spec, plan.data.variables
+    order = variables[
+        inputs.template(spec, {name: variables[name] for name in spec.inputs.names})
+    ].dims
+    return replace(plan, job=outputs.completed(plan.job, spec, plan.levels, archive, order))
+
+
+def make_plan(
+    spec: Spec, archive: Archive, data: Any, boundary: boundaries.Boundary, options: Options
+) -> Plan:
+    """Raises every error that can be seen without computing the data."""
+    plan = plan_outputs(plan_inputs(spec, data, boundary, options), archive)
+    if not outputs.declared(spec, plan.levels):
+        outputs.require_independent(plan.job, archive)
+    return plan
+
+
+def _check_call(spec: Spec, job: Job, sizes: Mapping[Hashable, int]) -> None:
+    dims = {*sizes, *spec.outputs.dims}
+    if clash := [name for name in spec.outputs.names if name in dims]:
+        raise ValueError(f"The output {clash[0]!r} has the name of a dim. Use rename to change it.")
+    if spec.fixed_batch and job.options.batch_size not in (None, spec.fixed_batch):
+        raise ValueError(
+            f"batch_size is {job.options.batch_size}, but {spec.name} has fixed_batch="
+            f"{spec.fixed_batch}. Leave batch_size as 'auto'."
+        )
