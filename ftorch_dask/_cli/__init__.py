@@ -1,0 +1,1 @@
+"""The ``ftorch-dask`` command."""

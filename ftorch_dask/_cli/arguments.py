@@ -1,0 +1,114 @@
+"""The command line. This imports nothing heavy, so that --help is quick."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ftorch_dask._base.config import PRECISIONS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _pairs(text: str) -> list[tuple[str, str]]:
+    parts = [part.partition("=") for part in text.split(",")]
+    if not all(key.strip() and value.strip() for key, _, value in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE, or several with commas")
+    return [(key.strip(), value.strip()) for key, _, value in parts]
+
+
+def _number_or_word(text: str) -> int | float | str:
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return text
+
+
+def _valued_pairs(text: str) -> list[tuple[str, Any]]:
+    return [(key, _number_or_word(value)) for key, value in _pairs(text)]
+
+
+def counts(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a file that Parameterization.save wrote")
+    add("inputs", metavar="INPUT", nargs="+", help="NetCDF files, globs or Zarr stores")
+    many: dict[str, Any] = {"action": "extend", "default": []}
+    add("--chunks", type=_valued_pairs, metavar="DIM=N", help="such as time=4,lat=-1", **many)
+    add("--rename", type=_pairs, metavar="SPEC=DATA", help="the data's word for a name", **many)
+    rules = "periodic, edge, reflect, symmetric, none or a number"
+    add("--boundary", type=_valued_pairs, metavar="DIM=RULE", help=rules, **many)
+    add("--concat-dim", metavar="DIM", help="join inputs along this dim, in the order given")
+    add = parser.add_argument_group("run options").add_argument
+    add("--device", help="auto, cpu, cuda, cuda:N, mps or xpu")
+    add("--batch-size", type=_number_or_word, metavar="N", help="samples in a forward pass")
+    add("--tile-size", type=_number_or_word, metavar="N", help="the longest side of a tile")
+    add("--threads", type=_number_or_word, metavar="N", help="threads in each task")
+    add("--optimize", action=argparse.BooleanOptionalAction, help="use the tuned kernels")
+    add("--precision", choices=PRECISIONS)
+
+
+def _add_apply(parser: argparse.ArgumentParser) -> None:
+    _add_data(parser)
+    parser.add_argument("-o", "--output", required=True, help="a path that ends in .zarr or .nc")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--overwrite", action="store_true", help="replace the output, once the new one is whole")
+    add("--resume", action="store_true", help="compute only the Zarr chunks that are missing")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--scheduler", metavar="ADDRESS", help="run on a cluster (default: threads here)")
+    add("--scheduler-file", metavar="FILE", help="the same, from the scheduler's file")
+    add("--workers", type=int, metavar="N", help="run on N local processes")
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    _add_data(parser)
+    parser.add_argument(
+        "--workers", type=counts, default=[1, 2, 4], metavar="N,N", help="default 1,2,4"
+    )
+    parser.add_argument("--scaling", choices=("strong", "weak"), default="strong")
+    parser.add_argument("--plot", metavar="FILE", help="save a plot here")
+
+
+def _add_inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a TorchScript or .pt2 file")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="ftorch-dask", description="Run a PyTorch parameterization over model output."
+    )
+    commands = top.add_subparsers(dest="command", required=True)
+    for name, add, summary in (
+        ("apply", _add_apply, "Run a model over data, and write the result."),
+        ("check", _add_data, "Try a model on a small sample of the data."),
+        ("inspect", _add_inspect, "Describe a model file."),
+        ("bench", _add_bench, "Time a model at several local worker counts."),
+    ):
+        add(commands.add_parser(name, help=summary, description=summary))
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    try:
+        return getattr(importlib.import_module("ftorch_dask._cli.commands"), args.command)(args)
+    except KeyboardInterrupt:
+        print("ftorch-dask: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Exception as error:
+        # A model's error has its source between the first line and the last.
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        notes = getattr(error, "__notes__", [])
+        print("ftorch-dask: error:", *dict.fromkeys([lines[0], lines[-1], *notes]), file=sys.stderr)
+        return 1

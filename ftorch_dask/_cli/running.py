@@ -1,0 +1,64 @@
+"""Computing tasks here or on a cluster, with a progress bar on a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import dask.config
+import dask.threaded
+import distributed
+from dask.diagnostics import ProgressBar
+from dask.system import CPU_COUNT
+
+from ftorch_dask._base.config import whole_number
+
+Run = Callable[[Any, list[Any]], None]
+
+
+@contextlib.contextmanager
+def scheduler(args: Namespace) -> Iterator[Run]:
+    """A function that computes the given keys of a graph."""
+    if not (args.scheduler or args.scheduler_file or args.workers is not None):
+        yield _on_threads
+        return
+    with _client(args) as client:
+        yield functools.partial(_on_cluster, client)
+
+
+def _client(args: Namespace) -> distributed.Client:
+    if args.workers is not None:
+        count = whole_number(args.workers, "--workers")
+        threads = max(1, CPU_COUNT // count)
+        return distributed.Client(
+            n_workers=count,
+            threads_per_worker=threads,
+            dashboard_address=None,
+            silence_logs=logging.CRITICAL,
+        )
+    if args.scheduler_file and not Path(args.scheduler_file).is_file():
+        raise FileNotFoundError(f"There is no scheduler file {args.scheduler_file}.")
+    return distributed.Client(args.scheduler, scheduler_file=args.scheduler_file)
+
+
+def _on_threads(graph: Any, keys: list[Any]) -> None:
+    bar = ProgressBar(out=sys.stderr) if sys.stderr.isatty() else contextlib.nullcontext()
+    # A pool of our own, so that no task is still writing once an error has been reported.
+    with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool, bar:
+        dask.threaded.get(graph, keys, pool=pool)
+
+
+def _on_cluster(client: distributed.Client, graph: Any, keys: list[Any]) -> None:
+    futures = client.get(graph, keys, sync=False)
+    if sys.stderr.isatty():
+        with contextlib.redirect_stdout(sys.stderr):
+            distributed.progress(futures, notebook=False)
+        print(file=sys.stderr)
+    client.gather(futures)

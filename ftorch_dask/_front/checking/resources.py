@@ -1,0 +1,75 @@
+"""The copies, rechunking and memory that a call would cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.utils import format_bytes
+
+from ftorch_dask._front.checking.report import Finding
+from ftorch_dask._graph.chunks import chunk_bytes, common_chunks
+from ftorch_dask._kernel import columns, sizing
+from ftorch_dask._kernel.chunk import Chunk
+from ftorch_dask._kernel.forward import Forward
+from ftorch_dask._kernel.job import Operand
+from ftorch_dask._kernel.probe import CPU, unobserved
+from ftorch_dask._model import cache
+from ftorch_dask._model.archive import Archive
+from ftorch_dask._plan.plan import Plan
+
+
+def copies(plan: Plan, archive: Archive) -> Iterator[Finding]:
+    job, model, place = plan.job, cache.load(archive, CPU), _largest(plan)
+    with unobserved():
+        step = Forward(job, model, CPU, "the sample")
+    yield Finding("ok", f"On a CPU the model runs {step.runner}.")
+    for index, slot in enumerate(job.inputs):
+        names = ", ".join(repr(job.sources[field.array].name) for field in slot.fields)
+        if not (reason := step.why_copied(index)):
+            arrays = [_block(*pair, plan) for pair in zip(job.sources, plan.arrays, strict=True)]
+            chunk = Chunk(replace(job, produced=()), arrays, place)
+            reason = columns.why_copied(chunk, slot, sizing.size(job, model, place))
+        how = f"copied a batch at a time, because {reason}" if reason else "zero-copy"
+        yield Finding("ok", f"The tensor of {names} is {how}.")
+
+
+def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
+    job, chunks = plan.job, common_chunks(plan.job, plan.arrays, plan.sizes)
+    largest = job.core_sizes | {dim: max(sizes) for dim, sizes in chunks.items()}
+    for source, array in zip(job.sources, plan.arrays, strict=True):
+        wanted = tuple(largest[dim] for dim in source.dims)
+        if isinstance(array, da.Array) and array.chunksize != wanted:
+            change = f"from {array.chunksize} to {wanted} over {source.dims}"
+            yield Finding("warning", f"{source.name!r} will be rechunked {change}.")
+    size = sizing.size(job, cache.load(archive, CPU), _largest(plan))
+    tiles = f", in tiles of up to {' x '.join(map(str, size.sides))}" if size.sides else ""
+    read, written = (
+        format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.produced)
+    )
+    yield Finding(
+        "ok",
+        f"{math.prod(map(len, chunks.values())):,} chunks. Each thread needs memory for {read} of "
+        f"input and {written} of output, and for one batch of {size.rows:,}{tiles}.",
+    )
+
+
+def _largest(plan: Plan) -> dict[Hashable, range]:
+    chunks = common_chunks(plan.job, plan.arrays, plan.sizes)
+    return {dim: range(max(sizes)) for dim, sizes in chunks.items()}
+
+
+def _block(source: Operand, array: Any, plan: Plan) -> Any:
+    """An array with the layout of one chunk, taken to be C order. It is never read."""
+    place = _largest(plan)
+    if not isinstance(array, da.Array):
+        return array[(*(slice(len(place[d]) if d in place else None) for d in source.dims), ...)]
+    shape = [
+        len(place[d]) if d in place else n for d, n in zip(source.dims, array.shape, strict=True)
+    ]
+    strides = [math.prod(shape[axis + 1 :]) * array.itemsize for axis in range(len(shape))]
+    return np.lib.stride_tricks.as_strided(np.empty(1, array.dtype), shape, strides)

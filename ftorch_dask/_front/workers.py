@@ -1,0 +1,24 @@
+"""A table of what each worker has done."""
+
+from __future__ import annotations
+
+import distributed
+import pandas as pd
+
+from ftorch_dask._graph.carrier import current_client
+from ftorch_dask._graph.worker import describe
+
+
+def worker_table(client: distributed.Client | None = None) -> pd.DataFrame:
+    """What each worker has done since it started, or this process where there is no cluster.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each worker: `host`, `threads`, `models_loaded`, `samples`, `copies` (input
+        batches that were not views), seconds spent in load, transfer and forward, and the `device`
+        and `path` (tuned or plain, and why) of its latest task.
+    """
+    client = client or current_client()
+    rows = client.run(describe) if client else {"local": describe()}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("worker").sort_index()

@@ -1,0 +1,119 @@
+"""A parameterization inside a sympl or climt model. This needs the ``sympl`` extra."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import sympl
+import xarray as xr
+
+from ftorch_dask._base.config import Options
+from ftorch_dask._base.entries import Var
+from ftorch_dask._front.parameterization import Parameterization
+from ftorch_dask._graph.layers import compute
+from ftorch_dask._plan.boundaries import Boundary
+from ftorch_dask._plan.plan import Plan, make_plan
+
+__all__ = ["TendencyComponent"]
+
+
+class TendencyComponent(sympl.TendencyComponent):
+    """Steps a Parameterization in a sympl model, on the kernel that runs it offline.
+
+    Parameters
+    ----------
+    param : Parameterization
+        Its inputs and tendencies need `units`, which sympl converts the state to.
+    tendencies : dict
+        From an output's name to the state quantity that it is the tendency of. The other outputs
+        are diagnostics.
+    rename : dict, optional
+        From the spec's names, of variables and dims, to the state's.
+    boundary : dict, optional
+        For a model with a halo.
+    **run_options
+        As for calling `param`.
+    """
+
+    input_properties: Any = None
+    tendency_properties: Any = None
+    diagnostic_properties: Any = None
+
+    def __init__(
+        self,
+        param: Parameterization,
+        tendencies: Mapping[str, str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        *,
+        boundary: Boundary = None,
+        **run_options: Any,
+    ) -> None:
+        names = dict(rename or {})
+        self._spec, self._archive = param._spec.renamed(names), param.model._archive
+        self._boundary, self._options = boundary, Options.read(**run_options)
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._quantities = {names.get(key, key): value for key, value in (tendencies or {}).items()}
+        self._check_tendencies()
+        # A variable that is listed twice comes from sympl as its first listing has it.
+        self._inputs = {var.name: var for var in reversed(self._spec.inputs.variables)}
+        outputs = self._spec.outputs.variables
+        self.input_properties = {name: self._properties(var) for name, var in self._inputs.items()}
+        self.tendency_properties = {
+            self._quantities[var.name]: self._properties(var)
+            for var in outputs
+            if var.name in self._quantities
+        }
+        self.diagnostic_properties = {
+            var.name: self._properties(var, need_units=False)
+            for var in outputs
+            if var.name not in self._quantities
+        }
+        super().__init__(name=param.name)
+
+    def array_call(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        arrays = [np.asarray(state[name]) for name in self._spec.inputs.names]
+        plan = self._plan(arrays)
+        results = compute(plan.job, self._archive, None, arrays, plan.sizes)
+        triples = zip(self._spec.outputs.variables, plan.job.produced, results, strict=True)
+        outputs = {
+            var.name: values.transpose([operand.dims.index(dim) for dim in self._dims(var)])
+            for var, operand, values in triples
+        }
+        # In double precision, since sympl adds other components' tendencies into these.
+        tendencies = {
+            to: outputs.pop(name).astype("float64") for name, to in self._quantities.items()
+        }
+        return tendencies, outputs
+
+    def _plan(self, arrays: list[np.ndarray]) -> Plan:
+        key = tuple((array.shape, array.dtype) for array in arrays)
+        if key not in self._plans:
+            variables = [self._inputs[name] for name in self._spec.inputs.names]
+            pairs = zip(variables, arrays, strict=True)
+            data = xr.Dataset(
+                {var.name: (self._dims(var), x, {"units": var.units}) for var, x in pairs}
+            )
+            self._plans[key] = make_plan(
+                self._spec, self._archive, data, self._boundary, self._options
+            )
+        return self._plans[key]
+
+    def _dims(self, var: Var) -> list[str]:
+        return ["*", *var.dims, *self._spec.halo]
+
+    def _properties(self, var: Var, need_units: bool = True) -> dict[str, Any]:
+        if need_units and not var.units:
+            raise ValueError(f"sympl needs the units of {var.name!r}. Give them in its Var.")
+        # sympl reads units with pint, which spells "m s-1" as "m s^-1".
+        units = re.sub(r"(?<![\d.])([A-Za-z]+)(-?\d+)", r"\1^\2", var.units or "")
+        return {"dims": self._dims(var), "units": "dimensionless" if units == "1" else units}
+
+    def _check_tendencies(self) -> None:
+        outputs = self._spec.outputs.names
+        if unknown := [name for name in self._quantities if name not in outputs]:
+            raise ValueError(f"tendencies has {unknown}, but the outputs are {outputs}.")
+        if len(set(self._quantities.values())) < len(self._quantities):
+            raise ValueError(f"tendencies gives one quantity several outputs: {self._quantities}.")

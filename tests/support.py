@@ -1,0 +1,58 @@
+"""Small models and data that many tests share."""
+
+import itertools
+import warnings
+
+import numpy as np
+import torch
+import xarray as xr
+from hypothesis import strategies as st
+from torch import nn
+
+
+def mlp(*widths, activation=nn.ReLU, seed=0):
+    torch.manual_seed(seed)
+    layers = [nn.Linear(a, b) for a, b in itertools.pairwise(widths)]
+    return nn.Sequential(*[x for layer in layers for x in (layer, activation())][:-1]).eval()
+
+
+def field(dtype="float32", seed=0, **sizes):
+    """Random values over the given dims, in their order."""
+    values = np.random.default_rng(seed).normal(size=tuple(sizes.values()))
+    return xr.DataArray(values.astype(dtype), dims=list(sizes))
+
+
+def plain(module, *arrays):
+    """What torch gives for whole NumPy arrays."""
+    with torch.no_grad():
+        return module(*(torch.tensor(np.array(array)) for array in arrays)).numpy()
+
+
+def by_column(module, data, dim="lev"):
+    """`module` along one dim of a DataArray."""
+    dims = {"input_core_dims": [[dim]], "output_core_dims": [[dim]], "exclude_dims": {dim}}
+    return xr.apply_ufunc(lambda x: plain(module, x), data.compute(), **dims).transpose(*data.dims)
+
+
+def quiet(function, *args, **kwargs):
+    """Call something in torch.jit without its deprecation warning."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return function(*args, **kwargs)
+
+
+def export(module, *examples, **keywords):
+    batch = {0: torch.export.Dim.DYNAMIC}
+    shapes = [batch] * (len(examples) + len(keywords))
+    return quiet(torch.export.export, module, examples, keywords, dynamic_shapes=tuple(shapes))
+
+
+@st.composite
+def chunkings(draw, sizes, empty=False):
+    """Uneven chunks for each dim."""
+    chunks = {}
+    for dim, n in sizes.items():
+        cuts = draw(st.lists(st.integers(0, n), max_size=3))
+        edges = sorted([0, *cuts, n]) if empty else sorted({0, *cuts, n})
+        chunks[dim] = tuple(np.diff(edges).tolist())
+    return chunks
