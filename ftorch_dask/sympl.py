@@ -55,6 +55,7 @@ class TendencyComponent(sympl.TendencyComponent):
         self._spec, self._archive = param._spec.renamed(names), param.model._archive
         self._boundary, self._options = boundary, Options.read(**run_options)
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._labels: dict[str, Any] = {}
         self._quantities = {names.get(key, key): value for key, value in (tendencies or {}).items()}
         self._check_tendencies()
         # A variable that is listed twice comes from sympl as its first listing has it.
@@ -73,6 +74,10 @@ class TendencyComponent(sympl.TendencyComponent):
         }
         super().__init__(name=param.name)
 
+    def __call__(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._labels = self._find_labels(state)  # sympl gives array_call bare arrays
+        return super().__call__(state)
+
     def array_call(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         arrays = [np.asarray(state[name]) for name in self._spec.inputs.names]
         plan = self._plan(arrays)
@@ -88,13 +93,25 @@ class TendencyComponent(sympl.TendencyComponent):
         }
         return tendencies, outputs
 
+    def _find_labels(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The labels on core dims, if the state has any. climt's has none."""
+        labels: dict[str, Any] = {}
+        for name, var in self._inputs.items():
+            indexes = getattr(state.get(name), "indexes", {})
+            for dim in (dim for dim in var.dims if dim in indexes):
+                if not labels.setdefault(dim, indexes[dim]).equals(indexes[dim]):
+                    raise ValueError(f"{name!r} has other labels on {dim!r} than the other inputs.")
+        return labels
+
     def _plan(self, arrays: list[np.ndarray]) -> Plan:
-        key = tuple((array.shape, array.dtype) for array in arrays)
+        labels = [(dim, *index) for dim, index in self._labels.items()]
+        key = (*((array.shape, array.dtype) for array in arrays), *labels)
         if key not in self._plans:
             variables = [self._inputs[name] for name in self._spec.inputs.names]
             pairs = zip(variables, arrays, strict=True)
             data = xr.Dataset(
-                {var.name: (self._dims(var), x, {"units": var.units}) for var, x in pairs}
+                {var.name: (self._dims(var), x, {"units": var.units}) for var, x in pairs},
+                self._labels,
             )
             self._plans[key] = make_plan(
                 self._spec, self._archive, data, self._boundary, self._options

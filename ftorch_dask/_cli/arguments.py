@@ -7,10 +7,20 @@ import contextlib
 import importlib
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ftorch_dask._base.config import PRECISIONS
+
+_EXTRA = "The command needs its extra: pip install 'ftorch-dask[cli]'."
+# By words in an error that was written for Python, what to do on the command line.
+_HINTS = {
+    "rename={": "Here, that is --rename SPEC=DATA.",
+    "boundary={": "Here, that is --boundary DIM=RULE.",
+    "No module named": _EXTRA,
+    "unrecognized engine": _EXTRA,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -95,20 +105,35 @@ def parser() -> argparse.ArgumentParser:
         ("inspect", _add_inspect, "Describe a model file."),
         ("bench", _add_bench, "Time a model at several local worker counts."),
     ):
-        add(commands.add_parser(name, help=summary, description=summary))
+        command = commands.add_parser(name, help=summary, description=summary)
+        add(command)
+        command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return top
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
-        return getattr(importlib.import_module("ftorch_dask._cli.commands"), args.command)(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return getattr(importlib.import_module("ftorch_dask._cli.commands"), args.command)(args)
     except KeyboardInterrupt:
         print("ftorch-dask: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     except Exception as error:
-        # A model's error has its source between the first line and the last.
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        notes = getattr(error, "__notes__", [])
-        print("ftorch-dask: error:", *dict.fromkeys([lines[0], lines[-1], *notes]), file=sys.stderr)
+        if args.traceback:
+            raise
+        print("ftorch-dask: error:", _one_line(error), file=sys.stderr)
         return 1
+
+
+def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+    print("ftorch-dask: warning:", *str(message).split(), file=sys.stderr)
+
+
+def _one_line(error: Exception) -> str:
+    # A model's error has its source between the first line and the last.
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    parts = [lines[0], lines[-1], *getattr(error, "__notes__", [])]
+    parts += [hint for words, hint in _HINTS.items() if words in str(error)]
+    return " ".join(" ".join(dict.fromkeys(parts)).splitlines())

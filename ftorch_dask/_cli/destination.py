@@ -13,11 +13,11 @@ import filelock
 class Destination:
     def __init__(self, path: Path, inputs: Sequence[Path], overwrite: bool, resume: bool) -> None:
         self.path = path.resolve()
-        self.partial, self._replaced, self._lock = (
+        self.partial, self.staging, self._replaced, self._lock = (
             self.path.with_name(f"{self.path.name}.{suffix}")
-            for suffix in ("partial", "replaced", "lock")
+            for suffix in ("partial", "chunks.partial", "replaced", "lock")
         )
-        self.is_zarr, self.resume, self._overwrite = path.suffix == ".zarr", resume, overwrite
+        self.is_zarr, self.resume, self.overwrite = path.suffix == ".zarr", resume, overwrite
         self._check_inputs_safe([each.resolve() for each in inputs])
         if path.suffix not in (".zarr", ".nc", ".nc4"):
             raise ValueError(
@@ -46,17 +46,19 @@ class Destination:
 
     def discard_partial(self) -> None:
         _remove(self.partial)
+        _remove(self.staging)
 
     def finish(self) -> None:
         # A folder cannot be renamed over another, so the old one steps aside first.
-        if self.path.is_dir():
+        if self.path.is_dir() or (self.is_zarr and self.path.exists()):
             _remove(self._replaced)
             self.path.rename(self._replaced)
         self.partial.replace(self.path)
         _remove(self._replaced)
+        _remove(self.staging)
 
     def _check_inputs_safe(self, inputs: Sequence[Path]) -> None:
-        for ours in (self.path, self.partial, self._replaced):
+        for ours in (self.path, self.partial, self.staging, self._replaced, self._lock):
             for given in inputs:
                 same = ours.exists() and given.exists() and ours.samefile(given)
                 if same or ours.is_relative_to(given) or given.is_relative_to(ours):
@@ -67,7 +69,7 @@ class Destination:
             raise FileExistsError(
                 f"{self.path} is a folder that is not a Zarr store. Choose another output."
             )
-        if self._overwrite or self.resume:
+        if self.overwrite or self.resume:
             return
         if self.path.exists():
             raise FileExistsError(f"{self.path} exists. Pass --overwrite to replace it.")

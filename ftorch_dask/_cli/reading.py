@@ -26,36 +26,57 @@ def expand(patterns: Sequence[str]) -> list[Path]:
 def open_inputs(
     paths: Sequence[Path], spec: Spec, chunks: dict[str, Any], along: str | None
 ) -> xr.Dataset:
-    parts = [_open(path, spec, chunks) for path in paths]
+    _check_chunks(chunks)
+    listings = [_listing(path) for path in paths]
+    # With an input absent, keep every variable, so that the error can suggest a name.
+    whole = {name for each in listings for name in each.variables} >= set(spec.inputs.names)
+    parts = []
+    for path, listing in zip(paths, listings, strict=True):
+        unused = [name for name in listing.data_vars if whole and name not in spec.inputs.names]
+        sizes = {dim: -1 if dim in spec.inputs.dims else "auto" for dim in listing.dims} | chunks
+        parts.append(_open(path, chunks=sizes, drop_variables=unused))
     _check_units(paths, parts)
-    data = _combined([part for part in parts if part.data_vars] or parts[:1], along)
+    data = _combined([part for part in parts if part.data_vars] or parts, along)
     if unknown := [dim for dim in chunks if dim not in data.dims]:
         raise ValueError(f"--chunks has {unknown}, but the inputs' dims are {list(data.dims)}.")
     # Opening chunks each file on its own, so a chunk that spans files is made here.
     return data.chunk(chunks) if len(parts) > 1 else data
 
 
-def _open(path: Path, spec: Spec, chunks: dict[str, Any]) -> xr.Dataset:
-    """One input, with no variable that the model does not take."""
-    how: dict[str, Any] = (
-        {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
-    )
+def _check_chunks(chunks: dict[str, Any]) -> None:
+    for dim, n in chunks.items():
+        if n not in ("auto", -1) and not (isinstance(n, int) and n > 0):
+            raise ValueError(f"--chunks takes a whole number, -1 or auto, not {dim}={n}.")
+
+
+def _open(path: Path, **options: Any) -> xr.Dataset:
+    options |= {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
     try:
-        with xr.open_dataset(path, **how) as peek:
-            names, dims = set(peek.variables), list(peek.dims)
-            unused = [name for name in peek.data_vars if name not in spec.inputs.names]
+        return xr.open_dataset(path, **options)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"Cannot read {path} as NetCDF or Zarr: {error}") from error
-    if bad := {
-        dim: n
-        for dim, n in chunks.items()
-        if n != "auto" and not (isinstance(n, int) and (n > 0 or n == -1))
-    }:
-        raise ValueError(f"--chunks takes a whole number, -1 or auto for each dim, not {bad}.")
-    sizes = {dim: chunks.get(str(dim), -1 if dim in spec.inputs.dims else "auto") for dim in dims}
-    data = xr.open_dataset(path, chunks=sizes, **how)
-    # With an input absent, keep them all, so that the error can suggest a name.
-    return data.drop_vars(unused) if names >= set(spec.inputs.names) else data
+
+
+def _listing(path: Path) -> xr.Dataset:
+    """An input's names and dims, once it is known to be whole."""
+    if path.suffix == ".partial":
+        raise ValueError(f"{path} is the output of a run that did not finish.")
+    with _open(path, mask_and_scale=False, decode_times=False, decode_timedelta=False) as listing:
+        # The NetCDF library reads the missing end of a classic file as zeros.
+        if _is_classic(path) and path.stat().st_size < _numeric_bytes(listing):
+            raise ValueError(f"{path} is truncated: it is smaller than its variables.")
+        return listing
+
+
+def _numeric_bytes(data: xr.Dataset) -> int:
+    return sum(each.nbytes for each in data.variables.values() if each.dtype.kind in "iuf")
+
+
+def _is_classic(path: Path) -> bool:
+    if path.is_dir():
+        return False
+    with path.open("rb") as file:
+        return file.read(3) == b"CDF"
 
 
 def _check_units(paths: Sequence[Path], parts: Sequence[xr.Dataset]) -> None:
@@ -82,6 +103,8 @@ def _combined(parts: list[xr.Dataset], along: str | None) -> xr.Dataset:
     }
     try:
         if along:
+            if any(set(part.data_vars) != set(parts[0].data_vars) for part in parts):
+                raise ValueError("--concat-dim needs the same variables in each")  # or NaN fills in
             stacked: Any = "minimal" if along in parts[0].dims else "all"
             return xr.concat(parts, along, data_vars=stacked, coords="different", **strict)
         joined: Any = xr.combine_by_coords(parts, data_vars="minimal", coords="different", **strict)

@@ -27,7 +27,7 @@ Run = Callable[[Any, list[Any]], None]
 def scheduler(args: Namespace) -> Iterator[Run]:
     """A function that computes the given keys of a graph."""
     if not (args.scheduler or args.scheduler_file or args.workers is not None):
-        yield _on_threads
+        yield on_threads
         return
     with _client(args) as client:
         yield functools.partial(_on_cluster, client)
@@ -40,7 +40,8 @@ def _client(args: Namespace) -> distributed.Client:
         return distributed.Client(
             n_workers=count,
             threads_per_worker=threads,
-            dashboard_address=None,
+            dashboard_address="127.0.0.1:0",  # None would still warn if port 8787 is taken
+            scheduler_kwargs={"dashboard": False},
             silence_logs=logging.CRITICAL,
         )
     if args.scheduler_file and not Path(args.scheduler_file).is_file():
@@ -48,7 +49,7 @@ def _client(args: Namespace) -> distributed.Client:
     return distributed.Client(args.scheduler, scheduler_file=args.scheduler_file)
 
 
-def _on_threads(graph: Any, keys: list[Any]) -> None:
+def on_threads(graph: Any, keys: list[Any]) -> None:
     bar = ProgressBar(out=sys.stderr) if sys.stderr.isatty() else contextlib.nullcontext()
     # A pool of our own, so that no task is still writing once an error has been reported.
     with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool, bar:

@@ -1,28 +1,21 @@
-"""Writing a lazy result as Zarr or NetCDF, and resuming a Zarr store."""
+"""Writing a lazy result as Zarr or NetCDF."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import dask
-import dask.array as da
-import numpy as np
+import dask.config
 import xarray as xr
-from dask.highlevelgraph import HighLevelGraph
-from dask.layers import ArraySliceDep
 
 from ftorch_dask._base import spec_json
+from ftorch_dask._cli import store
 from ftorch_dask._cli.destination import Destination
-from ftorch_dask._cli.running import Run
+from ftorch_dask._cli.running import Run, on_threads
 from ftorch_dask._front.parameterization import Parameterization
-
-_RECORD = "ftorch_run"
 
 
 def provenance(
@@ -49,11 +42,20 @@ def write(
     """Returns how many chunks were computed, and how many there are."""
     out = _clean(out)
     if destination.is_zarr:
-        return _write_zarr(out, destination, record, run)
+        return store.write(out, destination, record, run)
+    return _write_netcdf(out, destination, run)
+
+
+def _write_netcdf(out: xr.Dataset, destination: Destination, run: Run) -> tuple[int, int]:
+    for each in (out, *out.variables.values()):
+        each.attrs = {key: _netcdf_attribute(value) for key, value in each.attrs.items()}
     destination.discard_partial()
     try:
-        writes = out.to_netcdf(destination.partial, engine="netcdf4", compute=False)
-        run(writes.dask, [writes.key])
+        # Only this process opens the file: xarray's lock between workers fails now and then.
+        out = out if run is on_threads else store.staged(out, destination.staging, run)
+        with dask.config.set(scheduler="threads"):
+            writes = out.to_netcdf(destination.partial, engine="netcdf4", compute=False)
+            on_threads(writes.dask, [writes.key])
     except BaseException:
         destination.discard_partial()
         raise
@@ -62,14 +64,17 @@ def write(
     return count, count
 
 
+def _netcdf_attribute(value: Any) -> Any:
+    """Zarr's attributes may be any JSON, and NetCDF's may not."""
+    return json.dumps(value, default=str) if isinstance(value, dict | bool | None) else value
+
+
 def _clean(out: xr.Dataset) -> xr.Dataset:
     """Coordinates in memory and free of their input's storage, and data in regular chunks."""
     out = out.assign_coords(out.coords.to_dataset().compute().coords).copy()
-    out.attrs.pop(_RECORD, None)
+    out.attrs.pop(store.RECORD, None)
     for coord in out.coords.values():
-        kept = {key: coord.encoding[key] for key in ("units", "calendar") if key in coord.encoding}
-        coord.encoding = kept | ({"_FillValue": None} if coord.dtype.kind == "f" else {})
-        coord.encoding |= {"dtype": "float64", "_FillValue": None} if "units" in kept else {}
+        coord.encoding = _encoding(coord)
         coord.attrs.pop("bounds", None)  # the variable that it names is not carried over
     lazy = {name: out[name].variable.chunk() for name in out.data_vars}
     return out.assign(
@@ -80,92 +85,9 @@ def _clean(out: xr.Dataset) -> xr.Dataset:
     )
 
 
-def _write_zarr(
-    out: xr.Dataset, destination: Destination, record: dict[str, str], run: Run
-) -> tuple[int, int]:
-    import zarr
-
-    store = (destination.resume and _resumable(destination, record)) or _start(
-        out, destination, record
-    )
-    arrays = {str(name): out[name].data for name in out.data_vars}
-    missing = {name: _missing(store / name, array) for name, array in arrays.items()}
-    if store == destination.path and any(missing.values()):
-        store = store.rename(destination.partial)
-    if store == destination.partial:
-        try:
-            with zarr.config.set({"array.write_empty_chunks": True}):
-                targets = {name: zarr.open_array(store / name, mode="r+") for name in arrays}
-            _fill(arrays, targets, missing, run)
-        except OSError as error:
-            error.add_note(f"What was written is kept in {store.name}: pass --resume to go on.")
-            raise
-        for leftover in list(store.rglob("*.partial")):  # of writes that a kill cut short
-            leftover.unlink()
-        destination.finish()
-    total = next(iter(arrays.values())).npartitions
-    return max(map(len, missing.values())), total
-
-
-def _start(out: xr.Dataset, destination: Destination, record: dict[str, str]) -> Path:
-    import zarr
-
-    destination.discard_partial()
-    out.to_zarr(destination.partial, compute=False, consolidated=False, zarr_format=2)
-    # Last, so that a store with a record has all of its coordinates and metadata.
-    zarr.open_group(destination.partial, mode="r+").attrs[_RECORD] = json.dumps(record)
-    zarr.consolidate_metadata(destination.partial)
-    return destination.partial
-
-
-def _resumable(destination: Destination, record: dict[str, str]) -> Path | None:
-    """The store to go on with, if there is one."""
-    for store in (destination.partial, destination.path):
-        found = None
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, KeyError):
-            found = json.loads(
-                json.loads((store / ".zmetadata").read_text())["metadata"][".zattrs"][_RECORD]
-            )
-        if found is None and store == destination.path and store.exists():
-            raise FileExistsError(
-                f"{store} was not written by this command. Pass --overwrite to replace it."
-            )
-        if found is not None:
-            if changed := [name for name in record if found.get(name) != record[name]]:
-                raise ValueError(
-                    f"Cannot resume: the {' and '.join(changed)} changed since {store.name} was "
-                    "started. Run it as it was, or pass --overwrite to start again."
-                )
-            return store
-    return None
-
-
-def _missing(folder: Path, array: da.Array) -> list[tuple[int, ...]]:
-    """Zarr writes a chunk's file under another name and renames it, so one that exists is whole."""
-    present = {file.name for file in folder.iterdir()}
-    blocks = np.ndindex(array.numblocks) if math.prod(array.shape) else ()
-    return [block for block in blocks if (".".join(map(str, block)) or "0") not in present]
-
-
-def _fill(
-    arrays: dict[str, da.Array],
-    targets: dict[str, Any],
-    missing: dict[str, list[tuple[int, ...]]],
-    run: Run,
-) -> None:
-    graphs, keys = [], []
-    for name, array in arrays.items():
-        axes = tuple(range(array.ndim))
-        label = f"write-{dask.base.tokenize(array.name, str(targets[name].store_path))}"
-        pairs = (array, axes, ArraySliceDep(array.chunks), axes, targets[name], None)
-        writes = da.blockwise(
-            _put, axes, *pairs, name=label, meta=da.utils.meta_from_array(array), align_arrays=False
-        )
-        graphs.append(writes.dask)
-        keys += [(label, *block) for block in missing[name]]
-    if keys:
-        run(da.optimize(HighLevelGraph.merge(*graphs), keys), keys)
-
-
-def _put(block: np.ndarray, cells: Sequence[slice], target: Any) -> None:
-    target[tuple(cells)] = block
+def _encoding(coord: xr.DataArray) -> dict[str, Any]:
+    """A time keeps its units and calendar, in a dtype wide enough for the later files too."""
+    kept = {key: coord.encoding[key] for key in ("units", "calendar") if key in coord.encoding}
+    if "units" in kept:
+        kept["dtype"] = "int64" if coord.encoding.get("dtype") == "int64" else "float64"
+    return kept | ({"_FillValue": None} if kept or coord.dtype.kind == "f" else {})

@@ -17,6 +17,7 @@ from ftorch_dask._model.archive import Archive
 
 VERSION = 1
 _MEMBER = "extra/ftorch_dask.json"
+_END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 
 
 def write(path: str | os.PathLike[str], archive: Archive, spec: Spec) -> None:
@@ -64,6 +65,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Archive, dict[str, Any]]:
 def find_spec(archive: Archive) -> tuple[bytes, int] | None:
     """The spec's text, and where in the archive it starts."""
     with zipfile.ZipFile(io.BytesIO(archive.data)) as file:
+        # Cut short, a file would still open at the older directory, and with any older spec.
+        if not archive.data[-_END_BYTES - len(file.comment) :].startswith(_END):
+            raise ValueError(f"{archive.name} is truncated or damaged. Copy or save it again.")
         info = next(filter(_is_spec, file.infolist()), None)
         return (file.read(info), info.header_offset) if info else None
 

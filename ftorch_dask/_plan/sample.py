@@ -37,7 +37,8 @@ def sample(plan: Plan) -> xr.Dataset:
 
 def _spread(chunks: tuple[int, ...], count: int, reads: int) -> tuple[np.ndarray, int]:
     """About `count` indices from at most `reads` chunks, and how many chunks that is."""
-    spans = list(itertools.pairwise([0, *itertools.accumulate(chunks)]))
+    edges = sorted({0, *itertools.accumulate(chunks)})
+    spans = list(itertools.pairwise(edges)) or [(0, 0)]
     chosen = [spans[i] for i in _evenly(len(spans), min(reads, count))]
     cells = np.concatenate([np.arange(*span) for span in chosen])
     return cells[_evenly(len(cells), count)], len(chosen)

@@ -33,6 +33,8 @@ def _findings(
     spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options
 ) -> Iterator[Finding]:
     plan = plan_inputs(spec, data, boundary, options)
+    if empty := [dim for dim, n in plan.sizes.items() if not n]:
+        raise ValueError(f"The data has no points along {empty}, so there is nothing to check.")
     few = plan_inputs(spec, sample(plan), boundary, options)
     yield from values.of_inputs(plan, few)
     plan, few = plan_outputs(plan, archive), plan_outputs(few, archive)

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import dask
+import dask.array as da
 import numpy as np
 
 from ftorch_dask._front.checking.report import Finding
 from ftorch_dask._graph.layers import compute
 from ftorch_dask._kernel.job import Job
-from ftorch_dask._kernel.probe import Prober
+from ftorch_dask._kernel.probe import CPU, Prober
 from ftorch_dask._kernel.reach import reach
+from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
+from ftorch_dask._model.inspection import Conduct
 from ftorch_dask._plan.outputs import require_independent
 from ftorch_dask._plan.plan import Plan
 
@@ -20,7 +24,9 @@ from ftorch_dask._plan.plan import Plan
 def of_model(job: Job, few: Plan, archive: Archive) -> Iterator[Finding]:
     prober = Prober(job, archive)
     trial = prober.trials()[0]
-    if prober.writes_input(trial):
+    # The graph shows a write that made-up values do not set off, such as an in-place ReLU.
+    conduct = cache.load(archive, CPU).conduct
+    if prober.writes_input(trial) or (conduct.writes_input and conduct != Conduct()):
         yield Finding(
             "warning", "The model writes to its input, so it is given a copy of each batch."
         )
@@ -58,12 +64,11 @@ def _halos(job: Job, archive: Archive) -> Iterator[Finding]:
 
 def _seams(few: Plan, archive: Archive) -> Finding:
     """Catches what reach cannot: pooling without `align`, and a use of absolute position."""
-    longest = max(halo.size for halo in few.job.halos if halo.width is not None)
-    jobs = [
-        replace(few.job, options=replace(few.job.options, tile_size=n))
-        for n in (longest, longest // 3 + 1)
-    ]
-    whole, tiled = (compute(job, archive, None, few.arrays, few.sizes) for job in jobs)
+    longest = max(halo.size for halo in few.job.halos)
+    job = replace(few.job, options=replace(few.job.options, tile_size=longest))
+    whole = compute(job, archive, None, few.arrays, few.sizes)
+    lazy = compute(job, archive, None, _cut(few), few.sizes)
+    tiled = dask.compute(*lazy, scheduler="synchronous")
     for output, a, b in zip(few.job.produced, whole, tiled, strict=True):
         scale = abs(np.nan_to_num(a * 1.0, posinf=0, neginf=0)).max() if a.size else 0
         if not np.allclose(a, b, rtol=0, atol=1e-4 * float(scale), equal_nan=True):
@@ -73,3 +78,12 @@ def _seams(few: Plan, archive: Archive) -> Finding:
                 "set align. If it wraps round or uses position, use a halo of None.",
             )
     return Finding("ok", "The sample gives the same result whole and in tiles.")
+
+
+def _cut(few: Plan) -> list[da.Array]:
+    """The sample's arrays, cut at an odd cell, which no pooling lines up with."""
+    sides = {halo.dim: halo.size // 2 | 1 for halo in few.job.halos}
+    return [
+        da.from_array(array, tuple(sides.get(str(dim), -1) for dim in source.dims))
+        for source, array in zip(few.job.sources, few.arrays, strict=True)
+    ]

@@ -51,9 +51,10 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
     read, written = (
         format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.produced)
     )
+    count = math.prod(map(len, chunks.values()))
     yield Finding(
         "ok",
-        f"{math.prod(map(len, chunks.values())):,} chunks. Each thread needs memory for {read} of "
+        f"{count:,} chunk{'s' * (count > 1)}. Each thread needs memory for {read} of "
         f"input and {written} of output, and for one batch of {size.rows:,}{tiles}.",
     )
 
@@ -64,12 +65,11 @@ def _largest(plan: Plan) -> dict[Hashable, range]:
 
 
 def _block(source: Operand, array: Any, plan: Plan) -> Any:
-    """An array with the layout of one chunk, taken to be C order. It is never read."""
+    """An array with the layout of one chunk, taken to be C order. Untouched, it takes no memory."""
     place = _largest(plan)
     if not isinstance(array, da.Array):
         return array[(*(slice(len(place[d]) if d in place else None) for d in source.dims), ...)]
     shape = [
         len(place[d]) if d in place else n for d, n in zip(source.dims, array.shape, strict=True)
     ]
-    strides = [math.prod(shape[axis + 1 :]) * array.itemsize for axis in range(len(shape))]
-    return np.lib.stride_tricks.as_strided(np.empty(1, array.dtype), shape, strides)
+    return np.empty(shape, array.dtype)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
+import xarray as xr
 
 from ftorch_dask._base.entries import Var
 from ftorch_dask._front.checking.report import Finding
@@ -14,7 +16,7 @@ from ftorch_dask._model.archive import Archive
 from ftorch_dask._plan import units
 from ftorch_dask._plan.plan import Plan
 
-_USUAL_FILLS = (-99999, -32768, -32767, -9999, -999.9, -999, 99999)
+_USUAL_FILLS = (-99999, -32768, -32767, -9999, -999.9, -999, 9999, 32767, 65535, 99999)
 # In units of the spec's std: how far a level's typical value, or any one value, may be.
 _TYPICAL, _RARE, _ABSURD = 10, 25, 200
 
@@ -33,19 +35,32 @@ def of_inputs(plan: Plan, few: Plan) -> Iterator[Finding]:
 
 
 def of_outputs(plan: Plan, few: Plan, archive: Archive) -> Iterator[Finding]:
-    results = compute(few.job, archive, None, few.arrays, few.sizes)
-    padded_with_nan = any(halo.boundary != halo.boundary for halo in few.job.halos)
-    clean = all(np.isfinite(array).all() for array in few.arrays) and not padded_with_nan
+    with torch.random.fork_rng(devices=[]):
+        results = compute(few.job, archive, None, few.arrays, few.sizes)
     sizes = plan.job.core_sizes | plan.sizes
-    for output, result in zip(plan.job.produced, results, strict=True):
-        finite = _host(result)[np.isfinite(_host(result))]
-        span = f"{finite.min():.4g} to {finite.max():.4g}" if finite.size else "nothing but NaN"
+    for output, result in zip(plan.job.produced, map(_host, results), strict=True):
+        finite = np.isfinite(result)
+        good = result[finite]
+        span = f"{good.min():.4g} to {good.max():.4g}" if good.size else "nothing but NaN"
         shape = _shape({dim: sizes[dim] for dim in output.dims})
         yield Finding(
             "ok", f"Output {output.name!r} is {output.dtype} {shape}; the sample gives {span}."
         )
-        if clean and finite.size < result.size:
-            yield Finding("problem", f"{output.name!r} has NaN or infinity, though no input does.")
+        if (xr.Variable(output.dims, ~finite) & ~_tainted(few)).any():
+            yield Finding(
+                "problem", f"{output.name!r} has NaN or infinity, though no input does there."
+            )
+
+
+def _tainted(few: Plan) -> xr.Variable:
+    """Where an input explains a result that is not finite. With a halo, NaN may spread."""
+    job = few.job
+    tainted = xr.Variable((), any(halo.boundary != halo.boundary for halo in job.halos))
+    apart = job.batch + (job.halo_dims if job.missing == "fill" and not tainted else ())
+    for source, array in zip(job.sources, few.arrays, strict=True):
+        gaps = xr.Variable(source.dims, ~np.isfinite(_host(array)))
+        tainted = tainted | gaps.any([dim for dim in source.dims if dim not in apart])
+    return tainted
 
 
 def _host(array: Any) -> np.ndarray:
@@ -70,7 +85,7 @@ def _described(var: Var, variable: Any, label: Any) -> Finding:
 def _by_sample(var: Var, few: Plan) -> np.ndarray:
     """The sample as (point, *core dims), in the model's order."""
     values = _host(few.data.variables[var.name].transpose(..., *var.dims).data)
-    values = values.real.astype("float64").reshape(-1, *(few.levels.sizes[dim] for dim in var.dims))
+    values = values.real.astype("float64").reshape(-1, *(few.levels.sizes[d] for d in var.dims))
     for axis, dim in enumerate(var.dims, 1):
         values = values.take(few.levels.orders[dim], axis) if dim in few.levels.orders else values
     return values
@@ -80,7 +95,9 @@ def _missing(var: Var, values: np.ndarray, missing: str) -> Iterator[Finding]:
     if not np.isnan(values).any():
         return
     share = f"{np.isnan(values).mean():.2%} of the sample of {var.name!r} is NaN"
-    if missing == "propagate":
+    if np.isnan(values).all() and missing != "raise":
+        yield Finding("warning", f"{share}, so its values were not checked. Check another region.")
+    elif missing == "propagate":
         yield Finding(
             "warning", f"{share}, and goes to the model. Consider missing='skip' or 'fill'."
         )
@@ -91,10 +108,9 @@ def _missing(var: Var, values: np.ndarray, missing: str) -> Iterator[Finding]:
 
 
 def _fill_values(var: Var, values: np.ndarray) -> Iterator[Finding]:
-    suspects = values[
-        (abs(values) >= 1e19) | np.isin(values.astype("float32"), np.array(_USUAL_FILLS, "float32"))
-    ]
-    distinct = np.unique(suspects)
+    rounded = values.clip(-1e19, 1e19).astype("float32")
+    usual = np.isin(rounded, np.array(_USUAL_FILLS, "float32"))
+    distinct = np.unique(values[usual | (abs(values) >= 1e19)])
     # A quantity that is simply huge has many such values, and one that passes 99999 has neighbours.
     for value in distinct if len(distinct) <= 3 else ():
         others = values[np.isfinite(values) & (values != value)]
