@@ -15,7 +15,8 @@ def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
     """Run in `precision`, whatever the process is set to, and leave it set as it was."""
     with _GATE.held("tf32" if precision == "tf32" else "ieee", device.type):
         dtype = _AUTOCAST.get(precision)
-        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+        # Autocast's cache would hand weights cast on one CUDA stream to another, with no wait.
+        with torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False):
             yield
 
 
@@ -32,20 +33,23 @@ class _Gate:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._mode = ""
-        self._holders = 0
+        self._holders: list[int] = []
         self._found: list[tuple[Any, str]] = []
 
     @contextmanager
     def held(self, mode: str, device_type: str) -> Iterator[None]:
+        thread = threading.get_ident()
         with self._changed:
+            if thread in self._holders and self._mode != mode:  # it would wait for itself
+                raise RuntimeError("A model that runs inside another must agree with it on TF32.")
             self._changed.wait_for(lambda: not self._holders or self._mode == mode)
             self._set(mode, device_type)
-            self._holders += 1
+            self._holders.append(thread)
         try:
             yield
         finally:
             with self._changed:
-                self._holders -= 1
+                self._holders.remove(thread)
                 if not self._holders:
                     self._restore()
                     self._changed.notify_all()

@@ -99,7 +99,8 @@ class Model:
         """Send the model to the current cluster once, for any number of computes.
 
         The cluster keeps it, through the death of any worker, for as long as the returned Model or
-        a result made with it exists. With no cluster there is nothing to send.
+        a result made with it exists. After ``client.restart()`` it is sent again, once. With no
+        cluster there is nothing to send.
         """
         persisted = copy.copy(self)
         client = current_client()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import math
 import os
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,12 +14,16 @@ from typing import Any
 import dask.array as da
 import distributed
 import numpy as np
-import psutil
 import xarray as xr
 
 from ftorch_dask._base.config import one_of, whole_number
 from ftorch_dask._front.parameterization import Data, Parameterization
+from ftorch_dask._front.scaling_plot import plotter
+from ftorch_dask._graph.carrier import current_client
 from ftorch_dask._graph.chunks import common_chunks
+from ftorch_dask._graph.layers import compute
+from ftorch_dask._graph.peak_memory import watched
+from ftorch_dask._kernel.job import Job
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._plan.sample import sample
 
@@ -31,6 +36,7 @@ def benchmark(
     scaling: str = "strong",
     cluster: Any = None,
     plot: str | os.PathLike[str] | None = None,
+    timeout: float = 600,
     **call_options: Any,
 ) -> xr.Dataset:
     """Time a parameterization on chunked data at each worker count.
@@ -44,13 +50,15 @@ def benchmark(
     data : Dataset or DataArray
     workers : sequence of int
     scaling : {"strong", "weak"}
-        Strong runs all the data at every count. Weak runs all of it at the largest, and a share in
-        proportion at the others.
+        Strong runs all the data at every count. Weak gives each worker the same number of chunks
+        at every count: as many as the data has for the largest.
     cluster : optional
-        Any cluster that can ``scale``; it is scaled back afterwards. By default, a local one with
-        one thread in each worker.
+        Any cluster that can ``scale``, and is not adaptive; it is scaled back afterwards. By
+        default, a local one with one thread in each worker.
     plot : path, optional
         Where to save a plot of the result. This needs matplotlib.
+    timeout : float, default 600
+        Seconds to wait for the cluster to reach each count.
     **call_options
         As for calling `param`.
 
@@ -60,39 +68,43 @@ def benchmark(
         Over `workers`: `samples`, `seconds`, `samples_per_second`, `efficiency` (speed for each
         worker, against the smallest count) and `peak_memory` (bytes, in the fullest worker).
     """
-    counts = sorted({whole_number(count, "Each of workers") for count in workers})
-    options = dict(call_options)
-    plan = param._plan(data, options.pop("rename", None), options.pop("boundary", None), options)
-    if not counts or not any(isinstance(array, da.Array) for array in plan.arrays):
-        raise ValueError("benchmark needs a worker count, and chunked data: call .chunk() on it.")
-    weak = one_of(scaling, ("strong", "weak"), "scaling") == "weak"
-    shares = {count: _share(plan, count, counts[-1]) if weak else plan.data for count in counts}
-    figure = None if plot is None else _figure()
+    plan = _planned(param, data, call_options)
+    shares = _shares(plan, workers, scaling)
+    draw = None if plot is None else plotter(plot)
     rows = {}
     with _connected(cluster) as (cluster, client):
-        few = sample(plan)
+        param = copy.copy(param)
+        param.model = param.model.persist()  # so that no timing includes sending it
         for count, share in shares.items():
-            addresses = _scaled(cluster, client, count)
-            client.gather(
-                [
-                    client.submit(_warm, param, few, call_options, workers=[a], pure=False)
-                    for a in addresses
-                ]
-            )
+            addresses = _scaled(cluster, client, count, timeout)
+            _warm(client, addresses, param, _planned(param, sample(plan), call_options))
             samples = math.prod(share.sizes[dim] for dim in plan.job.batch)
-            rows[len(addresses)] = (samples, *_timed(client, param(share, **call_options)))
+            out = param(share, **call_options)
+            rows[len(addresses)] = (samples, *_timed(client, addresses, out))
     result = _table(rows).assign_attrs(model=param.name, scaling=scaling)
-    if figure is not None:
-        _draw(result, figure).savefig(plot)
+    if draw:
+        draw(result)
     return result
 
 
-def _share(plan: Plan, count: int, most: int) -> xr.Dataset:
-    chunks = common_chunks(plan.job, plan.arrays, plan.sizes)
+def _planned(param: Parameterization, data: Data, call_options: dict[str, Any]) -> Plan:
+    options = dict(call_options)
+    return param._plan(data, options.pop("rename", None), options.pop("boundary", None), options)
+
+
+def _shares(plan: Plan, workers: Sequence[int], scaling: str) -> dict[int, xr.Dataset]:
+    """The data to run at each count."""
+    counts = sorted({whole_number(count, "Each of workers") for count in workers})
+    if not counts or not any(isinstance(array, da.Array) for array in plan.arrays):
+        raise ValueError("benchmark needs a worker count, and chunked data: call .chunk() on it.")
+    if one_of(scaling, ("strong", "weak"), "scaling") == "strong":
+        return dict.fromkeys(counts, plan.data)
+    chunks, most = common_chunks(plan.job, plan.arrays, plan.sizes), counts[-1]
     dim = max(plan.job.batch, key=lambda dim: len(chunks[dim]), default=None)
     if dim is None or len(chunks[dim]) < most:
         raise ValueError(f"Weak scaling to {most} workers needs {most} chunks along a batch dim.")
-    return plan.data.isel({dim: slice(sum(chunks[dim][: len(chunks[dim]) // most * count]))})
+    each = len(chunks[dim]) // most
+    return {n: plan.data.isel({dim: slice(sum(chunks[dim][: each * n]))}) for n in counts}
 
 
 @contextlib.contextmanager
@@ -104,100 +116,74 @@ def _connected(cluster: Any) -> Iterator[tuple[Any, distributed.Client]]:
                 n_workers=0, threads_per_worker=1, memory_limit=0, dashboard_address=None
             )
             stack.enter_context(cluster)
-        client = stack.enter_context(distributed.Client(cluster))
+        client = current_client()
+        if client is None or client.cluster is not cluster:
+            client = stack.enter_context(distributed.Client(cluster))
         if not own:
             stack.callback(cluster.scale, len(getattr(cluster, "plan", ()) or client.nthreads()))
         yield cluster, client
 
 
-def _scaled(cluster: Any, client: distributed.Client, count: int) -> list[str]:
-    """A cluster whose jobs hold several workers may round `count` up."""
+def _scaled(cluster: Any, client: distributed.Client, count: int, timeout: float) -> list[str]:
+    """The workers' addresses. A cluster whose jobs hold several workers may round `count` up."""
     cluster.scale(count)
-    while len(client.nthreads()) != max(count, len(getattr(cluster, "plan", ()))):
+    wanted, deadline = max(count, len(getattr(cluster, "plan", ()))), time.monotonic() + timeout
+    while len(addresses := list(client.nthreads())) != wanted:
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"The cluster has {len(addresses)} workers, not {wanted}, after {timeout} s. If "
+                "its jobs are waiting in a queue, raise timeout."
+            )
         time.sleep(0.1)
-    return list(client.nthreads())
+    return addresses
 
 
-def _warm(param: Parameterization, few: xr.Dataset, call_options: dict[str, Any]) -> None:
-    param(few, **call_options)
+def _warm(
+    client: distributed.Client, addresses: list[str], param: Parameterization, few: Plan
+) -> None:
+    """Have each worker load and tune the model."""
+    persisted = param.model._on_cluster()
+    assert persisted is not None
+    task = functools.partial(_run_once, few.job, few.arrays, few.sizes)
+    # Loose restrictions, since a task that is tied to a dead worker would wait for ever.
+    options: dict[str, Any] = {"pure": False, "allow_other_workers": True}
+    model = persisted.future()
+    client.gather([client.submit(task, model, workers=[each], **options) for each in addresses])
+
+
+def _run_once(job: Job, arrays: list[Any], sizes: dict[Any, int], model: np.ndarray) -> None:
+    compute(job, model.item(), None, arrays, sizes)
 
 
 def _dropped(block: Any) -> np.ndarray:
     return np.zeros((1,) * block.ndim, bool)
 
 
-def _timed(client: distributed.Client, out: xr.Dataset) -> tuple[float, int]:
-    arrays = [each.data for each in out.data_vars.values()]
+def _timed(client: distributed.Client, addresses: list[str], out: xr.Dataset) -> tuple[float, int]:
+    """The seconds that `out` takes, and the fullest worker's peak memory."""
     ends = [
-        x.map_blocks(_dropped, chunks=(1,) * x.ndim, meta=np.empty((0,) * x.ndim, bool))
-        for x in arrays
+        x.data.map_blocks(_dropped, chunks=(1,) * x.ndim, meta=np.empty((0,) * x.ndim, bool))
+        for x in out.data_vars.values()
     ]
-    client.run(_start_watch)
-    start = time.perf_counter()
-    try:
+    with watched(client) as peaks:
+        start = time.perf_counter()
         da.compute(*ends, scheduler=client)
-    finally:
-        seconds, peaks = time.perf_counter() - start, client.run(_stop_watch)
+        seconds = time.perf_counter() - start
+    if set(peaks) != set(addresses):
+        raise RuntimeError(
+            f"Workers came or went during the run on {len(addresses)}, so its time means nothing. "
+            "The cluster must not be adaptive, and its workers must have enough memory."
+        )
     return seconds, max(peaks.values())
 
 
-class _Watch(threading.Thread):
-    """Dask's own monitor looks twice a second, which misses most chunks."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.done, self.peak = threading.Event(), psutil.Process().memory_info().rss
-
-    def run(self) -> None:
-        process = psutil.Process()
-        while not self.done.wait(0.02):
-            self.peak = max(self.peak, process.memory_info().rss)
-
-
-_WATCHES: dict[str, _Watch] = {}
-
-
-def _start_watch(dask_worker: distributed.Worker) -> None:
-    _WATCHES[dask_worker.id] = _Watch()
-    _WATCHES[dask_worker.id].start()
-
-
-def _stop_watch(dask_worker: distributed.Worker) -> int:
-    watch = _WATCHES.pop(dask_worker.id, None) or _Watch()  # a restarted worker has none
-    watch.done.set()
-    return watch.peak
-
-
 def _table(rows: dict[int, tuple[int, float, int]]) -> xr.Dataset:
-    columns = zip(
-        ("samples", "seconds", "peak_memory"), zip(*rows.values(), strict=True), strict=True
-    )
-    table = xr.Dataset(
-        {name: ("workers", list(values)) for name, values in columns}, {"workers": list(rows)}
-    )
+    samples, seconds, peaks = (("workers", list(each)) for each in zip(*rows.values(), strict=True))
+    table = xr.Dataset({"samples": samples, "seconds": seconds}, {"workers": list(rows)})
     speed = table.samples / table.seconds
     each = speed / table.workers
-    table.peak_memory.attrs["units"] = "bytes"
-    return table.assign(samples_per_second=speed, efficiency=each / each.values[0])
-
-
-def _figure() -> Any:
-    from matplotlib.figure import Figure
-
-    return Figure(figsize=(8, 3.2), layout="constrained")
-
-
-def _draw(result: xr.Dataset, figure: Any) -> Any:
-    speed, efficiency = figure.subplots(1, 2)
-    counts = result.workers.values
-    speed.plot(
-        counts, result.samples_per_second / result.efficiency, "--", color="grey", label="ideal"
+    return table.assign(
+        samples_per_second=speed,
+        efficiency=each / each.values[0],
+        peak_memory=(*peaks, {"units": "bytes"}),
     )
-    speed.plot(counts, result.samples_per_second, "o-", label="measured")
-    speed.set(xlabel="workers", ylabel="samples a second", xticks=counts, ylim=(0, None))
-    speed.legend()
-    efficiency.plot(counts, result.efficiency, "o-")
-    top = 1.1 * float(result.efficiency.max())
-    efficiency.set(xlabel="workers", ylabel="parallel efficiency", xticks=counts, ylim=(0, top))
-    figure.suptitle(f"{result.attrs['model']}: {result.attrs['scaling']} scaling", parse_math=False)
-    return figure

@@ -21,4 +21,5 @@ def worker_table(client: distributed.Client | None = None) -> pd.DataFrame:
     """
     client = client or current_client()
     rows = client.run(describe) if client else {"local": describe()}
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("worker").sort_index()
+    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=list(describe()))
+    return table.rename_axis("worker").sort_index()

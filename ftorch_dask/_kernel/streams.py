@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ class _Lane:
                 batch.write(slot, values)
 
     def abandon(self) -> None:
-        """Wait for the GPU to let go of the buffers, which the next task will use."""
+        """Wait for the GPU to let go of the buffers, before they are reused or freed."""
         self._pending = None
         self.stream.synchronize()
 
@@ -89,19 +90,38 @@ _THREAD = threading.local()
 
 
 def run_on_streams(batches: Iterable[Batch], step: Forward) -> Tally:
+    """Run host batches on the model's device, two at a time."""
     tally, device = Tally(), step.model.device
-    kept = vars(_THREAD).setdefault("lanes", {})
-    lanes = kept[device] = kept.get(device) or (_Lane(device), _Lane(device))
-    if device.type == "cuda":
-        # Weights and scales were uploaded on the default stream.
-        torch.cuda.current_stream(device).synchronize()
-    try:
+    with _entered(device), _lanes(device) as lanes:
         for batch, lane in zip(batches, itertools.cycle(lanes)):
             lane.finish(tally)
             lane.start(batch, step, tally)
         for lane in lanes:
             lane.finish(tally)
-    finally:
+    return tally
+
+
+@contextmanager
+def _entered(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    # Leaving a stream goes back to the current device, which would give each worker a context on
+    # GPU 0 as well as on its own.
+    with torch.cuda.device(device):
+        torch.cuda.current_stream(device).synchronize()  # weights and scales went up on this one
+        yield
+
+
+@contextmanager
+def _lanes(device: torch.device) -> Iterator[tuple[_Lane, _Lane]]:
+    """This thread's lanes. A failure drops them, and so the buffers of a batch that was too big."""
+    kept = vars(_THREAD).setdefault("lanes", {})
+    lanes = kept.pop(device, None) or (_Lane(device), _Lane(device))
+    try:
+        yield lanes
+    except BaseException:
         for lane in lanes:
             lane.abandon()
-    return tally
+        raise
+    kept[device] = lanes
