@@ -26,8 +26,8 @@ def common_chunks(job: Job, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
     for halo in job.halos:
         whole = halo.width is None
         chunks[halo.dim] = (halo.size,) if whole else tuple(n for n in chunks[halo.dim] if n)
-    given = sum(math.prod(array.chunksize) * array.itemsize for _, array in lazy)
-    growth = chunk_bytes(job, [source for source, _ in lazy], chunks) / max(given, 1)
+    given = max([1, *(math.prod(array.chunksize) * array.itemsize for _, array in lazy)])
+    growth = max([0, *(chunk_bytes(job, [source], chunks) for source, _ in lazy)]) / given
     if job.derivative:  # a Jacobian is many times the size of its input
         limit = parse_bytes(dask.config.get("array.chunk-size"))
         growth = max(growth, math.ceil(chunk_bytes(job, job.results, chunks) / limit))

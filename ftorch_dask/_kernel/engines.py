@@ -16,6 +16,7 @@ from ftorch_dask._base.tensors import view
 from ftorch_dask._kernel.columns import Columns
 from ftorch_dask._kernel.forward import Forward
 from ftorch_dask._kernel.tiles import Tile
+from ftorch_dask._model.calling import ALIGNMENT
 
 Batch = Columns | Tile
 
@@ -54,8 +55,17 @@ class Scratch:
             self._buffers[key] = self._allocate(size)
         return self._buffers[key][:size].view(dtype).reshape(shape)
 
+    def batch(self, key: Any, shape: tuple[int, ...], dtype: np.dtype, by_sample: bool) -> Any:
+        """A buffer of `shape`, whose first axis is outermost in memory or else innermost."""
+        if by_sample:
+            return self.get(key, shape, dtype)
+        return self.get(key, (*shape[1:], shape[0]), dtype).transpose(-1, *range(len(shape) - 1))
+
     def _allocate(self, size: int) -> Any:
-        return self._xp.empty(size, "uint8")
+        if self._xp is not np:
+            return self._xp.empty(size, "uint8")
+        spare = np.empty(size + ALIGNMENT, "uint8")
+        return spare[-spare.ctypes.data % ALIGNMENT :]
 
 
 def batch_shape(batch: Batch, index: int) -> tuple[int, ...]:
@@ -74,13 +84,13 @@ def stage(batch: Batch, index: int, buffer: Any, tally: Tally) -> Any:
 
 def run_in_place(batches: Iterable[Batch], step: Forward, xp: Any) -> Tally:
     """Run where the chunk lives: NumPy's on the host, CuPy's on its GPU."""
-    tally, scratch = Tally(), Scratch(xp)
+    tally, scratch, by_sample = Tally(), Scratch(xp), not step.runner.by_feature
     for batch in batches:
         with tally.timing("transfer"):
             data = []
             for index, dtype in enumerate(step.dtypes):
                 if (array := batch.view(index)) is None:
-                    buffer = scratch.get(index, batch_shape(batch, index), dtype)
+                    buffer = scratch.batch(index, batch_shape(batch, index), dtype, by_sample)
                     array = stage(batch, index, buffer, tally)
                 data.append(view(array))
         with tally.timing("forward"):

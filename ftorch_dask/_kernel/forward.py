@@ -14,6 +14,7 @@ from ftorch_dask._kernel.halo import Window, inner_cells
 from ftorch_dask._kernel.job import Field, Job, Slot
 from ftorch_dask._kernel.packing import Packer, Unpacker, model_dtype
 from ftorch_dask._kernel.sizing import steady
+from ftorch_dask._model.calling import steadied
 from ftorch_dask._model.loaded import Loaded, Runner
 
 Tensors = Sequence[torch.Tensor]
@@ -36,7 +37,10 @@ def runner_for(job: Job, model: Loaded) -> Runner:
     signature = (*dtypes, *layout, job.input_keys, job.fixed_batch, len(job.halos))
     rows = job.fixed_batch or min(2 if job.halos else 64, model.most_rows)
     probe = functools.partial(made_up.tensors, job, model, rows, made_up.windows(job, 8))
-    return model.tuned(signature, probe, job.input_keys)
+    # By the dims' order, not the chunk's strides, so that every chunking takes the same kernels.
+    matrices = all(len(slot.shape) == 1 and not slot.permute for slot in job.inputs)
+    by_feature = matrices and not job.by_sample(job.inputs[0], job.sources)
+    return model.tuned(signature, probe, job.input_keys, by_feature)
 
 
 class Forward:
@@ -50,7 +54,7 @@ class Forward:
         self.runner = runner_for(job, model)
         self.packers = [Packer(job, model, index, home) for index in range(len(job.inputs))]
         self._unpackers = [Unpacker(job, slot, home) for slot in job.outputs]
-        self._contiguous = steady(job, model) or model.conduct.needs_contiguous
+        self._steady = steady(job, model)
         self.dtypes: list[np.dtype] = [packer.working for packer in self.packers]
 
     def __call__(self, data: Tensors, windows: Sequence[Window]) -> Tensors:
@@ -61,7 +65,10 @@ class Forward:
     def unmasked(self, data: Tensors, windows: Sequence[Window]) -> list[torch.Tensor]:
         job, rows = self.job, len(data[0])
         tensors = [pack(x) for pack, x in zip(self.packers, data, strict=False)]
-        tensors = [x.contiguous() for x in tensors] if self._contiguous else tensors
+        if self._steady:
+            tensors = [steadied(x, self.runner.by_feature) for x in tensors]
+        elif self.model.conduct.needs_contiguous:
+            tensors = [x.contiguous() for x in tensors]
         try:
             results, names = self.runner(tensors, job.input_keys)
         except Exception as error:

@@ -32,7 +32,7 @@ class Gradient(Forward):
 
     def __call__(self, data: Tensors, windows: Sequence[Window]) -> Tensors:
         masks = self.masks(data, windows)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             leaves = {index: data[index].clone().requires_grad_() for index in self._varied}
             # Copies, since a model that writes to its input may not write to a leaf.
             copies = [leaves.get(index, x).clone() for index, x in enumerate(data)]

@@ -125,6 +125,11 @@ class Job:
         fields = (field for slot in self.reads + self.writes for field in slot.fields)
         return {dim: n for field in fields for dim, n in zip(field.dims, field.shape, strict=True)}
 
+    def by_sample(self, slot: Slot, operands: tuple[Operand, ...]) -> bool:
+        """Whether each sample's values lie together in a chunk, going by the order of its dims."""
+        dims = operands[slot.fields[0].array].dims
+        return bool(self.halos) or not dims or dims[-1] not in self.batch
+
     @property
     def spreads(self) -> bool:
         """Whether results lie over whole windows, and add up where those overlap."""

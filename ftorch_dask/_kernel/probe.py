@@ -17,7 +17,7 @@ from ftorch_dask._kernel.halo import Window
 from ftorch_dask._kernel.job import Job, Slot
 from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
-from ftorch_dask._model.calling import Keys, call
+from ftorch_dask._model.calling import Keys, call, without_gradients
 from ftorch_dask._model.loaded import Loaded
 
 CPU = torch.device("cpu")
@@ -36,7 +36,7 @@ class Trial:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run a model here without gradients, and without moving the caller's random numbers on."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), arithmetic("native", CPU):
+    with without_gradients(), torch.random.fork_rng(devices=[]), arithmetic("native", CPU):
         yield
 
 
@@ -128,14 +128,12 @@ def try_gradient(job: Job, archive: Archive) -> None:
     """Raise now if the model cannot be differentiated as the job asks."""
     model = cache.load(archive, CPU)
     trial = Prober(job, archive).trials()[-1]
-    step = Gradient(job, model, CPU, "a trial with made-up values")
     cells = [window.size for window in trial.windows]
-    data = [
-        torch.from_numpy(_typical(slot, trial.rows, cells).astype(dtype))
-        for slot, dtype in zip(job.reads, step.dtypes, strict=True)
-    ]
     with unobserved():
-        step(data, trial.windows)
+        step = Gradient(job, model, CPU, "a trial with made-up values")
+        pairs = zip(job.reads, step.dtypes, strict=True)
+        arrays = [_typical(slot, trial.rows, cells).astype(dtype) for slot, dtype in pairs]
+        step([torch.from_numpy(array) for array in arrays], trial.windows)
 
 
 def _typical(slot: Slot, rows: int, cells: list[int]) -> np.ndarray:

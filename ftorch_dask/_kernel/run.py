@@ -25,6 +25,7 @@ from ftorch_dask._kernel.streams import run_on_streams
 from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
+from ftorch_dask._model.calling import without_gradients
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,7 @@ def run(
 
 @contextmanager
 def _modes(job: Job, device: torch.device, threads: int) -> Iterator[None]:
-    # Not inference_mode: it fails on a scripted module that has once run with gradients.
-    with torch_threads(threads), torch.no_grad(), arithmetic(job.options.precision, device):
+    with torch_threads(threads), without_gradients(), arithmetic(job.options.precision, device):
         yield
 
 

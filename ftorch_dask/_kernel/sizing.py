@@ -11,12 +11,13 @@ from ftorch_dask._model.loaded import Loaded
 
 # Bytes in a batch's widest layer: about a core's share of the cache, or enough to fill a GPU.
 _CPU_BYTES, _GPU_BYTES = 1 << 19, 1 << 27
-_CPU_ROWS, _GPU_ROWS = (512, 16384), (4096, 1 << 20)
+_CPU_ROWS, _GPU_ROWS = (576, 15360), (3840, 1 << 20)
 _TILE_BYTES = 1 << 22
 # The least side of a tile, in halo widths, by the number of tiled dims. Halos are computed twice.
 _SIDE_IN_HALOS = {1: 64, 2: 24}
 # Matrix products and vector loops treat a ragged end with other instructions, and round otherwise.
-_STEADY_ROWS = 64
+# Their blocks are a power of two, or three times one.
+_STEADY_ROWS = 192
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,13 @@ def size(job: Job, model: Loaded, place: Place, halvings: int = 0) -> Sizing:
         auto = max(1, cells // window)
     else:
         fewest, most = _CPU_ROWS if on_cpu else _GPU_ROWS
-        fitting = 2 ** round(math.log2((_CPU_BYTES if on_cpu else _GPU_BYTES) / cost))
-        sides, auto = (), min(max(fitting, fewest), most)
+        fitting = min(max((_CPU_BYTES if on_cpu else _GPU_BYTES) // cost, fewest), most)
+        sides, auto = (), round(fitting / _STEADY_ROWS) * _STEADY_ROWS
     if job.fixed_batch:
         return Sizing(job.fixed_batch, job.fixed_batch, sides=sides)
     auto = min(auto, model.most_rows // _STEADY_ROWS * _STEADY_ROWS or model.most_rows)
     rows = max(1, (job.options.batch_size or auto) >> halvings)
-    multiple = _STEADY_ROWS if steady(job, model) and rows % _STEADY_ROWS == 0 else 1
+    multiple = math.gcd(rows, _STEADY_ROWS) if steady(job, model) else 1
     # A bare squeeze() inside a model would drop the batch axis of a single column.
     return Sizing(rows, multiple, 1 if job.halos else min(2, rows), sides)
 

@@ -1,11 +1,33 @@
 """Calling a model, and reading what it returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 Keys = tuple[str, ...] | None
+ALIGNMENT = 64  # bytes
+
+
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """Not inference_mode, even if the caller is in it: that fails on a scripted module that has
+    once run with gradients, and makes tensors that can never be differentiated through."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def steadied(x: torch.Tensor, by_feature: bool) -> torch.Tensor:
+    """`x` as dense, aligned memory, since a BLAS rounds otherwise for each layout.
+
+    `by_feature` puts a matrix's samples innermost.
+    """
+    turned = by_feature and x.ndim == 2
+    dense = (x.T if turned else x).contiguous()
+    dense = dense.clone() if dense.data_ptr() % ALIGNMENT else dense
+    dense = dense.view(-1).view(dense.shape)  # which also settles the strides of axes of length 1
+    return dense.T if turned else dense
 
 
 def call(

@@ -23,6 +23,9 @@ class Op:
         self.node = node
         self.kind: str = node.kind()
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self.node == other.node
+
     @property
     def args(self) -> list[Any]:
         constant = "prim::Constant"
@@ -94,11 +97,10 @@ class Graph:
     def inputs(self) -> list[Value]:
         return list(self._graph.inputs())[1:]
 
-    def may_write(self, targets: Sequence[Value]) -> bool:
-        """Whether any operation might change the memory of one of `targets`."""
-        written = [value for op in self.ops() for value in op.written()]
-        aliases = self._graph.alias_db() if written else None
-        return any(aliases and aliases.may_contain_alias(a, b) for a in written for b in targets)
+    def may_alias(self, values: Sequence[Value], targets: Sequence[Value]) -> bool:
+        """Whether any of `values` might share memory with one of `targets`."""
+        aliases = self._graph.alias_db() if values else None
+        return any(aliases and aliases.may_contain_alias(a, b) for a in values for b in targets)
 
     def emit(self, before: Op, kind: str, *args: Any) -> Value:
         """Add an operation that returns a tensor."""
@@ -106,10 +108,17 @@ class Graph:
             node = self._graph.create(kind, [self._value(arg) for arg in args], 1)
             return self._graph.insertNode(node).output()
 
+    def inline(self, before: Op, function: Callable[..., torch.Tensor], *args: Any) -> Value:
+        """Add the body of a scriptable function."""
+        body = _scripted(function).inlined_graph
+        with self._graph.insert_point_guard(before.node):
+            return self._graph.insertGraph(body, [self._value(arg) for arg in args])[0]
+
     def _value(self, arg: Any) -> Value:
         if isinstance(arg, list) and not arg:  # no element says that it is a list of scalars
             empty = self._graph.insertNode(self._graph.create("prim::ListConstruct", [], 1))
-            return empty.output().setType(torch._C.ListType(torch._C.NumberType.get()))
+            scalar = torch._C.OptionalType(torch._C.NumberType.get())
+            return empty.output().setType(torch._C.ListType(scalar))
         if isinstance(arg, torch.Tensor):  # insertConstant refuses oneDNN's, which have no storage
             constant = self._graph.create("prim::Constant", [], 1).t_("value", arg)
             return self._graph.insertNode(constant).output()
@@ -121,6 +130,7 @@ class Graph:
         op.node.destroy()
 
     def finish(self) -> Callable[..., Any]:
+        torch._C._jit_pass_constant_propagation_immutable_types(self._graph)
         torch._C._jit_pass_dce(self._graph)
         self._graph.lint()
         return self.module
@@ -138,6 +148,9 @@ class Graph:
         packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *how, size)
         kind = "mkldnn::_convolution_pointwise"
         return self.emit(before, kind, x, packed, bias, *how, "none", [], "")
+
+
+_scripted: Any = functools.cache(torch.jit.script)
 
 
 def _nodes(block: Any) -> Iterator[Any]:

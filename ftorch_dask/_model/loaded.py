@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from ftorch_dask._model.calling import Keys, call
 from ftorch_dask._model.inspection import Conduct, inspect
 from ftorch_dask._model.internals import Graph
 from ftorch_dask._model.quiet import quietly
+from ftorch_dask._model.rewrites import EITHER_LAYOUT
 from ftorch_dask._model.state import fingerprint
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Runner:
     module: Callable[..., Any]
     why: str
     fallback: Callable[..., Any] | None = None
+    by_feature: bool = False  # whether it takes matrices with their samples innermost
 
     def __call__(
         self, tensors: Sequence[torch.Tensor], keys: Keys = None
@@ -52,7 +54,7 @@ class Runner:
             if self.fallback is None:
                 raise
         # Either a branch that no probe took cannot be tuned, or the user needs the real traceback.
-        return call(self.fallback, tensors, keys)
+        return call(self.fallback, [x.contiguous() for x in tensors], keys)
 
     def __str__(self) -> str:
         return f"{'tuned' if self.fallback else 'plain'}: {self.why}"
@@ -94,11 +96,17 @@ class Loaded:
         return Runner(self.module, why)
 
     def tuned(
-        self, signature: Hashable, probe: Callable[[], Sequence[torch.Tensor]], keys: Keys
+        self,
+        signature: Hashable,
+        probe: Callable[[], Sequence[torch.Tensor]],
+        keys: Keys,
+        by_feature: bool,
     ) -> Runner:
         """The fastest runner that agrees with the saved model on inputs of this signature."""
         with self._lock:
-            return self.remember(signature, lambda: self._verified(probe, keys))
+            return self.remember(
+                (signature, by_feature), lambda: self._verified(probe, keys, by_feature)
+            )
 
     def remember(self, key: Hashable, find: Callable[[], T]) -> T:
         """Something found by running this model, kept for as long as it stays loaded."""
@@ -135,16 +143,21 @@ class Loaded:
             return self.plain(str(self._obstacle))
         try:
             with quietly():
-                module, done = tuning.tune(self._graph)
+                module, done = tuning.tune(self._graph, self.conduct)
             if self.program:
                 module = exported.wrapped(module, self.program, self.module)
         except Exception as error:  # private API
             return self.plain(f"tuning failed ({_gist(error)})")
-        return Runner(module, done, fallback=self.module)
+        return Runner(module, done, self.module, by_feature=EITHER_LAYOUT in done)
 
-    def _verified(self, probe: Callable[[], Sequence[torch.Tensor]], keys: Keys) -> Runner:
+    def _verified(
+        self, probe: Callable[[], Sequence[torch.Tensor]], keys: Keys, by_feature: bool
+    ) -> Runner:
         runner = self._candidate
-        fault = runner.fallback and tuning.disagreement(self.module, runner.module, probe(), keys)
+        runner = replace(runner, by_feature=by_feature and runner.by_feature)
+        fault = runner.fallback and tuning.disagreement(
+            self.module, runner.module, probe(), keys, runner.by_feature
+        )
         return self.plain(fault) if fault else runner
 
 

@@ -10,83 +10,123 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ftorch_dask._model.branches import merge_branches
+from ftorch_dask._model.calling import ALIGNMENT
+from ftorch_dask._model.inspection import ACTIVATIONS, NEW_MEMORY, Conduct
 from ftorch_dask._model.internals import Graph, Op, is_value, producer
 
-_ACTIVATIONS = tuple(
-    f"aten::{name}"
-    for name in """
-    relu leaky_relu elu selu celu gelu silu mish tanh sigmoid hardtanh
-    """.split()
-)
-_NEW_MEMORY = (
-    *("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::_convolution"),
-    *("aten::batch_norm", "aten::layer_norm", "aten::matmul", "aten::addmm"),
-)
+EITHER_LAYOUT = "linear layers in the data's layout"
 
 
-def _fixed_weights(op: Op, dtype: torch.dtype) -> bool:
-    _, weight, bias, *_ = op.args
-    return isinstance(weight, torch.Tensor) and weight.dtype == dtype and not is_value(bias)
+def rules(conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
+    """The rules for this processor and model, in the order that they apply."""
+    onednn = torch.backends.mkldnn.is_available()
+    table: list[tuple[str, Callable[[Graph], int], bool]] = [
+        ("activations in place", activations_in_place, True),
+        ("branches merged", merge_branches, True),
+        ("oneDNN linear layers", onednn_linear, onednn and onednn_beats_blas()),
+        ("linear layers on aligned rows", _blas_rule(_by_rows), conduct.needs_contiguous),
+        (EITHER_LAYOUT, _blas_rule(_in_either_layout), not conduct.needs_contiguous),
+        ("channels-last convolutions", channels_last, onednn and not conduct.sees_layout),
+    ]
+    return {name: rule for name, rule, applies in table if applies}
+
+
+def onednn_beats_blas() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors. With only AVX2, it is the faster of the two."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def activations_in_place(graph: Graph) -> int:
     """Overwrite a layer's result where the activation is all that reads it."""
     count = 0
-    for op in graph.ops(*_ACTIVATIONS):
+    for op in graph.ops(*ACTIVATIONS):
         source = producer(op.args[0]) if is_value(op.args[0]) else None
-        if source and source.kind in _NEW_MEMORY and len(source.users) == 1 and op.beside(source):
+        if source and source.kind in NEW_MEMORY and len(source.users) == 1 and op.beside(source):
             graph.replace(op, graph.emit(op, f"{op.kind}_", *op.args))
             count += 1
     return count
 
 
+def _layers(graph: Graph, *kinds: str, rank: int, dtype: torch.dtype | None = None) -> list[Op]:
+    """The layers whose weights are constants of this rank and dtype."""
+
+    def fits(x: Any, weight: Any, bias: Any, *_: Any) -> bool:
+        fixed = is_value(x) and not is_value(weight) and not is_value(bias)
+        return fixed and weight.ndim == rank and dtype in (None, weight.dtype)
+
+    return [op for op in graph.ops(*kinds) if fits(*op.args)]
+
+
 def onednn_linear(graph: Graph) -> int:
     """Run float32 layers in oneDNN, with weights packed once."""
-    layers = [op for op in graph.ops("aten::linear") if _fixed_weights(op, torch.float32)]
-    layers = [op for op in layers if _suits_onednn(op.args[1])]
+    layers = _layers(graph, "aten::linear", rank=2, dtype=torch.float32)
     for op in layers:
         graph.replace(op, graph.onednn_linear(op, *op.args))
     return len(layers)
 
 
-def _suits_onednn(weight: torch.Tensor) -> bool:
-    return weight.ndim == 2 and weight.numel() >= 4096
+def _views_as_reshapes(graph: Graph) -> None:
+    for op in graph.ops("aten::view"):
+        if not isinstance(op.args[1], int):  # which would be a dtype
+            graph.replace(op, graph.emit(op, "aten::reshape", *op.args))
+
+
+def _blas_rule(product: Callable[..., Tensor]) -> Callable[[Graph], int]:
+    """A rule that puts `product` in the place of each linear layer."""
+
+    def rule(graph: Graph) -> int:
+        layers = _layers(graph, "aten::linear", rank=2)
+        for op in layers:
+            x, weight, bias = op.args
+            bias = weight.new_zeros(len(weight)) if bias is None else bias
+            extra = -weight.shape[1] % (ALIGNMENT // weight.itemsize)
+            wide = torch.nn.functional.pad(weight, [0, extra]) if extra else weight
+            graph.replace(op, graph.inline(op, product, x, weight, wide, bias, extra))
+        return len(layers)
+
+    return rule
+
+
+def _by_rows(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, extra: int) -> Tensor:
+    """MKL rounds a row by where it starts, so each is padded with zeros to start alike."""
+    return torch.nn.functional.linear(
+        torch.nn.functional.pad(x, [0, extra]) if extra > 0 else x, wide, bias
+    )
+
+
+def _in_either_layout(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, extra: int) -> Tensor:
+    """A batch that has its samples innermost, as most model output does, stays that way."""
+    if x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1:
+        return torch.addmm(bias.reshape(-1, 1), weight, x.t()).t()
+    return _by_rows(x, weight, wide, bias, extra)
 
 
 def channels_last(graph: Graph) -> int:
     """Run float32 convolutions in oneDNN, channels last, with weights packed once."""
-    count = 0
-    for op in graph.ops("aten::conv2d", "aten::_convolution"):
-        if _fixed_weights(op, torch.float32) and (how := _convolution(op)):
-            x, weight, bias, *_ = op.args
-            x = graph.emit(op, "aten::contiguous", x, torch.channels_last)
-            weight = weight.contiguous(memory_format=torch.channels_last)
-            graph.replace(op, graph.onednn_conv(op, x, weight, bias, *how))
-            count += 1
-    return count
+    layers = _layers(graph, "aten::conv2d", "aten::_convolution", rank=4, dtype=torch.float32)
+    layers = [op for op in layers if _convolution(op)]
+    for op in layers:
+        x, weight, bias, *_ = op.args
+        x = graph.emit(op, "aten::contiguous", x, torch.channels_last)
+        weight = weight.contiguous(memory_format=torch.channels_last)
+        graph.replace(op, graph.onednn_conv(op, x, weight, bias, *_convolution(op)))
+    if layers:
+        _views_as_reshapes(graph)
+    return len(layers)
 
 
-def _convolution(op: Op) -> tuple[Any, ...] | None:
-    """Padding, stride, dilation and groups, if this is an ordinary 2-D convolution."""
+def _convolution(op: Op) -> tuple[Any, ...]:
+    """Padding, stride, dilation and groups, or nothing unless this is an ordinary convolution."""
     _, weight, _, stride, padding, dilation, *rest = op.args
     transposed, groups = (rest[0], rest[2]) if len(rest) > 1 else (False, rest[0])
-    if weight.ndim != 4 or transposed or any(map(is_value, op.args[3:])):
-        return None
+    if transposed or any(map(is_value, op.args[3:])):
+        return ()
     if isinstance(padding, str):
         spans = [step * (n - 1) for step, n in zip(dilation, weight.shape[2:], strict=True)]
         if padding == "same" and any(span % 2 for span in spans):
-            return None
+            return ()
         padding = [span // 2 * (padding == "same") for span in spans]
     return padding, stride, dilation, groups
-
-
-def rules() -> dict[str, Callable[[Graph], int]]:
-    """The rules for this processor, in the order that they apply."""
-    chosen: dict[str, Callable[[Graph], int]] = {"activations in place": activations_in_place}
-    if torch.backends.mkldnn.is_available():
-        chosen |= {
-            "oneDNN linear layers": onednn_linear,
-            "channels-last convolutions": channels_last,
-        }
-    return chosen

@@ -6,25 +6,31 @@ from typing import Any
 import torch
 
 from ftorch_dask._model import rewrites
-from ftorch_dask._model.calling import Keys, call
+from ftorch_dask._model.calling import Keys, call, steadied
+from ftorch_dask._model.inspection import Conduct
 from ftorch_dask._model.internals import Graph
 
 _TOLERANCE = {torch.float64: 1e-11, torch.float32: 5e-5}
 
 
-def tune(graph: Graph) -> tuple[Callable[..., Any], str]:
+def tune(graph: Graph, conduct: Conduct) -> tuple[Callable[..., Any], str]:
     """The rewritten model, and what was done to it."""
-    counts = {name: rule(graph) for name, rule in rewrites.rules().items()}
+    counts = {name: rule(graph) for name, rule in rewrites.rules(conduct).items()}
     done = [f"{name} ({count})" for name, count in counts.items() if count]
     return graph.finish(), ", ".join(["frozen", *done])
 
 
 def disagreement(
-    plain: Callable[..., Any], tuned: Callable[..., Any], probe: Sequence[torch.Tensor], keys: Keys
+    plain: Callable[..., Any],
+    tuned: Callable[..., Any],
+    probe: Sequence[torch.Tensor],
+    keys: Keys,
+    by_feature: bool,
 ) -> str | None:
     """How the two differ on `probe` and on spoiled copies of it, if they do."""
     for label, tensors in _variants(probe):
-        expected, got = _attempt(plain, tensors, keys), _attempt(tuned, tensors, keys)
+        expected = _attempt(plain, [x.clone() for x in tensors], keys)
+        got = _attempt(tuned, [steadied(x.clone(), by_feature) for x in tensors], keys)
         if expected is None and tensors is probe:
             return "the model fails on made-up values, so tuning cannot be checked"
         if not _agree(expected, got):
@@ -50,7 +56,7 @@ def _attempt(
     module: Callable[..., Any], tensors: Sequence[torch.Tensor], keys: Keys
 ) -> list[torch.Tensor] | None:
     try:
-        return call(module, [tensor.contiguous().clone() for tensor in tensors], keys)[0]
+        return call(module, tensors, keys)[0]
     except Exception:  # a model may refuse NaN, and then its tuned twin must too
         return None
 

@@ -1,0 +1,102 @@
+"""Many small, alike branches from one tensor, as one product for each layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftorch_dask._model.inspection import ACTIVATIONS, NEW_MEMORY, owner, tensor_writes
+from ftorch_dask._model.internals import Graph, Op, Value, is_value
+
+_FEWEST, _WIDEST = 3, 128
+
+
+def merge_branches(graph: Graph) -> int:
+    count = 0
+    while chains := _siblings(graph):
+        _merge(graph, chains)
+        count += len(chains)
+    return count
+
+
+def _siblings(graph: Graph) -> list[list[Op]]:
+    groups: dict[Any, list[list[Op]]] = defaultdict(list)
+    for op in graph.ops("aten::linear"):
+        if _step(op) and op.args[1].shape[0] <= _WIDEST:
+            chain = _chain(op)
+            groups[op.args[0].unique(), *map(_step, chain)].append(chain)
+    alike = (chains for chains in groups.values() if len(chains) >= _FEWEST)
+    return next((chains for chains in alike if _can_run_early(graph, chains)), [])
+
+
+def _step(op: Op) -> tuple[Any, ...] | None:
+    """What an operation must share with its twins in other branches, if it can be merged."""
+    if op.kind != "aten::linear" and op.kind.rstrip("_") not in ACTIVATIONS:
+        return None
+    x, *fixed = op.args
+    if not is_value(x) or any(map(is_value, fixed)):
+        return None
+    if op.kind != "aten::linear":
+        return (op.kind.rstrip("_"), *fixed)
+    return (fixed[0].shape, fixed[0].dtype) if fixed[0].ndim == 2 else None
+
+
+def _chain(first: Op) -> list[Op]:
+    chain = [first]
+    while len(users := chain[-1].users) == 1 and users[0].beside(first) and _step(users[0]):
+        chain.append(users[0])
+    return chain
+
+
+def _can_run_early(graph: Graph, chains: list[list[Op]]) -> bool:
+    """Whether every branch would read the same values if it ran where the first one does."""
+    first, last = chains[0][0], chains[-1][0]
+    source = owner(first.args[0])
+    if not all(chain[0].beside(first) for chain in chains):
+        return False
+    ops = graph.ops()
+    written = [owner(value) for value in tensor_writes(ops[ops.index(first) : ops.index(last)])]
+    known = source.kind in NEW_MEMORY | ACTIVATIONS | {"prim::Param"}
+    return all(known and each.kind in NEW_MEMORY and each != source for each in written)
+
+
+def _merge(graph: Graph, chains: list[list[Op]]) -> None:
+    at = chains[0][0]
+    x = at.args[0]
+    hidden: Value = graph.inline(at, _fan_out, x, *_stacked([chain[0] for chain in chains]))
+    for twins in list(zip(*chains, strict=True))[1:]:
+        if twins[0].kind == "aten::linear":
+            hidden = graph.inline(at, _layer, hidden, *_stacked(list(twins)))
+        else:
+            hidden = graph.emit(at, f"{twins[0].kind.rstrip('_')}_", hidden, *twins[0].args[1:])
+    results = [graph.inline(at, _branch, hidden, number, x) for number in range(len(chains))]
+    for chain, result in zip(chains, results, strict=True):
+        for op in reversed(chain):
+            graph.replace(op, result)
+
+
+def _stacked(layers: list[Op]) -> tuple[Tensor, Tensor]:
+    weights = [op.args[1] for op in layers]
+    biases = [
+        w.new_zeros(len(w)) if op.args[2] is None else op.args[2]
+        for op, w in zip(layers, weights, strict=True)
+    ]
+    return torch.stack(weights), torch.stack(biases)[..., None]
+
+
+def _fan_out(x: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    """(..., features) to (branch, features, sample)."""
+    by_feature = x.reshape(-1, x.size(-1)).t().contiguous()
+    product = torch.addmm(biases.flatten(0, 1), weights.flatten(0, 1), by_feature)
+    return product.view(weights.size(0), weights.size(1), -1)
+
+
+def _layer(hidden: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    return torch.baddbmm(biases, weights, hidden)
+
+
+def _branch(hidden: Tensor, number: int, x: Tensor) -> Tensor:
+    return hidden[number].t().contiguous().view(x.size()[:-1] + [hidden.size(1)])  # noqa: RUF005

@@ -1,0 +1,201 @@
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from support import chunkings, export, field, mlp, plain, quiet
+from torch import nn
+
+import ftorch_dask as fd
+from ftorch_dask import Var
+from ftorch_dask._model import internals, rewrites
+
+FORMS = {
+    "module": lambda net, x: net,
+    "traced": lambda net, x: quiet(torch.jit.trace, net, x),
+    "exported": export,
+}
+
+
+@pytest.fixture(params=[False, True], ids=["blas", "onednn"])
+def either_processor(request, monkeypatch):
+    monkeypatch.setattr(rewrites, "onednn_beats_blas", lambda: request.param)
+
+
+def run(model, x, halo=None, **options):
+    """The result, as (sample, feature, ...), and the path that gave it."""
+    y = fd.Parameterization(model, Var("in", "lev"), Var("out", "k"), halo=halo)(x, **options).out
+    return y.transpose("n", "k", ...).values, fd.worker_table().path.item()
+
+
+def spoiled(**sizes):
+    x = field(**sizes)
+    x.values.flat[[1, 50, 99]] = np.nan, np.inf, -np.inf
+    return x
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(inplace=True))
+        self.trunk[1].running_mean.normal_()
+        parts = (
+            nn.Sequential(nn.Linear(16, 8, bias=i % 2 == 0), nn.LeakyReLU(0.3), nn.Linear(8, 2))
+            for i in range(5)
+        )
+        self.branches = nn.ModuleList(parts)
+        self.eval()
+
+    def forward(self, x):
+        hidden = self.trunk(x)
+        y = torch.zeros(x.size(0), 10, dtype=x.dtype)
+        for i, branch in enumerate(self.branches):
+            y[:, 2 * i : 2 * i + 2] = branch(hidden)
+        return y
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("make", "rule"),
+    [(lambda: mlp(6, 70, 70, 3), "activations in place (2)"), (Branches, "branches merged (5)")],
+)
+def test_tuned_columns_keep_values_nan_and_infinity(either_processor, form, dtype, make, rule):
+    net = make().to(dtype)
+    model = fd.Model(FORMS[form](net, torch.ones(4, 6, dtype=dtype)))
+    x = spoiled(n=100, lev=6)
+    expected = plain(net, torch.tensor(x.values).to(dtype).numpy())
+    for data in (x, x.T):
+        y, path = run(model, data)
+        assert path.startswith("tuned") and rule in path
+        np.testing.assert_allclose(y, expected, atol=10 * torch.finfo(dtype).eps)
+
+
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(2, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+        self.second = nn.Conv2d(8, 4, 3, padding=2, dilation=2, groups=2, bias=False)
+        self.eval()
+
+    def forward(self, x):
+        y = self.second(self.first(x))
+        return y.view(y.size(0), -1).tanh().view(y.size())
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tuned_convolutions_keep_nan_and_infinity(form):
+    net, x = Convolutions(), spoiled(n=2, lev=2, y=12, x=11)
+    y, path = run(FORMS[form](net, torch.ones(2, 2, 12, 11)), x, {"y": None, "x": None})
+    assert "channels-last convolutions (2)" in path
+    np.testing.assert_allclose(y, plain(net, x), atol=1e-6)
+
+
+class Chooses(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        hidden = self.usual(x)
+        if x.max() > 50:
+            for _ in range(int(x.max()) // 50):
+                hidden = hidden.sigmoid() + self.rare(x[0] * 0 + 1)
+        return hidden.relu() + hidden
+
+
+def test_control_flow_survives(either_processor):
+    net = Chooses()
+    for offset in (0, 120):
+        x = field(lev=6, n=64) + offset
+        y, path = run(net, x)
+        assert path.startswith("tuned")
+        np.testing.assert_allclose(y, plain(net, x.T), atol=1e-5)
+
+
+class WritesBetweenBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.branches = (
+            nn.Linear(6, 6),
+            nn.ModuleList(nn.Linear(6, 1) for _ in range(3)),
+        )
+
+    def forward(self, x):
+        hidden, results = self.trunk(x), []
+        for branch in self.branches:
+            results.append(branch(hidden))
+            hidden.reshape(-1).add_((hidden.reshape(-1) > 5).float())  # on no probe's values
+        return torch.cat(results, 1)
+
+
+def test_rules_respect_writes_in_place():
+    net, x = WritesBetweenBranches(), 20 * field(lev=6, n=64)
+    np.testing.assert_allclose(run(net, x)[0], plain(net, x.T.values.copy()), atol=1e-4)
+
+
+def loses_nan(graph):
+    for op in graph.ops("aten::relu"):
+        graph.replace(op, graph.emit(op, "aten::fmax", op.args[0], torch.zeros(1)))
+    return 1
+
+
+def broken(*args):
+    raise AttributeError("gone in this torch")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement", "reason"),
+    [
+        (rewrites, "activations_in_place", loses_nan, "differed from the saved one on NaN"),
+        (internals.Graph, "emit", broken, "tuning failed (AttributeError: gone"),
+        (internals.Graph, "ops", broken, "graph cannot be read"),
+    ],
+)
+def test_the_way_back_to_the_plain_path(monkeypatch, owner, name, replacement, reason):
+    monkeypatch.setattr(owner, name, replacement)
+    net, x = mlp(6, 8, 3), spoiled(n=100, lev=6)
+    y, path = run(net, x)
+    assert path.startswith("plain") and reason in path
+    np.testing.assert_allclose(y, plain(net, x), atol=1e-6)
+
+
+def test_a_tuned_export_still_refuses_shapes_outside_its_range():
+    shapes = ({0: torch.export.Dim("batch", max=100)},)
+    program = torch.export.export(mlp(6, 8, 3), (torch.ones(3, 6),), dynamic_shapes=shapes)
+    with pytest.raises(fd.ModelError, match="exported for other shapes"):
+        run(program, field(n=128, lev=6), batch_size=128)
+
+
+STEADY = [
+    fd.Model(net)
+    for net in (
+        mlp(6, 130, 130, 1),
+        mlp(6, 33, 5, activation=nn.Sigmoid).double(),
+        nn.Sequential(mlp(6, 7, 7, activation=nn.GELU), nn.LayerNorm(7), nn.Softmax(1)),
+        Branches().double(),
+        mlp(6, 27, 61, 3),
+    )
+]
+
+
+@given(st.data())
+def test_the_same_bits_for_every_chunking_and_thread_count(either_processor, data):
+    draw = data.draw
+    x = field(t=3, lev=6, n=701)
+    x = x.transpose(*draw(st.permutations(x.dims))).astype(
+        draw(st.sampled_from(["f4", "f8"])), order="C"
+    )
+    scaled = Var("in", "lev", mean=draw(st.sampled_from([0, 0.1])))
+    param = fd.Parameterization(
+        draw(st.sampled_from(STEADY)), scaled, Var("out", "k", std=3, mean=1)
+    )
+    options = {
+        "batch_size": draw(st.sampled_from(["auto", 192, 384])),
+        "threads": draw(st.integers(1, 3)),
+    }
+    chunked = param(x.chunk(draw(chunkings(x.sizes))), **options)
+    xr.testing.assert_identical(
+        chunked.compute(scheduler=draw(st.sampled_from(["sync", "threads"]))), param(x)
+    )
