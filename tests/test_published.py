@@ -1,0 +1,90 @@
+"""Published models, against their authors' numbers."""
+
+import numpy as np
+import ocean_eddies
+import published
+import pytest
+import xarray as xr
+from support import mlp, plain
+
+import ftorch_dask as fd
+from ftorch_dask import Concat, Var
+
+pytestmark = pytest.mark.usefixtures("published_data")
+
+
+def assert_near(got, expected, share):
+    np.testing.assert_allclose(got, expected, rtol=0, atol=share * np.nanmax(np.abs(expected)))
+
+
+def test_yog_matches_the_fortran_on_the_tuned_path(client):
+    profiles, fortran = published.yog_profiles()
+    out = published.yog()(profiles.chunk(time=5)).compute()
+    for name, expected in fortran.items():
+        assert_near(out[name], expected, 1e-5)
+    table = fd.worker_table()
+    assert list(table.models_loaded) == [1, 1] and table.path.str.startswith("tuned").all()
+
+
+def test_yog_gives_the_published_output_for_ones(published_data):
+    ones = xr.DataArray(np.ones(30), dims="lev")
+    y = np.concatenate(
+        list(published.yog()(xr.Dataset({"T": ones, "q": ones, "distance": 1.0})).values())
+    )
+    assert_near(y, np.loadtxt(published_data / "yog/nn_ones.txt"), 1e-5)
+
+
+def test_cgdrag_matches_its_reference(client, published_data):
+    reference = xr.load_dataset(published_data / "cgdrag/reference.nc")
+    assert_near(published.cgdrag()(reference.chunk(ncol=12)).drag, reference.drag, 1e-12)
+    table = fd.worker_table()
+    assert list(table.models_loaded) == [1, 1] and table.path.str.startswith("tuned").all()
+
+
+def test_the_climsim_baseline_layout(client, published_data):
+    folder = published_data / "climsim"
+    mean, low, high, scale = (
+        xr.load_dataset(folder / f"{name}.nc")
+        for name in ("input_mean", "input_min", "input_max", "output_scale")
+    )
+    names = ["state_t", "state_q0001", "state_ps", "pbuf_SOLIN", "pbuf_LHFLX", "pbuf_SHFLX"]
+    results = ["ptend_t", "ptend_q0001", *(name for name in scale if name.startswith("cam_out"))]
+    net = mlp(124, 768, 128)
+    param = fd.Parameterization(
+        net,
+        Concat(*(Var(n, mean[n].dims, mean=mean[n], std=high[n] - low[n]) for n in names)),
+        Concat(*(Var(n, scale[n].dims, std=1 / scale[n]) for n in results)),
+    )
+    files = sorted(folder.glob("E3SM-MMF.mli.*.nc"))
+    with xr.open_mfdataset(files, combine="nested", concat_dim="time", data_vars="all") as data:
+        out, scaled = param(data).compute(), ((data[names] - mean) / (high - low)).compute()
+
+    def features(ds, names):
+        return np.dstack([ds[name].transpose("time", "ncol", ...) for name in names])
+
+    expected = plain(net, features(scaled, names).astype("float32"))
+    assert expected.shape == (2, 384, 128) and out.ptend_t.dims == ("time", "lev", "ncol")
+    assert_near(features(out * scale, results), expected, 1e-5)
+
+
+@pytest.mark.parametrize("hidden", ["20", "32_32"])
+def test_the_momentum_network_matches_its_test_pair(hidden):
+    file = published.open_file(f"ann-momentum/Tall_{hidden}.nc")
+    param = fd.Parameterization(
+        published.momentum_network(hidden), Var("x_test", "ncol0"), Var("y", "k")
+    )
+    np.testing.assert_allclose(param(file).y, file.y_test, rtol=0, atol=1e-6)
+
+
+def test_eddy_stress_on_pop_has_no_seams(client):
+    ocean = published.pop()
+    out = published.eddy_stress()(ocean.chunk(nlat=100, nlon=70), **ocean_eddies.CALL).compute()
+    fields = np.stack([ocean.urot / 100, ocean.vrot / 100, ocean.dx, ocean.dy])
+    padded = np.pad(
+        np.pad(np.nan_to_num(fields), [(0, 0), (2, 2), (0, 0)]), [(0, 0), (0, 0), (2, 2)], "wrap"
+    )
+    expected = plain(
+        published.EddyStress(published.momentum_network()), padded[None].astype("float32")
+    )[0]
+    assert_near(out.to_dataarray(), np.where(np.isnan(fields).any(0), np.nan, expected), 1e-5)
+    xr.testing.assert_equal(out.lat2d, ocean.lat2d)
