@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import dask
 import pytest
@@ -51,3 +52,10 @@ def no_compute():
 
     with dask.config.set(scheduler=refuse):
         yield
+
+
+@pytest.fixture(scope="session")
+def published_data():
+    if "FTORCH_DASK_DATA" not in os.environ:
+        pytest.skip("FTORCH_DASK_DATA does not name a folder of the published weights and data")
+    return Path(os.environ["FTORCH_DASK_DATA"])
