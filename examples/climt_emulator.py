@@ -123,4 +123,5 @@ def main(iterations=3000, days=30):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # the network is too small to gain from more
     main()

@@ -8,6 +8,7 @@ from support import field, mlp
 
 import ftorch_dask as fd
 from ftorch_dask import Concat, Var
+from ftorch_dask._base.threads import torch_threads
 
 sympl = pytest.importorskip("sympl")
 
@@ -126,6 +127,7 @@ def test_the_example_steps_an_emulator_inside_climt(tmp_path, monkeypatch):
     import climt_emulator
 
     monkeypatch.chdir(tmp_path)
-    change, drift = climt_emulator.main(iterations=400, days=5)
+    with torch_threads(1):
+        change, drift = climt_emulator.main(iterations=400, days=5)
     assert drift < change / 10
     assert {file.name for file in tmp_path.iterdir()} == {"longwave.pt", "climt_emulator.png"}

@@ -49,7 +49,14 @@ def staged(out: xr.Dataset, folder: Path, run: Run) -> xr.Dataset:
             folder / name, shape=x.shape, chunks=x.chunksize, dtype=x.dtype, zarr_format=2
         )
     _fill(folder, arrays, _missing(folder, arrays), run)
-    return out.copy(data={name: da.from_zarr(str(folder / name)) for name in arrays})
+    # With the result's own dtype: Zarr's spells out its byte order, and netCDF4 warns of that.
+    stored = {
+        name: da.from_zarr(str(folder / name)).map_blocks(
+            np.asarray, meta=da.utils.meta_from_array(x)
+        )
+        for name, x in arrays.items()
+    }
+    return out.copy(data=stored)
 
 
 def _chunk_count(out: xr.Dataset, missing: Blocks) -> int:

@@ -47,7 +47,8 @@ def write(
 
 
 def _write_netcdf(out: xr.Dataset, destination: Destination, run: Run) -> tuple[int, int]:
-    for each in (out, *out.variables.values()):
+    labelled: list[Any] = [out, *out.variables.values()]
+    for each in labelled:
         each.attrs = {key: _netcdf_attribute(value) for key, value in each.attrs.items()}
     destination.discard_partial()
     try:
