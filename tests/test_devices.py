@@ -16,6 +16,7 @@ import pytest
 import torch
 from distributed import Client, LocalCluster
 from support import by_column, field, mlp
+from test_faults import forked_cluster
 from torch import nn
 
 import ftorch_dask as fd
@@ -79,10 +80,13 @@ def relu():
 def taken(client, device="auto", addresses=None):
     """The device that each worker reports, after one chunk each."""
     addresses = addresses or list(client.nthreads())
-    for address in addresses:
-        u = field(seed=uuid.uuid4().int, x=4)
-        y = client.compute(relu()(u.chunk(), device=device).y, workers=[address]).result(120)
-        np.testing.assert_array_equal(y, u.clip(0))
+    fields = {address: field(seed=uuid.uuid4().int, x=4) for address in addresses}
+    futures = [
+        client.compute(relu()(u.chunk(), device=device).y, workers=[address])
+        for address, u in fields.items()
+    ]
+    for future, u in zip(futures, fields.values(), strict=True):
+        np.testing.assert_array_equal(future.result(120), u.clip(0))
     return fd.worker_table(client).device[addresses].to_dict()
 
 
@@ -99,9 +103,9 @@ class TestWorkerProcesses:
     @pytest.fixture(scope="class")
     @classmethod
     def four(cls):
-        with LocalCluster(n_workers=4, threads_per_worker=1, dashboard_address=None) as cluster:
-            with Client(cluster) as client:
-                yield client
+        scope = {"SLURM_STEP_GPUS": os.environ["SLURM_STEP_GPUS"]}
+        with forked_cluster(4, env=scope) as cluster, Client(cluster) as client:
+            yield client
 
     @pytest.mark.parametrize(
         ("gpus", "indices"), [(1, "0000"), (2, "0011"), (4, "0123"), (8, "0123")]
@@ -170,9 +174,9 @@ def test_under_dask_cuda_every_worker_owns_index_0(monkeypatch, tmp_path):
         (tmp_path / "dask_cuda" / name).touch()
     monkeypatch.syspath_prepend(tmp_path)
     pretend(8, monkeypatch.setattr)
-    with in_one_process(n_workers=3, preload=["dask_cuda.initialize"]) as cluster:
-        with Client(cluster) as client:
-            assert list(taken(client).values()) == ["cuda:0"] * 3
+    cluster = in_one_process(n_workers=3, preload=["dask_cuda.initialize"])
+    with cluster, Client(cluster) as client:
+        assert list(taken(client).values()) == ["cuda:0"] * 3
     for name in ("dask_cuda", "dask_cuda.initialize"):
         sys.modules.pop(name)
 
@@ -228,10 +232,10 @@ def test_import_and_graph_building_leave_cuda_alone_and_the_environment_override
 
 def test_weights_that_were_saved_on_a_gpu_run_on_the_cpu():
     module, u, copy = mlp(3, 5, 3), field(x=9, lev=3), io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(fd.Model(module)._archive.data)) as old:
-        with zipfile.ZipFile(copy, "w") as new:
-            for name in old.namelist():  # a tensor's device is only a string in the pickle
-                new.writestr(name, old.read(name).replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:0"))
+    saved = io.BytesIO(fd.Model(module)._archive.data)
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(copy, "w") as new:
+        for name in old.namelist():  # a tensor's device is only a string in the pickle
+            new.writestr(name, old.read(name).replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:0"))
     assert b"cuda:0" in copy.getvalue()
     param = fd.Parameterization(copy.getvalue(), fd.Var("u", "lev"), fd.Var("y", "lev"))
     np.testing.assert_allclose(param(u, device="cpu").y, by_column(module, u), atol=1e-6)

@@ -9,6 +9,7 @@ import uuid
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from multiprocessing import forkserver
 
 import dask
 import numpy as np
@@ -67,9 +68,24 @@ class Gate:
         (self.folder / "open").touch()
 
 
+@contextmanager
+def forked_cluster(workers, **options):
+    """Worker processes that start, and restart, without importing torch each time."""
+    forkserver.set_forkserver_preload(
+        ["ftorch_dask._front.workers", "hypothesis", "pytest", "xarray"]
+    )
+    forkserver.ensure_running()
+    options |= {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None}
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        LocalCluster(**options) as cluster,
+    ):
+        yield cluster
+
+
 @pytest.fixture(scope="module")
 def fragile():
-    with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None) as cluster:
+    with forked_cluster(2) as cluster:
         yield cluster
 
 

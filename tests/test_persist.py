@@ -10,8 +10,9 @@ import numpy as np
 import psutil
 import pytest
 import xarray as xr
-from distributed import Client, LocalCluster
+from distributed import Client
 from support import by_column, field, mlp
+from test_faults import forked_cluster
 
 import ftorch_dask as fd
 from ftorch_dask._graph import carrier
@@ -116,8 +117,7 @@ def test_it_outlives_its_client(cluster):
 
 
 def test_it_survives_the_death_of_its_holder_and_a_restart(large, sent):
-    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None}
-    with LocalCluster(**options) as cluster, Client(cluster) as client:
+    with forked_cluster(1) as cluster, Client(cluster) as client:
         model = large.persist()
         out = lazy(model)
         model._persisted.future().result(120)

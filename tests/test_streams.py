@@ -262,6 +262,8 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         self.host = host
 
     def __getattr__(self, name):
+        if name == "T":
+            return self.transpose()
         if name in self._VALUES:
             return getattr(self.host, name)
         if name in self._METHODS + self._REDUCTIONS:

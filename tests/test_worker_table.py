@@ -14,7 +14,7 @@ import ftorch_dask as fd
 
 COLUMNS = "host device threads models_loaded samples copies"
 COLUMNS = [*COLUMNS.split(), "load_seconds", "transfer_seconds", "forward_seconds", "path"]
-U = field(t=16, x=128, lev=5)
+U = field(t=16, x=1536, lev=5)
 
 
 def column_model(outputs=None, **scaling):
@@ -25,13 +25,13 @@ def column_model(outputs=None, **scaling):
 def work_of(param):
     counts = ["samples", "copies", "forward_seconds"]
     before = fd.worker_table()[counts]
-    param(U.chunk(t=1), device="cpu").compute()
+    param(U.chunk(t=1), device="cpu", batch_size=1536).compute()
     return (fd.worker_table()[counts] - before).sum()
 
 
 def test_a_row_for_each_worker(client):
     work = work_of(column_model())
-    assert (work.samples, work.copies) == (16 * 128, 0)
+    assert (work.samples, work.copies) == (16 * 1536, 0)
     assert work.forward_seconds > 0
     table = fd.worker_table(client)
     assert list(table.columns) == COLUMNS
@@ -47,7 +47,7 @@ def test_copies_are_counted(client):
 
 
 def test_with_no_cluster_the_row_is_this_process():
-    assert work_of(column_model()).samples == 16 * 128
+    assert work_of(column_model()).samples == 16 * 1536
     assert list(fd.worker_table().index) == ["local"]
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._base.config import one_of, whole_number
+from ftorch_dask._front.model import Model
 from ftorch_dask._front.parameterization import Data, Parameterization
 from ftorch_dask._front.scaling_plot import plotter
 from ftorch_dask._graph.carrier import current_client
@@ -77,7 +78,8 @@ def benchmark(
         param.model = param.model.persist()  # so that no timing includes sending it
         for count, share in shares.items():
             addresses = _scaled(cluster, client, count, timeout)
-            _warm(client, addresses, param, _planned(param, sample(plan), call_options))
+            few = _planned(param, sample(plan), call_options)  # reading it needs a worker
+            _warm(client, addresses, param.model, few, timeout)
             samples = math.prod(share.sizes[dim] for dim in plan.job.batch)
             out = param(share, **call_options)
             rows[len(addresses)] = (samples, *_timed(client, addresses, out))
@@ -139,20 +141,25 @@ def _scaled(cluster: Any, client: distributed.Client, count: int, timeout: float
 
 
 def _warm(
-    client: distributed.Client, addresses: list[str], param: Parameterization, few: Plan
+    client: distributed.Client, cold: list[str], model: Model, few: Plan, timeout: float
 ) -> None:
-    """Have each worker load and tune the model."""
-    persisted = param.model._on_cluster()
+    """Have each of these workers load and tune the model."""
+    persisted, deadline = model._on_cluster(), time.monotonic() + timeout
     assert persisted is not None
     task = functools.partial(_run_once, few.job, few.arrays, few.sizes)
-    # Loose restrictions, since a task that is tied to a dead worker would wait for ever.
-    options: dict[str, Any] = {"pure": False, "allow_other_workers": True}
-    model = persisted.future()
-    client.gather([client.submit(task, model, workers=[each], **options) for each in addresses])
+    # A task that is tied to a dead worker would wait for ever. So these are loosely tied, and one
+    # for a worker that is not yet ready may run on another.
+    submit = functools.partial(client.submit, task, pure=False, allow_other_workers=True)
+    while cold:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The workers {cold} took no task in {timeout} s.")
+        warm = client.gather([submit(persisted.future(), workers=[each]) for each in cold])
+        cold = sorted(set(cold).intersection(client.nthreads()).difference(warm))
 
 
-def _run_once(job: Job, arrays: list[Any], sizes: dict[Any, int], model: np.ndarray) -> None:
+def _run_once(job: Job, arrays: list[Any], sizes: dict[Any, int], model: np.ndarray) -> str:
     compute(job, model.item(), None, arrays, sizes)
+    return distributed.get_worker().address
 
 
 def _dropped(block: Any) -> np.ndarray:

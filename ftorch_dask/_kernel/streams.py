@@ -10,7 +10,6 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ import torch
 from ftorch_dask._base.dtypes import numpy_dtype
 from ftorch_dask._kernel.engines import Batch, Scratch, Tally, batch_shape, stage
 from ftorch_dask._kernel.forward import Forward
-from ftorch_dask._kernel.job import Job, Operand, Slot
+from ftorch_dask._kernel.job import Job
 
 
 class _Pinned(Scratch):
@@ -28,18 +27,6 @@ class _Pinned(Scratch):
 
     def _allocate(self, size: int) -> np.ndarray:
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._pin).numpy()
-
-    def batch(self, key: Any, shape: tuple[int, ...], dtype: np.dtype, by_sample: bool) -> Any:
-        """A buffer that is laid out as the chunk is, which leaves any transposing to the GPU."""
-        if by_sample:
-            return self.get(key, shape, dtype)
-        return np.moveaxis(self.get(key, (*shape[1:], shape[0]), dtype), -1, 0)
-
-
-def _by_sample(job: Job, slot: Slot, operands: tuple[Operand, ...]) -> bool:
-    """Whether each sample's values lie together in the chunk."""
-    dims = operands[slot.fields[0].array].dims
-    return bool(job.halos) or not dims or dims[-1] not in job.batch
 
 
 class _Lane:
@@ -53,7 +40,7 @@ class _Lane:
         with tally.timing("transfer"):
             staged = []
             for index, (slot, dtype) in enumerate(zip(job.reads, step.dtypes, strict=True)):
-                layout = _by_sample(job, slot, job.sources)
+                layout = job.by_sample(slot, job.sources)  # leaves any transposing to the GPU
                 buffer = self._pinned.batch(index, batch_shape(batch, index), dtype, layout)
                 staged.append(torch.from_numpy(stage(batch, index, buffer, tally)))
         with tally.timing("forward"), self.stream:
@@ -77,7 +64,7 @@ class _Lane:
         self.stream.synchronize()
 
     def _fetch(self, job: Job, index: int, result: torch.Tensor) -> np.ndarray:
-        layout = _by_sample(job, job.writes[index], job.results)
+        layout = job.by_sample(job.writes[index], job.results)
         buffer = self._pinned.batch(~index, tuple(result.shape), numpy_dtype(result.dtype), layout)
         target = torch.from_numpy(buffer)
         # With equal strides on both sides, the transfer is one asynchronous memcpy.
