@@ -8,7 +8,7 @@ from matplotlib.colors import LogNorm
 
 CALL = {
     "rename": {"u": "urot", "v": "vrot", "y": "nlat", "x": "nlon"},
-    "boundary": {"nlon": "periodic", "nlat": 0.0},
+    "boundary": {"nlon": "periodic", "nlat": "edge"},
 }
 
 
@@ -23,7 +23,7 @@ def main():
     figure, ax = plt.subplots(figsize=(10, 6), layout="constrained")
     size = np.sqrt(out.Txx**2 + out.Tyy**2 + 2 * out.Txy**2)
     label = {"label": "size of the eddy stress (m² s⁻²)"}
-    size.plot(ax=ax, norm=LogNorm(1e-7, 1e-2), cmap="magma", cbar_kwargs=label)
+    size.plot(ax=ax, norm=LogNorm(1e-6, 1), cmap="magma", cbar_kwargs=label)
     ax.set(facecolor="lightgrey", title="Computed in 16 chunks, whose edges are at the ticks")
     ax.set(xticks=range(0, 321, 80), yticks=range(0, 385, 96))
     figure.savefig("ocean_eddies.png")

@@ -154,8 +154,7 @@ class EddyStress(nn.Module):
 
     def forward(self, fields):
         u, v = fields[:, 0], fields[:, 1]
-        # Spacing that was filled in past the grid's end is 0, and the velocities there are too.
-        dx, dy = fields[:, 2, 1:-1, 1:-1].clamp(min=1), fields[:, 3, 1:-1, 1:-1].clamp(min=1)
+        dx, dy = fields[:, 2, 1:-1, 1:-1], fields[:, 3, 1:-1, 1:-1]
         ux, vx = [(f[:, 1:-1, 2:] - f[:, 1:-1, :-2]) / (2 * dx) for f in [u, v]]
         uy, vy = [(f[:, 2:, 1:-1] - f[:, :-2, 1:-1]) / (2 * dy) for f in [u, v]]
         gradients = torch.stack([vx + uy, ux - vy, vx - uy], dim=1)

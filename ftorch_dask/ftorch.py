@@ -157,7 +157,7 @@ def torch_tensor_from_blob(
     """A tensor over a buffer or an address, which stays the caller's. Strides count items."""
     if len(tensor_shape) != ndims:
         raise ValueError(f"ndims is {ndims}, but tensor_shape is {list(tensor_shape)}.")
-    if isinstance(data, np.ndarray | bytes | memoryview) and memoryview(data).readonly:
+    if not isinstance(data, int | np.integer) and memoryview(data).readonly:
         raise ValueError("This buffer is read-only, so a tensor cannot share it. Copy it first.")
     host = from_blob(data, tensor_shape, tensor_strides, _meaning(_DTYPES, dtype, "dtype"))
     return _handle(host, device_type, device_index, requires_grad)

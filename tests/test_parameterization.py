@@ -157,17 +157,17 @@ class Named(nn.Module):
         super().__init__()
         self.table = nn.Embedding(3, 1)
 
-    def forward(self, u, kind):
-        return {"total": u.sum(1) + self.table(kind)[:, 0], "twice": 2 * u}
+    def forward(self, u, Kind):
+        return {"total": u.sum(1) + self.table(Kind)[:, 0], "twice": 2 * u}
 
 
 @pytest.mark.parametrize("exported", [False, True])
 def test_keywords_dict_results_and_integer_inputs(exported):
     net = Named()
     source = (
-        export(net, u=torch.ones(4, 3), kind=torch.zeros(4, dtype=torch.int64)) if exported else net
+        export(net, u=torch.ones(4, 3), Kind=torch.zeros(4, dtype=torch.int64)) if exported else net
     )
-    inputs = {"kind": Var("soil", dtype=None if exported else "int64"), "u": Var("u", "lev")}
+    inputs = {"Kind": Var("soil", dtype=None if exported else "int64"), "u": Var("u", "lev")}
     param = fd.Parameterization(source, inputs, {"twice": Var("b", "lev"), "total": "a"})
     ds = xr.Dataset({"u": field(n=4, lev=3), "soil": ("n", [2.0, 0, 1, 2])})
     out = param(ds)

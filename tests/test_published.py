@@ -81,7 +81,9 @@ def test_eddy_stress_on_pop_has_no_seams(client):
     out = published.eddy_stress()(ocean.chunk(nlat=100, nlon=70), **ocean_eddies.CALL).compute()
     fields = np.stack([ocean.urot / 100, ocean.vrot / 100, ocean.dx, ocean.dy])
     padded = np.pad(
-        np.pad(np.nan_to_num(fields), [(0, 0), (2, 2), (0, 0)]), [(0, 0), (0, 0), (2, 2)], "wrap"
+        np.pad(np.nan_to_num(fields), [(0, 0), (2, 2), (0, 0)], "edge"),
+        [(0, 0), (0, 0), (2, 2)],
+        "wrap",
     )
     expected = plain(
         published.EddyStress(published.momentum_network()), padded[None].astype("float32")

@@ -10,7 +10,8 @@ import xarray as xr
 
 import ftorch_dask as fd
 
-DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+DTYPES += " float16 float32 float64 complex64 complex128"
 
 
 def cube(dtype="float64"):

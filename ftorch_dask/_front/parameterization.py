@@ -155,7 +155,7 @@ class Parameterization:
     def check(
         self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
     ) -> checking.Report:
-        """Try a small sample of the data before a big job. The report's `ok` says if all is well."""
+        """Try a small sample of the data before a big job. The report has `ok`, and a repr."""
         spec, options = self._spec.renamed(rename or {}), Options.read(**run_options)
         return checking.check(spec, self.model._archive, data, boundary, options)
 

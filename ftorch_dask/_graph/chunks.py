@@ -20,8 +20,8 @@ def common_chunks(job: Job, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
     """Chunks for the batch and halo dims: the largest lazy input's, split as far as needed."""
     lazy = [pair for pair in zip(job.sources, arrays, strict=True) if isinstance(pair[1], da.Array)]
     chunks: Chunks = {dim: (size,) for dim, size in sizes.items()}
-    # Among equals the first input wins, so it comes last.
-    for source, array in sorted(lazy[::-1], key=lambda pair: pair[1].size):
+    # The largest input comes last and so wins, as does the first among equals.
+    for source, array in reversed(sorted(lazy, key=lambda pair: -pair[1].size)):  # noqa: C413
         chunks |= {d: c for d, c in zip(source.dims, array.chunks, strict=True) if d in sizes}
     for halo in job.halos:
         whole = halo.width is None

@@ -10,7 +10,7 @@ from ftorch_dask._base.tensors import why_not_viewable
 from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.halo import Window
 from ftorch_dask._kernel.job import Slot
-from ftorch_dask._kernel.samples import Samples, Selection
+from ftorch_dask._kernel.samples import Samples, Scattered, Selection
 from ftorch_dask._kernel.sizing import Sizing
 
 _SHORTEST_VIEW = 256  # below this many samples a call, copying into full batches is faster
@@ -101,4 +101,4 @@ def _present(chunk: Chunk, rows: int) -> Iterator[Selection]:
         while len(waiting) >= (1 if span.stop == chunk.count else rows):
             batch, waiting = waiting[:rows], waiting[rows:]
             first, last = int(batch[0]), int(batch[-1])
-            yield range(first, last + 1) if last - first < len(batch) else batch
+            yield range(first, last + 1) if last - first < len(batch) else Scattered(batch)

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-Selection = range | np.ndarray
+
+class Scattered:
+    """Samples with gaps between them: their sorted `numbers`, and a `mask` of them over `span`."""
+
+    def __init__(self, numbers: Any) -> None:
+        self.numbers, self.span = numbers, range(int(numbers[0]), int(numbers[-1]) + 1)
+        self.mask = namespace(numbers).zeros(len(self.span), bool)
+        self.mask[numbers - self.span.start] = True
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+Selection = range | Scattered
 
 
 def namespace(array: Any) -> Any:
@@ -61,7 +75,8 @@ class Samples:
     def read(self, samples: Selection, out: Any, cells: tuple[slice, ...] = ()) -> None:
         """Copy into the first rows of `out`. `cells` slices the last axes."""
         if not isinstance(samples, range):
-            out[: len(samples)] = self.array[self._unravel(samples)]
+            for part, index, rows in self._scattered(samples, out):
+                rows[...] = part[index]
             return
         for block, rows in self.blocks(samples):
             _split_rows(out[rows], block)[...] = block[(..., *cells)]
@@ -71,7 +86,8 @@ class Samples:
     ) -> None:
         """Store the first rows of `values`, or `add` them."""
         if not isinstance(samples, range):
-            self.array[self._unravel(samples)] = values[: len(samples)]
+            for part, index, rows in self._scattered(samples, values):
+                part[index] = rows
             return
         for block, rows in self.blocks(samples):
             target, source = block[(..., *cells)], _split_rows(values[rows], block)
@@ -84,9 +100,16 @@ class Samples:
         peaks = [block.max(rest) if rest else block for block, _ in self.blocks(samples)]
         return xp.concatenate([xp.isnan(peak).ravel() for peak in peaks])
 
-    def _unravel(self, samples: Any) -> tuple[Any, ...]:
-        several = len(self._lead) > 1
-        return namespace(self.array).unravel_index(samples, self._lead) if several else (samples,)
+    def _scattered(self, samples: Scattered, batch: Any) -> Iterable[tuple[Any, Any, Any]]:
+        """Parts of the array, each with the index of `samples` in it and its part of `batch`."""
+        span, rows = samples.span, batch[: len(samples)]
+        if span.start // self.run != span[-1] // self.run:
+            return [(self.array, namespace(batch).unravel_index(samples.numbers, self._lead), rows)]
+        view = self.view(span)
+        if view.ndim == 2 and view.shape[1:] == rows.shape[1:] and view.strides[0] == view.itemsize:
+            # NumPy copies whole stretches under a 1-D mask, and goes cell by cell otherwise.
+            return zip(view.T, itertools.repeat(samples.mask), rows.T)
+        return [(view, samples.mask if view.ndim == 1 else samples.numbers - span.start, rows)]
 
 
 def _split_rows(rows: Any, block: Any) -> Any:

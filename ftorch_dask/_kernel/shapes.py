@@ -101,7 +101,7 @@ def _misfit(
             if lost // 2 == halo.width:
                 return f"{seen}. A model that shrinks cannot have the boundary 'none'."
             return f"{seen}, so it seems to have a halo of {lost // 2}, not {halo.width}."
-    return f"{message} Check the outputs' dims and sizes, and the levels that the model was trained on."
+    return f"{message} Check the outputs' dims and sizes, and the number of levels."
 
 
 def failure(job: Job, shapes: Sequence[Sequence[int]], error: Exception, where: str) -> str:

@@ -99,4 +99,4 @@ def _layer(hidden: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
 
 
 def _branch(hidden: Tensor, number: int, x: Tensor) -> Tensor:
-    return hidden[number].t().contiguous().view(x.size()[:-1] + [hidden.size(1)])  # noqa: RUF005
+    return hidden[number].t().contiguous().view(list(x.size()[:-1]) + [hidden.size(1)])  # noqa: RUF005

@@ -73,12 +73,11 @@ def signature(program: torch.export.ExportedProgram) -> str:
 
 def input_dtypes(program: torch.export.ExportedProgram) -> dict[int | str, torch.dtype]:
     """The dtype of each argument, by position and by name."""
-    names = program.graph_signature.user_inputs
-    dtypes: dict[int | str, torch.dtype] = {}
-    for position, (name, example) in enumerate(zip(names, _examples(program), strict=False)):
-        if isinstance(example, torch.Tensor):
-            dtypes[position] = dtypes[str(name)] = example.dtype
-    return dtypes
+    dtypes = [getattr(example, "dtype", None) for example in _examples(program)]
+    # The graph's own names for keywords are in lower case, so ask the call's structure.
+    positional, keywords = program.call_spec.in_spec.unflatten(dtypes)
+    found = dict(enumerate(positional)) | keywords
+    return {key: dtype for key, dtype in found.items() if isinstance(dtype, torch.dtype)}
 
 
 def most_rows(program: torch.export.ExportedProgram) -> int:

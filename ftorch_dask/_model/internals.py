@@ -130,7 +130,7 @@ class Graph:
         op.node.destroy()
 
     def finish(self) -> Callable[..., Any]:
-        torch._C._jit_pass_constant_propagation_immutable_types(self._graph)
+        torch._C._jit_pass_constant_propagation_immutable_types(self._graph)  # type: ignore[attr-defined]
         torch._C._jit_pass_dce(self._graph)
         self._graph.lint()
         return self.module

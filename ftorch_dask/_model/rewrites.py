@@ -35,7 +35,7 @@ def rules(conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
 
 
 def onednn_beats_blas() -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors. With only AVX2, it is the faster of the two."""
+    """MKL leaves AVX-512 unused on AMD's processors. With only AVX2, it is the faster one."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
