@@ -1,0 +1,142 @@
+"""Compare ftorch_dask with hand-written recipes, end to end. Linux only.
+
+    python benchmarks/compare.py [--workloads yog cnn] [--rounds 5] [--output compare]
+
+Each contender has a fresh process. They take turns, with the others paused, so that a machine whose
+speed drifts treats them alike. This writes OUTPUT.json and OUTPUT.png.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import psutil
+import report
+import torch
+from contender import TUNED_PEERS
+from workloads import WORKLOADS
+
+
+class Process(contextlib.AbstractContextManager):
+    """A contender that runs only while it is being asked something."""
+
+    def __init__(self, work, name, folder):
+        command = [
+            sys.executable,
+            str(Path(__file__).with_name("contender.py")),
+            work.name,
+            name,
+            folder,
+        ]
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = psutil.Popen(command, env=environment, **pipes)
+
+    def ask(self, *command):
+        self._signal("resume")
+        time.sleep(0.1)  # for a cluster's overdue timers
+        print(json.dumps(command), file=self.process.stdin, flush=True)
+        reply = json.loads(self.process.stdout.readline())
+        self._signal("suspend")
+        return reply
+
+    def _signal(self, action):
+        for each in [self.process, *self.process.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                getattr(each, action)()
+
+    def __exit__(self, *error):
+        self._signal("kill")
+        self.process.wait()
+
+
+def save_models(work, folder):
+    """Write the model's files, and return the contenders that can run."""
+    net, cells = work.network(), [32, 32] if work.horizontal else []
+    dtype = getattr(torch, work.dtype)
+    examples = [torch.ones(2, len(work.scales(t)[0]), *cells, dtype=dtype) for t in work.inputs]
+    free = {
+        f"x{i}": {axis: f"n{axis}" for axis in range(x.ndim) if axis != 1}
+        for i, x in enumerate(examples)
+    }
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.script(net).save(f"{folder}/{work.name}.pt")
+        torch.onnx.export(
+            net,
+            tuple(examples),
+            f"{folder}/{work.name}.onnx",
+            input_names=list(free),
+            dynamic_axes=free,
+            dynamo=False,
+        )
+    return ["ftorch_dask", "apply_ufunc", *["map_overlap"] * work.horizontal, *TUNED_PEERS]
+
+
+def race(work, names, sizes, scheduler, rounds, folder):
+    with contextlib.ExitStack() as stack:
+        running = {name: stack.enter_context(Process(work, name, folder)) for name in names}
+        rows = {name: {"size": sizes.get(name), "seconds": []} for name in names}
+        if scheduler == "threads":
+            for name, process in running.items():
+                rows[name]["scratch_bytes"] = process.ask("scratch", sizes.get(name))
+        values = {
+            name: np.array(p.ask("start", sizes.get(name), scheduler))
+            for name, p in running.items()
+        }
+        for name, got in values.items():
+            expected = values["apply_ufunc"]
+            np.testing.assert_allclose(
+                got, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name
+            )
+        dense = []
+        for _ in range(rounds):
+            for name, process in running.items():
+                rows[name]["seconds"].append(process.ask("time"))
+            dense.append(running["xbatcher"].ask("dense"))
+        total = work.flops() * work.chunks * math.prod(work.grid.values()) / 1e9
+        for name, row in rows.items():
+            row["median"] = statistics.median(row["seconds"])
+            row["peak_bytes"] = running[name].ask("peak")
+            row["share_of_dense"] = total / row["median"] / statistics.median(dense)
+        return {"dense_gflops": statistics.median(dense), "contenders": rows}
+
+
+def measure(work, schedulers, rounds, folder):
+    names, sizes = save_models(work, folder), {}
+    for name in ("batched", "onnx"):
+        with Process(work, name, folder) as process:
+            sizes[name] = process.ask("best_size")
+    sizes["xbatcher"] = sizes["batched"] if work.horizontal else max(sizes["batched"], 4096)
+    return {each: race(work, names, sizes, each, rounds, folder) for each in schedulers}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--schedulers", nargs="+", choices=["threads", "cluster"], default=["threads", "cluster"]
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="the CNN gets at most 3")
+    parser.add_argument("--output", default="compare")
+    args = parser.parse_args()
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for work in map(WORKLOADS.get, args.workloads):
+            rounds = min(args.rounds, 3) if work.horizontal else args.rounds
+            results[work.name] = measure(work, args.schedulers, rounds, folder)
+            report.show(work.name, results[work.name])
+    report.finish(results, Path(args.output))
+
+
+if __name__ == "__main__":
+    main()

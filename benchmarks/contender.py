@@ -1,0 +1,156 @@
+"""One contender on one workload, in a process of its own. It obeys commands on standard input."""
+
+import json
+import os
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import dask.array as da
+import distributed
+import numpy as np
+import peers
+import psutil
+import torch
+from dask.system import CPU_COUNT
+from workloads import BOUNDARY, WORKLOADS
+
+import ftorch_dask as fd
+from ftorch_dask._base.allocator import keep_batch_memory
+
+TUNED_PEERS = ("batched", "onnx", "xbatcher")
+
+
+def discard(block):
+    return np.zeros((1,) * block.ndim, bool)
+
+
+def seconds(out, **options):
+    """The time to compute a Dataset, dropping each chunk once it is made."""
+    ends = [x.data.map_blocks(discard, chunks=(1,) * x.ndim, dtype=bool) for x in out.values()]
+    start = time.perf_counter()
+    da.compute(*ends, **options)
+    return time.perf_counter() - start
+
+
+def peak_bytes():
+    """This process's high-water mark. Unlike getrusage's, it is not inherited from the parent."""
+    with open("/proc/self/status") as status:  # noqa: PTH123
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+class Contender:
+    def __init__(self, workload, name, folder):
+        self.work, self.name, self.size, self.client = WORKLOADS[workload], name, None, None
+        self.path = f"{folder}/{workload}.{'onnx' if name == 'onnx' else 'pt'}"
+        self.param = self.work.parameterization(self.path) if name == "ftorch_dask" else None
+        self.tiny = self.work.data(
+            1, dict.fromkeys(self.work.grid, 32 if self.work.horizontal else 8)
+        )
+        if name in TUNED_PEERS:  # an expert would find the allocator's setting too
+            keep_batch_memory()
+
+    def apply(self, data):
+        if self.param:
+            # One thread a task, as the peers have, also where there is only one chunk.
+            return self.param(
+                data, boundary=BOUNDARY if self.work.horizontal else None, device="cpu", threads=1
+            )
+        if self.name == "map_overlap":
+            return peers.map_overlap(self.work, data, self.path)
+        return peers.apply_ufunc(self.work, data, self.path, self.size, self.name == "xbatcher")
+
+    def best_size(self):
+        """The fastest batch or tile size, by trial on a part of a chunk."""
+        work = self.work
+        first = next(iter(work.grid))
+        part = (
+            {"lat": 360, "lon": 720}
+            if work.horizontal
+            else {**work.grid, first: work.grid[first] // (3 if work.name == "climsim" else 2)}
+        )
+        data, times = work.data(1, part).persist(), {}
+        seconds(self.apply(self.tiny))
+        sizes = (180, 360, 720) if work.horizontal else (256, 512, 1024, 2048, 4096, 8192) * 2
+        for self.size in sizes:
+            times[self.size] = min(times.get(self.size, np.inf), seconds(self.apply(data)))
+        best = min(times, key=times.get)
+        return 1440 if work.horizontal and best == 720 else best
+
+    def scratch(self, size, times=1):
+        """Memory that one task needs beyond its input and output. Call this first."""
+        self.size, first = size, next(iter(self.work.grid))
+        seconds(self.apply(self.tiny), scheduler="sync")
+        grid = {**self.work.grid, first: int(self.work.grid[first] * times)}
+        out = self.apply(self.work.data(1, grid).persist(scheduler="sync"))
+        before = psutil.Process().memory_info().rss
+        seconds(out, scheduler="sync")
+        return max(0, peak_bytes() - before - out.nbytes)
+
+    def first_task(self, optimize):
+        """Seconds for a small chunk on a cold cache, as a new worker has."""
+        with dask.config.set({"ftorch.optimize": optimize}):
+            out = self.apply(self.tiny)
+        fd.clear_cache()
+        return seconds(out, scheduler="sync")
+
+    def start(self, size, scheduler):
+        """Hold the data in memory, warm every worker, and return some values to compare."""
+        self.size = size
+        if scheduler == "cluster":
+            self.client = distributed.Client(
+                n_workers=CPU_COUNT,
+                threads_per_worker=1,
+                memory_limit=0,
+                dashboard_address=None,
+                silence_logs=50,
+            )
+            self.client.run(warnings.simplefilter, "ignore")
+            if self.name in TUNED_PEERS:
+                self.client.run(keep_batch_memory)
+        self.data = self.work.data().persist()
+        if self.client:
+            distributed.wait(self.data)
+        warm = self.work.data(4 * CPU_COUNT, dict.fromkeys(self.work.grid, 64))
+        out = self.apply(warm).transpose("time", *self.work.grid, ...).compute()
+        return np.concatenate([x.values.ravel()[::97] for x in out.values()]).tolist()
+
+    def time(self):
+        """Building the graph counts too."""
+        start = time.perf_counter()
+        seconds(self.apply(self.data))
+        return time.perf_counter() - start
+
+    def peak(self):
+        return sum(self.client.run(peak_bytes).values()) if self.client else peak_bytes()
+
+    def dense(self):
+        """GFLOP/s on all cores of the best library's square matrix product."""
+        a = torch.rand(1536, 1536, dtype=getattr(torch, self.work.dtype))
+        products = [lambda: a @ a, lambda: a.numpy() @ a.numpy()]
+        if self.work.dtype == "float32":
+            packed = a.to_mkldnn()
+            products.append(lambda: torch.nn.functional.linear(packed, packed))
+        torch.set_num_threads(1)
+        rates = []
+        with ThreadPoolExecutor(CPU_COUNT) as pool:
+            for product in products:
+                start = time.perf_counter()
+                list(pool.map(lambda _, product=product: product(), range(2 * CPU_COUNT)))
+                rates.append(4 * CPU_COUNT * 1536**3 / (time.perf_counter() - start) / 1e9)
+        return max(rates)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    dask.config.set({"distributed.scheduler.worker-ttl": None})  # it is paused between turns
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    contender = Contender(*sys.argv[1:])
+    for line in sys.stdin:
+        command, *arguments = json.loads(line)
+        print(json.dumps(getattr(contender, command)(*arguments)), file=replies, flush=True)
+    if contender.client:
+        contender.client.shutdown()

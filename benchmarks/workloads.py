@@ -1,0 +1,146 @@
+"""Five models, in their published shapes with random weights, and data for them."""
+
+import itertools
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import torch
+import xarray as xr
+from torch import nn
+
+import ftorch_dask as fd
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+
+HALO = 10
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each input tensor and the one output tensor map variables to their levels; 0 for none."""
+
+    name: str
+    inputs: tuple[dict[str, int], ...]
+    outputs: dict[str, int]
+    grid: dict[str, int]
+    chunks: int
+    widths: tuple[int, ...] = ()
+    dtype: str = "float32"
+
+    @property
+    def levels(self):
+        return {name: n for tensor in self.inputs for name, n in tensor.items()}
+
+    @property
+    def horizontal(self):
+        return self.name == "cnn"
+
+    def network(self):
+        torch.manual_seed(0)
+        if self.name == "cgdrag":
+            from published import GravityWaveDrag
+
+            return GravityWaveDrag().double().eval()
+        pairs = list(itertools.pairwise(self.widths))
+        if self.horizontal:
+            layers = [nn.Conv2d(a, b, 5 if i < 2 else 3) for i, (a, b) in enumerate(pairs)]
+        else:
+            layers = [nn.Linear(a, b) for a, b in pairs]
+        return nn.Sequential(*[x for layer in layers for x in (layer, nn.ReLU())][:-1]).eval()
+
+    def flops(self):
+        """For one sample or cell, counting nothing that is computed twice."""
+        return sum(2 * w.numel() for w in self.network().parameters() if w.ndim > 1)
+
+    def scales(self, tensor):
+        """The mean and std of each of a tensor's features."""
+        count = sum(max(n, 1) for n in tensor.values())
+        return np.linspace(0, 1, count, dtype=self.dtype), np.linspace(
+            1, 2, count, dtype=self.dtype
+        )
+
+    def spans(self, tensor):
+        edges = itertools.pairwise([0, *itertools.accumulate(max(n, 1) for n in tensor.values())])
+        return {name: slice(*edge) for name, edge in zip(tensor, edges, strict=True)}
+
+    def parameterization(self, model, **spec):
+        def entry(tensor):
+            mean, std = self.scales(tensor)
+            spans = self.spans(tensor).items()
+            return fd.Concat(
+                *(fd.Var(v, dims(tensor[v]), mean=mean[s], std=std[s]) for v, s in spans)
+            )
+
+        return fd.Parameterization(
+            model,
+            [entry(tensor) for tensor in self.inputs],
+            entry(self.outputs),
+            halo=dict.fromkeys(self.grid, HALO) if self.horizontal else None,
+            **spec,
+        )
+
+    def data(self, chunks=None, grid=None):
+        """Lazy (time, lev, *grid) variables, a time step to a chunk."""
+        grid, variables = grid or self.grid, {}
+        for seed, (name, n) in enumerate(self.levels.items()):
+            sizes = {"time": chunks or self.chunks, **dict.fromkeys(dims(n), n), **grid}
+            shape = tuple(sizes.values())
+            values = da.random.default_rng(seed).random(shape, self.dtype, chunks=(1, *shape[1:]))
+            variables[name] = (list(sizes), values)
+        return xr.Dataset(variables)
+
+
+def dims(levels):
+    return [f"lev{levels}"] if levels else []
+
+
+_SCALARS = {f"flux{i}": 0 for i in range(8)}
+WORKLOADS = {
+    each.name: each
+    for each in [
+        Workload(
+            "yog",
+            ({"T": 30, "q": 30, "distance": 0},),
+            {"heating": 30, "t_flux": 29, "q_flux": 29, "autoconversion": 30, "sedimentation": 30},
+            {"lat": 256, "lon": 512},
+            chunks=8,
+            widths=(61, 128, 128, 128, 128, 148),
+        ),
+        Workload(
+            "climsim",
+            ({"T": 60, "q": 60, "ps": 0, "sun": 0, "latent": 0, "sensible": 0},),
+            {"heating": 60, "moistening": 60, **_SCALARS},
+            {"ncol": 24576},
+            chunks=4,
+            widths=(124, 768, 640, 512, 640, 640, 128, 128),
+        ),
+        Workload(
+            "cgdrag",
+            ({"u": 40}, {"ps": 0}, {"latitude": 0}),
+            {"drag": 40},
+            {"lat": 128, "lon": 256},
+            chunks=4,
+            dtype="float64",
+        ),
+        Workload(
+            "pointwise",
+            ({"shear": 9, "normal": 9, "vorticity": 9},),
+            {"Txy": 0, "Txx": 0, "Tyy": 0},
+            {"lat": 768, "lon": 1024},
+            chunks=12,
+            widths=(27, 32, 32, 3),
+        ),
+        Workload(
+            "cnn",
+            ({"u": 0, "v": 0},),
+            {"su": 0, "sv": 0, "su_scale": 0, "sv_scale": 0},
+            {"lat": 720, "lon": 1440},
+            chunks=2,
+            widths=(2, 128, 64, 32, 32, 32, 32, 32, 4),
+        ),
+    ]
+}
+BOUNDARY = {"lat": "edge", "lon": "periodic"}
