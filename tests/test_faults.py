@@ -17,7 +17,7 @@ import psutil
 import pytest
 import torch
 import xarray as xr
-from distributed import Client, LocalCluster, wait
+from distributed import Client, LocalCluster, futures_of, wait
 from support import by_column, field, mlp, quiet
 from torch import nn
 
@@ -150,9 +150,10 @@ def test_chunks_results_and_the_model_spilled_to_disk(connect, param):
 
 
 def test_an_adaptive_cluster_scales_down(connect, fragile, param, tmp_path):
-    client, gate = connect(2), Gate(tmp_path, free=23)
-    out = param(gate.data()).persist()
+    client, gate = connect(2), Gate(tmp_path, free=0)
+    out = param(xr.concat([gate.data()[:1], U.chunk(t=1)[1:]], "t")).persist()
     gate.holding(1)
+    until(lambda: any(future.done() for future in futures_of(out)))
     adaptive = fragile.adapt(minimum=1, interval="50ms", target_duration="1h", wait_count=1)
     try:
         until(lambda: len(client.nthreads()) == 1 == len(fragile.plan))
