@@ -7,6 +7,7 @@ import platform
 from ftorch_dask._base.config import setting
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+REUSED_BYTES = 32 << 20  # the largest block that glibc will keep
 
 
 def keep_batch_memory() -> None:
@@ -23,5 +24,5 @@ def keep_batch_memory() -> None:
 def _raise_thresholds() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -98,9 +99,10 @@ def _attempt(chunk: Chunk, step: Forward, threads: int, tally: Tally) -> bool:
 
 def _out_of_memory(error: BaseException) -> bool:
     cause = error.__cause__ if isinstance(error, ModelError) else error
-    # TorchScript reports it as a plain RuntimeError, with the model's source above the last line.
-    last_line = str(cause).strip().rpartition("\n")[2]
-    return isinstance(cause, torch.OutOfMemoryError | MemoryError) or "out of memory" in last_line
+    # TorchScript reports it as a plain RuntimeError, after a listing of the model's source.
+    text = str(cause).rpartition("<--- HERE")[2]
+    said = re.search(r"out of memory|can't allocate memory|ALLOC_FAILED", text)
+    return isinstance(cause, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
 def _drive(chunk: Chunk, step: Forward, size: sizing.Sizing, threads: int) -> Tally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ftorch_dask._base.allocator import REUSED_BYTES
 from ftorch_dask._kernel.chunk import Place
 from ftorch_dask._kernel.job import Job
 from ftorch_dask._model.loaded import Loaded
@@ -43,7 +44,7 @@ def size(job: Job, model: Loaded, place: Place, halvings: int = 0) -> Sizing:
     on_cpu, cost = model.device.type == "cpu", _bytes_a_cell(job, model)
     if job.halos:
         cells = (_TILE_BYTES if on_cpu else _GPU_BYTES * 4) // cost
-        sides = _sides(job, place, cells, halvings)
+        sides = _sides(job, place, cells, REUSED_BYTES / cost if on_cpu else math.inf, halvings)
         window = math.prod(n + 2 * h.padding for n, h in zip(sides, job.halos, strict=True))
         auto = max(1, cells // window)
     else:
@@ -69,14 +70,17 @@ def _bytes_a_cell(job: Job, model: Loaded) -> int:
     return max(1, *widths) * (model.dtype.itemsize if model.dtype else 4)
 
 
-def _sides(job: Job, place: Place, cells: int, halvings: int) -> tuple[int, ...]:
+def _sides(job: Job, place: Place, cells: int, most: float, halvings: int) -> tuple[int, ...]:
+    """Tiles of about `cells`; larger for a wide halo, but rather not windows of over `most`."""
     sides = {halo.dim: len(place[halo.dim]) for halo in job.halos}
-    tiled = [halo for halo in job.halos if halo.width is not None]
-    cells //= math.prod(halo.size for halo in job.halos if halo.width is None)
-    for done, halo in enumerate(sorted(tiled, key=lambda halo: sides[halo.dim])):
-        least = _SIDE_IN_HALOS.get(len(tiled), 8) * max(halo.width or 0, halo.align)
-        side = job.options.tile_size or max(cells ** (1 / (len(tiled) - done)), least)
-        side = min(side, sides[halo.dim]) / 2 ** (halvings / len(tiled))
+    tiled = sorted((h for h in job.halos if h.width is not None), key=lambda h: sides[h.dim])
+    taken = math.prod(halo.size for halo in job.halos if halo.width is None)
+    for done, halo in enumerate(tiled):
+        reach, left = max(halo.width or 0, halo.align), len(tiled) - done
+        side = max((cells / taken) ** (1 / left), _SIDE_IN_HALOS.get(len(tiled), 8) * reach)
+        if left == 1:
+            side = min(side, max(most / taken - 2 * reach, 8 * reach))
+        side = min(job.options.tile_size or side, sides[halo.dim]) / 2 ** (halvings / len(tiled))
         sides[halo.dim] = max(1, int(side))
-        cells //= sides[halo.dim]
+        taken *= sides[halo.dim] + 2 * halo.padding
     return tuple(sides.values())
