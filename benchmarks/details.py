@@ -29,9 +29,7 @@ def scratch(folder):
                 sizes.append(
                     process.ask("scratch", None, times / (3 if work.horizontal else 1)) / 1e6
                 )
-        print(
-            f"{work.name}: scratch {sizes[0]:.1f} MB; {sizes[1]:.1f} MB for ten times the chunk"
-        )
+        print(f"{work.name}: scratch {sizes[0]:.1f} MB; {sizes[1]:.1f} MB for ten times the chunk")
 
 
 def tuning(folder):

@@ -106,7 +106,7 @@ WORKLOADS = {
             ({"T": 30, "q": 30, "distance": 0},),
             {"heating": 30, "t_flux": 29, "q_flux": 29, "autoconversion": 30, "sedimentation": 30},
             {"lat": 256, "lon": 512},
-            chunks=8,
+            chunks=6,
             widths=(61, 128, 128, 128, 128, 148),
         ),
         Workload(
@@ -130,7 +130,7 @@ WORKLOADS = {
             ({"shear": 9, "normal": 9, "vorticity": 9},),
             {"Txy": 0, "Txx": 0, "Tyy": 0},
             {"lat": 768, "lon": 1024},
-            chunks=12,
+            chunks=8,
             widths=(27, 32, 32, 3),
         ),
         Workload(

@@ -64,8 +64,11 @@ class Slot:
         if self.shape == field.shape:
             return batch
         rows, halo = batch.shape[0], tuple(batch.shape[1 + len(self.shape) :])
-        flat = batch.reshape((rows, math.prod(self.shape), *halo))
-        return flat[:, field.features].reshape((rows, *field.shape, *halo))
+        flat = (
+            batch if len(self.shape) == 1 else batch.reshape((rows, math.prod(self.shape), *halo))
+        )
+        part = flat[:, field.features]
+        return part if len(field.shape) == 1 else part.reshape((rows, *field.shape, *halo))
 
     def permuted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(shape[axis] for axis in self.permute) if self.permute else shape

@@ -12,7 +12,7 @@ from ftorch_dask._model.loaded import Loaded
 
 # Bytes in a batch's widest layer: a core's share of the last-level cache, or enough to fill a GPU.
 _CPU_BYTES, _GPU_BYTES = 1 << 21, 1 << 27
-_CPU_ROWS, _GPU_ROWS = (1152, 15360), (3840, 1 << 20)
+_CPU_ROWS, _GPU_ROWS = (576, 15360), (3840, 1 << 20)
 _TILE_BYTES = 1 << 22
 # The least side of a tile, in halo widths, by the number of tiled dims. Halos are computed twice.
 _SIDE_IN_HALOS = {1: 64, 2: 24}

@@ -11,7 +11,8 @@ from torch import Tensor
 from ftorch_dask._model.inspection import ACTIVATIONS, NEW_MEMORY, owner, tensor_writes
 from ftorch_dask._model.internals import Graph, Op, Value, is_value
 
-_FEWEST, _WIDEST = 3, 128
+_FEWEST = 3
+_WIDEST = 320  # features in a merged layer, past which it would spill out of the cache
 
 
 def merge_branches(graph: Graph) -> int:
@@ -25,10 +26,11 @@ def merge_branches(graph: Graph) -> int:
 def _siblings(graph: Graph) -> list[list[Op]]:
     groups: dict[Any, list[list[Op]]] = defaultdict(list)
     for op in graph.ops("aten::linear"):
-        if _step(op) and op.args[1].shape[0] <= _WIDEST:
+        if _step(op):
             chain = _chain(op)
             groups[op.args[0].unique(), *map(_step, chain)].append(chain)
-    alike = (chains for chains in groups.values() if len(chains) >= _FEWEST)
+    fitting = (chains[: _WIDEST // len(chains[0][0].args[1])] for chains in groups.values())
+    alike = (chains for chains in fitting if len(chains) >= _FEWEST)
     return next((chains for chains in alike if _can_run_early(graph, chains)), [])
 
 

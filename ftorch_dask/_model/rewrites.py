@@ -98,9 +98,12 @@ def _by_rows(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, extra: int) 
 
 
 def _in_either_layout(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, extra: int) -> Tensor:
-    """A batch that has its samples innermost, as most model output does, stays that way."""
-    if x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1:
-        return torch.addmm(bias.reshape(-1, 1), weight, x.t()).t()
+    """A batch that has its samples innermost, as most model output does, stays that way.
+
+    In float64 that way is faster by more than it costs to turn the batch.
+    """
+    if x.dim() == 2 and (weight.element_size() == 8 or (x.stride(0) == 1 and x.stride(1) != 1)):
+        return torch.addmm(bias.reshape(-1, 1), weight, x.t().contiguous()).t()
     return _by_rows(x, weight, wide, bias, extra)
 
 
