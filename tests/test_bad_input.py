@@ -39,9 +39,9 @@ class Two(nn.Module):
         return {"a": x, "b": x}
 
 
-class Nested(nn.Module):
+class Counted(nn.Module):
     def forward(self, x):
-        return x, (x, x)
+        return x, len(x)
 
 
 class OnGpu(nn.Module):
@@ -78,7 +78,7 @@ CASES = {
     "cannot all be inferred": {"outputs": Concat(Y, Var("z", "j"))},
     "make outputs a dict": {"model": Two(), "outputs": [Y, Var("z", "k")]},
     "keys .'a', 'c'.*keys .'a', 'b'": {"model": Two(), "outputs": {"a": Y, "c": Var("z", "k")}},
-    "returned a tuple where a tensor": {"model": Nested()},
+    "returned int where a tensor": {"model": Counted()},
     "baked into it|invalid device": {"model": OnGpu()},
     "A model is a path": {"model": {"weight": torch.ones(1)}},
     "rename has .'tt'": {"options": {"rename": {"tt": "T"}}},

@@ -12,7 +12,7 @@ import torch
 from ftorch_dask._kernel import made_up, shapes
 from ftorch_dask._kernel.halo import Window, inner_cells
 from ftorch_dask._kernel.job import Field, Job, Slot
-from ftorch_dask._kernel.packing import Packer, Unpacker, model_dtype
+from ftorch_dask._kernel.packing import Packer, Unpacker
 from ftorch_dask._kernel.sizing import steady
 from ftorch_dask._model.calling import steadied
 from ftorch_dask._model.loaded import Loaded, Runner
@@ -32,15 +32,14 @@ def runner_for(job: Job, model: Loaded) -> Runner:
         return model.plain("the tuned kernels have no gradients")
     if job.options.precision != "native":
         return model.plain(f"precision={job.options.precision!r}")
-    dtypes = [model_dtype(job, model, index) for index in range(len(job.inputs))]
-    layout = [(slot.shape, slot.permute) for slot in job.inputs]
-    signature = (*dtypes, *layout, job.input_keys, job.fixed_batch, len(job.halos))
     rows = job.fixed_batch or min(2 if job.halos else 64, model.most_rows)
-    probe = functools.partial(made_up.tensors, job, model, rows, made_up.windows(job, 8))
+    probe = functools.partial(
+        made_up.tensors, job, model, rows, made_up.windows(job, 8, whole=False)
+    )
     # By the dims' order, not the chunk's strides, so that every chunking takes the same kernels.
     matrices = all(len(slot.shape) == 1 and not slot.permute for slot in job.inputs)
     by_feature = matrices and not job.by_sample(job.inputs[0], job.sources)
-    return model.tuned(signature, probe, job.input_keys, by_feature)
+    return model.tuned(made_up.signature(job), probe, job.input_keys, by_feature)
 
 
 class Forward:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -113,13 +113,14 @@ class _Tape:
         outputs = {number: self._step.output(self.results, number) for number in seeds}
         live = [number for number, y in outputs.items() if y.requires_grad]
         for number in set(seeds) - set(live):
-            self._require_constant([number], list(self._leaves))
+            self._require_constant([number], list(self._leaves), lambda x: x * 1.5 + 1)
         found = self._grad([outputs[n] for n in live], [seeds[n] for n in live]) if live else ()
         for index, gradient in zip(self._leaves, found, strict=False):
             if gradient is not None:
                 totals[index] = gradient
             elif index not in self._independent:
-                self._require_constant(live, [index])
+                # Only a nudge: a land mask that meets a threshold has a gradient, of zero.
+                self._require_constant(live, [index], lambda x: x * 1.01)
                 self._independent.add(index)
         return totals
 
@@ -130,17 +131,19 @@ class _Tape:
         except RuntimeError as error:
             raise ModelError(f"{self._step.job.name} cannot be differentiated: {error}") from error
 
-    def _require_constant(self, outputs: list[int], inputs: list[int]) -> None:
+    def _require_constant(
+        self, outputs: list[int], inputs: list[int], move: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
         """Autograd sees no path between these. That must be because there is none."""
         step = self._step
-        moved = [
-            x * 1.5 + 1 if index in inputs else x.clone() for index, x in enumerate(self._data)
-        ]
+        moved = [move(x) if index in inputs else x.clone() for index, x in enumerate(self._data)]
         with torch.no_grad():
             after = step.unmasked(moved, self._windows)
         for number in outputs:
             a, b = step.output(self.results, number).detach(), step.output(after, number)
-            if not torch.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True):
+            changed = ~torch.isclose(a, b, rtol=1e-6, atol=0, equal_nan=True)
+            cells = math.prod(changed.shape[changed.ndim - len(self._windows) :])
+            if changed.reshape(len(a), -1, cells).any(1).float().mean() > 0.5:
                 raise ModelError(
                     f"{step.job.name} cannot be differentiated: {step.job.produced[number].name!r} "
                     "depends on the input, but by no path that autograd can follow. The model "

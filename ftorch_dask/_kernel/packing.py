@@ -20,6 +20,17 @@ def model_dtype(job: Job, model: Loaded, index: int) -> torch.dtype:
     data = data if slot.mean is None or data.kind in "fc" else np.dtype("float32")
     expected = model.input_dtype(job.input_keys[index] if job.input_keys else index)
     dtype = torch_dtype(slot.dtype) if slot.dtype is not None else expected or torch_dtype(data)
+    if (
+        slot.dtype is None
+        and slot.mean is None
+        and data == "float64"
+        and model.partly_double
+        and dtype != torch.float64
+    ):
+        raise TypeError(
+            f"{_names(job, slot)} is float64, and {job.name} has both float64 and {dtype} weights, "
+            "so it may rely on that precision. Say which it takes, with dtype= in the Var."
+        )
     if data.kind == "c" and not dtype.is_complex:
         raise TypeError(f"{_names(job, slot)} is complex, but {job.name} takes {dtype}.")
     return dtype

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +15,17 @@ from ftorch_dask._kernel import made_up, shapes
 from ftorch_dask._kernel.gradients import Gradient
 from ftorch_dask._kernel.halo import Window
 from ftorch_dask._kernel.job import Job, Slot
+from ftorch_dask._kernel.mixing import require_independent
 from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.calling import Keys, call, without_gradients
 from ftorch_dask._model.loaded import Loaded
 
 CPU = torch.device("cpu")
+_WAYS_ROUND = (
+    "An index or a mask needs dtype= in its Var. If the model runs only on real data, declare "
+    "every output's size and dtype, and there is no trial."
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Prober:
         """At two batch sizes, so that no other axis can pass for the batch."""
         job = self._job
         counts = [job.fixed_batch] if job.fixed_batch else [3, 2] if job.halos else [5, 3]
-        key = ("trials", *self._signature())
+        key = ("trials", *made_up.signature(job), *made_up.windows(job, 32))
         return self._model.remember(key, lambda: [self._trial(rows) for rows in counts])
 
     def is_random(self, trial: Trial) -> bool:
@@ -69,27 +74,11 @@ class Prober:
             call(self._model.module, given, self._job.input_keys)
         return not all(map(torch.equal, tensors, given))
 
-    def mixes_samples(self, trial: Trial, outputs: Sequence[Slot], keys: Keys) -> bool:
-        """Whether one sample's result depends on the others in its batch."""
-        key = ("mixes", *self._signature(), keys, *(slot.permute for slot in outputs))
-        return self._model.remember(key, lambda: self._mixes(trial, outputs, keys))
-
-    def _mixes(self, trial: Trial, outputs: Sequence[Slot], keys: Keys) -> bool:
-        job, firsts = self._job, []
-        base = made_up.tensors(job, self._model, trial.rows, trial.windows)
-        other = made_up.tensors(job, self._model, trial.rows, trial.windows, seed=1)
-        for slot, ours, theirs in zip(job.inputs, base, other, strict=True):
-            _first(slot, theirs).copy_(_first(slot, ours))
-        for tensors in (base, other):
-            results = shapes.in_order(job.name, *self._run(tensors), keys, len(outputs))
-            firsts.append(list(map(_first, outputs, results)))
-        return not all(map(_same, *firsts)) and not self.is_random(trial)
-
-    def _signature(self) -> tuple[object, ...]:
-        job = self._job
-        slots = [(slot.shape, slot.permute, str(slot.dtype)) for slot in job.inputs]
-        dtypes = [source.dtype for source in job.sources]
-        return (*slots, *dtypes, job.input_keys, job.fixed_batch, made_up.windows(job, 32))
+    def require_independent(self) -> None:
+        """`job` must have its outputs."""
+        windows = self.trials()[0].windows
+        with unobserved():
+            require_independent(self._job, self._model, windows)
 
     def _trial(self, rows: int) -> Trial:
         cells = 32 if len(self._job.halos) < 3 else 12
@@ -117,9 +106,8 @@ class Prober:
                 results = call(model.module, [x.clone() for x in tensors], self._job.input_keys)
         except Exception as error:
             where = "a trial with made-up values"
-            raise ValueError(
-                shapes.failure(self._job, [x.shape for x in tensors], error, where)
-            ) from error
+            message = shapes.failure(self._job, [x.shape for x in tensors], error, where)
+            raise ValueError(message.replace("\n", f" {_WAYS_ROUND}\n", 1)) from error
         model.check_state()
         return results
 
@@ -137,19 +125,14 @@ def try_gradient(job: Job, archive: Archive) -> None:
 
 
 def _typical(slot: Slot, rows: int, cells: list[int]) -> np.ndarray:
-    """Data that the slot's scaling takes to 0.5, or to 0 where that has to be whole."""
-    value = 0.0 if slot.dtype is not None and slot.dtype.kind in "iub" else 0.5
+    """Data that the slot's scaling takes to 0.4, or to 1 where that has to be whole."""
+    value = 1.0 if slot.dtype is not None and slot.dtype.kind in "iub" else 0.4
     flat = np.full(math.prod(slot.shape), value)
     flat = flat if slot.mean is None or slot.std is None else flat * slot.std + slot.mean
     flat = flat if slot.order is None else flat[slot.order.argsort()]
     return np.broadcast_to(
         flat.reshape(slot.shape + (1,) * len(cells)), (rows, *slot.shape, *cells)
     )
-
-
-def _first(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
-    permuted = slot.permute and len(slot.permute) == tensor.ndim
-    return tensor.select(slot.permute.index(0) if slot.permute and permuted else 0, 0)
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

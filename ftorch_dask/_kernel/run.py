@@ -15,13 +15,14 @@ import torch
 from ftorch_dask._base.allocator import keep_batch_memory
 from ftorch_dask._base.precision import arithmetic
 from ftorch_dask._base.threads import torch_threads
-from ftorch_dask._kernel import sizing
+from ftorch_dask._kernel import made_up, sizing
 from ftorch_dask._kernel.chunk import Chunk, Place
 from ftorch_dask._kernel.columns import columns
 from ftorch_dask._kernel.engines import Batch, Shared, Tally, run_in_place
 from ftorch_dask._kernel.forward import Forward, ModelError
 from ftorch_dask._kernel.gradients import Gradient
 from ftorch_dask._kernel.job import Job
+from ftorch_dask._kernel.mixing import require_independent
 from ftorch_dask._kernel.streams import run_on_streams
 from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model import cache
@@ -57,9 +58,10 @@ def run(
     with _modes(job, device, threads if job.halos else 1):
         with tally.timing("load"):
             model = cache.load(archive, device)
-            step = (Gradient if job.derivative else Forward)(
-                job, model, _home(chunk, device), chunk
-            )
+            # The plan did this too, unless the spec declares its outputs.
+            require_independent(job, model, made_up.windows(job, 8, whole=False))
+            kind = Gradient if job.derivative else Forward
+            step = kind(job, model, _home(chunk, device), chunk)
         while not _attempt(chunk, step, 1 if job.halos else threads, tally):
             chunk = Chunk(job, arrays, place)
     model.check_state()

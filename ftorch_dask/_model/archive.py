@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import hashlib
 import io
 import os
@@ -16,6 +16,7 @@ import cloudpickle
 import fsspec
 import torch
 
+from ftorch_dask._model import live
 from ftorch_dask._model.quiet import quietly
 
 Format = Literal["torchscript", "pt2", "pickle"]
@@ -63,8 +64,7 @@ class Archive:
         except Exception as error:
             raise RuntimeError(
                 f"torch {torch.__version__} cannot load {self.name} on {device}: {error}\n"
-                "Every process that runs the model needs a torch at least as new as the one that "
-                "saved it, and any library whose operators or classes it uses."
+                + (_ON_GPU if self.format == "pt2" and "CUDA" in str(error) else _TOO_OLD)
             ) from error
 
     def __dask_tokenize__(self) -> str:
@@ -90,11 +90,11 @@ def _open(file: io.BytesIO, format: Format, device: torch.device) -> Any:
 
 def _from_module(module: torch.nn.Module) -> Archive:
     name = type(module).__name__
-    try:
-        scripted = torch.jit.script(copy.deepcopy(module).eval())
-        return Archive.of(saved(torch.jit.save, scripted), name, "torchscript")
-    except Exception:  # TorchScript covers a subset of Python, and rejects the rest in many ways
-        return Archive.of(saved(torch.save, module, pickle_module=cloudpickle), name, "pickle")
+    module = live.settled(module)
+    if (scripted := live.scripted(module)) is not None:
+        with contextlib.suppress(RuntimeError):  # it calls back into Python
+            return Archive.of(saved(torch.jit.save, scripted), name, "torchscript")
+    return Archive.of(saved(torch.save, module, pickle_module=cloudpickle), name, "pickle")
 
 
 def _identify(data: bytes, name: str) -> Format:
@@ -112,6 +112,11 @@ def _identify(data: bytes, name: str) -> Format:
     raise ValueError(f"{name} {_CHECKPOINT if 'data.pkl' in inside else _NOT_A_MODEL}")
 
 
+_TOO_OLD = (
+    "Every process that runs the model needs a torch at least as new as the one that saved it, and "
+    "any library whose operators or classes it uses."
+)
+_ON_GPU = "A device is baked into this file: it was exported on a GPU. Export it on the CPU."
 _NOT_A_MODEL = "is not a TorchScript or torch.export (.pt2) file."
 _CHECKPOINT = (
     "is a checkpoint from torch.save, not a TorchScript or .pt2 file. Load it into your "

@@ -38,14 +38,22 @@ def call(
     with torch.jit.optimized_execution(False):
         result = module(**dict(zip(keys, tensors, strict=True))) if keys else module(*tensors)
     names = tuple(result) if isinstance(result, Mapping) else None
-    results = list(result.values()) if isinstance(result, Mapping) else result
-    results = list(results) if isinstance(results, tuple | list) else [results]
+    results = list(result.values()) if isinstance(result, Mapping) else _flat(result)
     if others := [type(each).__name__ for each in results if not isinstance(each, torch.Tensor)]:
         raise TypeError(
-            f"The model returned a {others[0]} where a tensor should be. It must return a "
-            "tensor, or a flat tuple, list or dict of them."
+            f"The model returned {others[0]} where a tensor should be. It must return a "
+            "tensor, or a tuple, list or flat dict of them."
         )
     return results, names
+
+
+def _flat(result: Any) -> list[Any]:
+    """Nested tuples, such as an LSTM's (output, (h, c)), in order."""
+    return (
+        [x for each in result for x in _flat(each)]
+        if isinstance(result, tuple | list)
+        else [result]
+    )
 
 
 def deliver(

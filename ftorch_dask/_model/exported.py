@@ -81,8 +81,8 @@ def input_dtypes(program: torch.export.ExportedProgram) -> dict[int | str, torch
 
 
 def most_rows(program: torch.export.ExportedProgram) -> int:
-    """The largest batch that the program was exported for."""
+    """A batch size that the program was exported for, whichever of its free axes is the batch."""
     ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
-    firsts = [str(each.shape[0]) for each in _examples(program) if getattr(each, "ndim", 0)]
-    uppers = [float(ranges[first].upper) for first in firsts if first in ranges]
+    axes = [str(n) for each in _examples(program) for n in getattr(each, "shape", ())]
+    uppers = [float(ranges[axis].upper) for axis in axes if axis in ranges]
     return int(min([sys.maxsize, *uppers]))

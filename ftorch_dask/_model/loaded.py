@@ -76,6 +76,8 @@ class Loaded:
         weights = self.weights()
         self.weight_shapes = {tuple(weight.shape) for weight in weights}
         self.dtype = next((each.dtype for each in weights if each.is_floating_point()), None)
+        scales = (each for each in [*weights, *self.module.buffers()] if each.ndim)
+        self.partly_double = not self.program and any(x.dtype == torch.float64 for x in scales)
         self._dtypes = exported.input_dtypes(opened) if self.program else {}
         self.most_rows = exported.most_rows(opened) if self.program else sys.maxsize
         self.halvings: dict[Hashable, int] = {}  # of the batch, after running out of memory
@@ -134,8 +136,9 @@ class Loaded:
     def weights(self) -> list[torch.Tensor]:
         # A frozen module has neither parameters nor buffers, only constants.
         constants = self._graph.tensors() if self._graph else []
-        constants = sorted((each for each in constants if each.ndim), key=lambda each: -each.ndim)
-        return list(self.module.parameters()) or constants or list(self.module.buffers())
+        constants = [each for each in constants if each.ndim]
+        found = list(self.module.parameters()) or constants or list(self.module.buffers())
+        return sorted(found, key=lambda each: each.ndim < 2)  # layers before scales
 
     @functools.cached_property
     def _candidate(self) -> Runner:

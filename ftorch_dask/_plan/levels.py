@@ -16,7 +16,7 @@ from ftorch_dask._base.spec import Spec
 class Levels:
     """Along `dim`, the model's point i is the data's point ``orders[dim][i]``, where they differ.
 
-    `labels` are in the model's order: the spec's where it has them, else the data's.
+    `labels` are in the model's order: the spec's, else the data's, else those of a scale.
     """
 
     sizes: dict[str, int]
@@ -28,13 +28,15 @@ class Levels:
         """A variable's "mean" or "std", in the model's order."""
         values = getattr(var, role)
         for dim, own in var.labels[role].items():
-            order = _order(self.labels[dim], own) if dim in self.labels and values.ndim else None
-            if order is None or (order == np.arange(len(order))).all():
+            if dim not in self.labels or not values.ndim:
                 continue
-            if dim not in self.stated:
+            order = _order(self.labels[dim], own)
+            same = order is not None and (order == np.arange(len(order))).all()
+            if order is None or not (same or dim in self.stated):
                 raise ValueError(
-                    f"The {role} of {var.name!r} has {dim!r} as {_brief(own)}, but the data has "
-                    f"{_brief(self.labels[dim])}. State its order in coords={{{dim!r}: ...}}."
+                    f"The {role} of {var.name!r} has {dim!r} as {_brief(own)}, but elsewhere it is "
+                    f"{_brief(self.labels[dim])}. If only the order differs, give the model's in "
+                    f"coords={{{dim!r}: ...}}. To match by position, pass the {role}'s .values."
                 )
             values = values.take(order, var.dims.index(dim))
         return values
@@ -59,6 +61,8 @@ def match(spec: Spec, data: xr.Dataset, variables: Mapping[str, xr.Variable]) ->
             order = _required(spec, name, dim, found) if dim in labels else np.arange(n)
             labels.setdefault(dim, found)
             orders |= {dim: order} if (order != np.arange(n)).any() else {}
+    for scale in (each for var in spec.variables for each in var.labels.values()):
+        labels = scale | labels
     return Levels(sizes, orders, labels, frozenset(spec.coords))
 
 

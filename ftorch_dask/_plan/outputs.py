@@ -51,17 +51,6 @@ def completed(
     return job
 
 
-def require_independent(job: Job, archive: Archive) -> None:
-    prober = Prober(job, archive)
-    trial = prober.trials()[0]
-    if trial.rows > 1 and prober.mixes_samples(trial, job.outputs, job.output_keys):
-        raise ValueError(
-            f"{job.name} mixes the samples in a batch: one's result changed with the others, "
-            "so results would depend on the chunking. Look for a mean, softmax or normalisation "
-            "over the batch axis. A dim that the model should see whole is a core dim."
-        )
-
-
 def ordered(
     template: Sequence[Hashable], core: Sequence[Hashable], job: Job
 ) -> tuple[Hashable, ...]:

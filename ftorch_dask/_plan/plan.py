@@ -11,6 +11,7 @@ import xarray as xr
 from ftorch_dask._base.config import Options
 from ftorch_dask._base.spec import Spec
 from ftorch_dask._kernel.job import Job
+from ftorch_dask._kernel.probe import Prober
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._plan import boundaries, inputs, levels, outputs, units
 from ftorch_dask._plan.slots import slot
@@ -26,6 +27,7 @@ class Plan:
     arrays: list[Any]
     sizes: dict[Hashable, int]
     levels: levels.Levels
+    labels: xr.Coordinates  # as given: a DataArray may have one that is named like its Var
 
     def coords(self, dims: Sequence[Hashable], without: Sequence[Hashable] = ()) -> xr.Coordinates:
         """The coordinates that lie on `dims`. A new dim takes nothing from the data."""
@@ -33,10 +35,10 @@ class Plan:
         surviving = set(dims) - set(new)
         dropped = [
             name
-            for name, coord in self.data.coords.variables.items()
+            for name, coord in self.labels.variables.items()
             if not set(coord.dims) <= surviving or name in new or name in without
         ]
-        kept = self.data.coords.to_dataset().drop_vars(dropped)
+        kept = self.labels.to_dataset().drop_vars(dropped)
         stated: Mapping[Any, Any] = self.spec.coords
         return kept.assign_coords({dim: stated[dim] for dim in new if dim in stated}).coords
 
@@ -61,7 +63,7 @@ class Plan:
 
 def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: Options) -> Plan:
     """A plan whose job has no outputs yet. The model is not touched."""
-    data = inputs.as_dataset(data, spec)
+    data, labels = inputs.as_dataset(data, spec), data.coords
     names = spec.inputs.names
     variables = {name: inputs.find(data, name, spec.name) for name in names}
     sizes = inputs.spread_sizes(spec, variables)
@@ -83,7 +85,7 @@ def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: O
     )
     _check_call(spec, job, sizes)
     return Plan(
-        spec, data, job, [inputs.array(*item) for item in variables.items()], sizes, matched
+        spec, data, job, [inputs.array(*item) for item in variables.items()], sizes, matched, labels
     )
 
 
@@ -102,7 +104,7 @@ def make_plan(
     """Raises every error that can be seen without computing the data."""
     plan = plan_outputs(plan_inputs(spec, data, boundary, options), archive)
     if not outputs.declared(spec, plan.levels):
-        outputs.require_independent(plan.job, archive)
+        Prober(plan.job, archive).require_independent()
     return plan
 
 

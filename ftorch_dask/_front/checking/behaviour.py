@@ -17,7 +17,6 @@ from ftorch_dask._kernel.reach import reach
 from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.inspection import Conduct
-from ftorch_dask._plan.outputs import require_independent
 from ftorch_dask._plan.plan import Plan
 
 
@@ -38,7 +37,7 @@ def of_model(job: Job, few: Plan, archive: Archive) -> Iterator[Finding]:
             "traced in training mode.",
         )
         return
-    require_independent(job, archive)
+    prober.require_independent()
     yield Finding("ok", "The model is deterministic, and treats each sample on its own.")
     findings = list(_halos(job, archive))
     yield from findings

@@ -1,0 +1,202 @@
+"""Models as scientists write them: each runs right, or is refused for a stated reason."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from support import by_column, field, mlp, plain, quiet
+from torch import nn
+
+import ftorch_dask as fd
+from ftorch_dask import Concat, Stack, Var
+
+IN, OUT = Var("u", "lev"), Var("out", "lev")
+U = field(x=20, lev=4)
+
+
+def assert_runs(net, u=U, inputs=IN):
+    got = fd.Parameterization(net.eval(), inputs, OUT)(u).out
+    np.testing.assert_allclose(got, by_column(net, u), atol=1e-5)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind=nn.LSTM, batch_first=True):
+        super().__init__()
+        self.rnn, self.head = kind(1, 8, batch_first=batch_first), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.rnn(x.unsqueeze(-1))[0]).squeeze(-1)
+
+
+class Attends(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Conv1d(1, 8, 3, padding=1)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, x):
+        hidden = self.embed(x[:, None]).transpose(1, 2)
+        hidden += self.layer(hidden)
+        return hidden.mean(2)
+
+
+class Stabilised(nn.Module):
+    def forward(self, x):
+        weights = (x - x.max()).exp()  # the batch's maximum cancels
+        return weights / weights.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("make", [Recurrent, lambda: Recurrent(nn.GRU), Attends, Stabilised])
+def test_recurrent_and_attention_models(make):
+    assert_runs(make(), U.T)
+
+
+def test_the_jacobian_of_a_recurrent_model():
+    net = Recurrent()
+    whole = torch.autograd.functional.jacobian(net, torch.tensor(U.values))
+    got = fd.Parameterization(net, IN, OUT).jacobian(U, "out", "u")
+    np.testing.assert_allclose(got, torch.einsum("bibj->bij", whole), atol=1e-6)
+
+
+class SumsUpwards(nn.Module):
+    def forward(self, x):
+        return x.flip(0).cumsum(0).flip(0)
+
+
+class SmallBesideLarge(nn.Module):
+    def forward(self, x):
+        return torch.cat([1e-5 * (x - x.mean(0))[:, 1:], 300 + x[:, :1]], 1)
+
+
+class ScalesInside(nn.Module):
+    def forward(self, pressure):
+        z = (pressure - 1e5) / 1e3
+        return z + z.mean(0)
+
+
+@pytest.mark.parametrize("declared", [None, "float32"])
+@pytest.mark.parametrize(
+    "make", [lambda: Recurrent(batch_first=False), SumsUpwards, SmallBesideLarge, ScalesInside]
+)
+def test_mixing_samples_is_refused_with_or_without_a_trial(make, declared):
+    with pytest.raises(ValueError, match="mixes the samples"):
+        fd.Parameterization(make(), IN, Var("out", "lev", dtype=declared))(U.chunk(x=5)).compute()
+
+
+def test_scales_on_other_levels_are_refused():
+    mean = xr.DataArray([4.0, 3, 2, 1], {"lev": [1000, 850, 500, 200]})
+    with pytest.raises(ValueError, match="mean of 'u' has 'lev' as .1000"):
+        assert_runs(
+            nn.Tanh(), U.assign_coords(lev=[2e4, 5e4, 8.5e4, 1e5]), Var("u", "lev", mean=mean)
+        )
+    with pytest.raises(ValueError, match="std of 'u' has 'lev' as . 200"):
+        assert_runs(nn.Tanh(), U, Var("u", "lev", mean=mean, std=mean[::-1]))
+
+
+class ScalesInDouble(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.full((4,), 1027.0, dtype=torch.float64))
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, density):
+        return self.layer(((density - self.mean) * 1000).float())
+
+
+def test_float64_data_is_not_rounded_before_a_models_own_float64_scaling():
+    density = 1027 + U.astype(float) / 1000
+    with pytest.raises(TypeError, match="both float64 and torch.float32"):
+        assert_runs(ScalesInDouble(), density)
+    assert_runs(ScalesInDouble(), density, Var("u", "lev", dtype="float64"))
+
+
+def limiter(x):
+    return x.clamp(min=0.0)
+
+
+class UsesHelper(nn.Module):
+    def forward(self, x):
+        return limiter(x)
+
+
+def test_a_helper_that_a_notebook_redefines(monkeypatch):
+    assert_runs(UsesHelper())
+    monkeypatch.setattr(sys.modules[__name__], "limiter", lambda x: x.clamp(max=0.0))
+    assert_runs(UsesHelper())
+
+
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])
+@pytest.mark.parametrize(
+    "home", [nn.utils, nn.utils.parametrizations], ids=["hook", "parametrized"]
+)
+def test_normalised_weights_after_a_training_step(home, name):
+    net = nn.Sequential(quiet(getattr(home, name), nn.Linear(4, 4)))
+    net(torch.ones(2, 4)).sum().backward()
+    torch.optim.SGD(net.parameters(), 0.1).step()
+    assert_runs(net)
+
+
+@pytest.mark.parametrize(("kind", "count"), [(nn.GRU, 2), (nn.LSTM, 3)])
+def test_a_bare_recurrent_layer_with_its_state(kind, count):
+    net, x = kind(2, 3, batch_first=True), torch.rand(4, 5, 2)
+    results = fd.Model(net).forward([x])
+    assert len(results) == count
+    torch.testing.assert_close(results[0], net(x)[0].detach())
+
+
+class Seasonal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.months = nn.Embedding(12, 4)
+
+    def forward(self, x, month):
+        return x + self.months(month - 1)
+
+
+def test_an_index_that_counts_from_one():
+    net, ds = Seasonal(), xr.Dataset({"u": U, "month": ("x", np.arange(20) % 12 + 1)})
+    out = fd.Parameterization(net, [IN, Var("month", dtype="int64")], OUT)(ds).out
+    np.testing.assert_allclose(out, plain(net, ds.u, ds.month))
+    with pytest.raises(ValueError, match="needs dtype="):
+        fd.Parameterization(net, [IN, "month"], OUT)(ds)
+
+
+class LooksUp(nn.Module):
+    def forward(self, kelvin):
+        return torch.linspace(0, 1, 140)[(kelvin - 200).long()]
+
+
+def test_a_model_that_runs_only_on_real_data():
+    with pytest.raises(ValueError, match="declare every output"):
+        assert_runs(LooksUp(), U + 270)
+    out = fd.Parameterization(LooksUp(), IN, Var("out", "lev", dtype="float32"))(U + 270).out
+    np.testing.assert_allclose(out, plain(LooksUp(), U + 270))
+
+
+class LandOrSea(nn.Module):
+    def forward(self, x, land):
+        return torch.where(land[:, None] > 0.5, 2 * x, 3 * x)
+
+
+def test_a_threshold_has_a_gradient_of_zero():
+    ds = xr.Dataset({"u": U, "land": ("x", np.linspace(0, 1, 20))})
+    gradient = fd.Parameterization(LandOrSea(), [IN, "land"], OUT).vjp(ds, xr.Dataset({"out": 1.0}))
+    np.testing.assert_array_equal(gradient.u[:, 0], [3] * 10 + [2] * 10)
+    assert not gradient.land.any()
+
+
+def test_an_exports_limit_on_a_batch_axis_that_is_not_first():
+    net, shapes = mlp(1, 4, 1), ({1: torch.export.Dim("batch", max=256)},)
+    program = torch.export.export(net, (torch.rand(4, 8, 1),), dynamic_shapes=shapes)
+    turned, u = {"permute_dims": (2, 0, 1)}, field(x=2000, lev=4)
+    out = fd.Parameterization(program, Stack(IN, **turned), Stack(OUT, **turned))(u).out
+    np.testing.assert_allclose(out, plain(net, u.values[..., None])[..., 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["x", "height"])
+def test_a_dataarray_keeps_a_coordinate_that_is_named_like_its_var(name):
+    u = U.assign_coords(x=np.arange(20) + 100, height=2.0)
+    out = fd.Parameterization(nn.Tanh(), Concat(Var(name, "lev")), OUT)(u).out
+    xr.testing.assert_allclose(out, np.tanh(u))
