@@ -73,10 +73,10 @@ class Contender:
         )
         data, times = work.data(1, part).persist(), {}
         seconds(self.apply(self.tiny))
-        sizes = (180, 360, 720) if work.horizontal else (256, 512, 1024, 2048, 4096, 8192) * 2
+        sizes = (180, 360, 720) if work.horizontal else (256, 512, 1024, 2048, 4096, 8192) * 7
         for self.size in sizes:
-            times[self.size] = min(times.get(self.size, np.inf), seconds(self.apply(data)))
-        best = min(times, key=times.get)
+            times.setdefault(self.size, []).append(seconds(self.apply(data)))
+        best = min(times, key=lambda size: np.median(times[size]))
         return 1440 if work.horizontal and best == 720 else best
 
     def scratch(self, size, times=1):
