@@ -25,7 +25,7 @@ def main():
     label = {"label": "size of the eddy stress (m² s⁻²)"}
     size.plot(ax=ax, norm=LogNorm(1e-6, 1), cmap="magma", cbar_kwargs=label)
     ax.set(facecolor="lightgrey", title="Computed in 16 chunks, whose edges are at the ticks")
-    ax.set(xticks=range(0, 321, 80), yticks=range(0, 385, 96))
+    ax.set(xticks=range(80, 320, 80), yticks=range(96, 384, 96))
     figure.savefig("ocean_eddies.png")
     print("Saved ocean_eddies.png")
 
