@@ -69,15 +69,12 @@ class Forward:
         elif self.model.conduct.needs_contiguous:
             tensors = [x.contiguous() for x in tensors]
         try:
-            results, names = self.runner(tensors, job.input_keys)
+            found = self.runner(tensors, job.input_keys)
         except Exception as error:
             message = shapes.failure(job, [x.shape for x in tensors], error, str(self._where))
             raise ModelError(message) from error
-        results = shapes.in_order(job.name, results, names, job.output_keys, len(job.outputs))
-        return [
-            unpack(shapes.conform(job, unpack.slot, y, rows, windows))
-            for unpack, y in zip(self._unpackers, results, strict=True)
-        ]
+        results = shapes.conformed(job, found, rows, windows)
+        return [unpack(y) for unpack, y in zip(self._unpackers, results, strict=True)]
 
     def masks(self, data: Tensors, windows: Sequence[Window]) -> list[torch.Tensor]:
         """For missing="fill", where each output tensor is to be NaN."""

@@ -47,12 +47,7 @@ def _results(
     job: Job, model: Loaded, tensors: list[torch.Tensor], rows: int, windows: Sequence[Window]
 ) -> list[torch.Tensor]:
     found = call(model.module, [x.clone() for x in tensors], job.input_keys)
-    pairs = zip(
-        job.outputs,
-        shapes.in_order(job.name, *found, job.output_keys, len(job.outputs)),
-        strict=True,
-    )
-    return [shapes.conform(job, slot, y, rows, windows).clone() for slot, y in pairs]
+    return [y.clone() for y in shapes.conformed(job, found, rows, windows)]
 
 
 def _moved(before: torch.Tensor, after: torch.Tensor, row: int) -> bool:

@@ -20,6 +20,7 @@ from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.calling import Keys, call, without_gradients
 from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._model.tuning import close
 
 CPU = torch.device("cpu")
 _WAYS_ROUND = (
@@ -65,7 +66,7 @@ class Prober:
                 call(self._model.module, [x.clone() for x in tensors], self._job.input_keys)[0]
                 for _ in "ab"
             ]
-        return not all(map(_same, *runs))
+        return not all(close(a, b, 1e-5) for a, b in zip(*runs, strict=True))
 
     def writes_input(self, trial: Trial) -> bool:
         tensors = made_up.tensors(self._job, self._model, trial.rows, trial.windows)
@@ -133,10 +134,3 @@ def _typical(slot: Slot, rows: int, cells: list[int]) -> np.ndarray:
     return np.broadcast_to(
         flat.reshape(slot.shape + (1,) * len(cells)), (rows, *slot.shape, *cells)
     )
-
-
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if not (a.is_floating_point() and a.numel()):
-        return torch.equal(a, b)
-    tolerance = 1e-5 * float(a.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)

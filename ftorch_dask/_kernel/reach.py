@@ -50,13 +50,7 @@ def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int
             if jump == 0:
                 raise
             continue  # the model refuses such values, and the other change will do
-        ordered = shapes.in_order(job.name, *results, job.output_keys, len(job.outputs))
-        runs.append(
-            [
-                shapes.conform(job, s, y, rows, windows)
-                for s, y in zip(job.outputs, ordered, strict=True)
-            ]
-        )
+        runs.append(shapes.conformed(job, results, rows, windows))
     changed = [_changed(a, b, along) for run in runs[1:] for a, b in zip(runs[0], run, strict=True)]
     return max((abs(index - cell) for indices in changed for index in indices), default=0)
 

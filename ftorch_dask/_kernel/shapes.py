@@ -34,6 +34,15 @@ def in_order(model: str, results: list[T], names: Keys, keys: Keys, count: int) 
     return results
 
 
+def conformed(
+    job: Job, found: tuple[list[torch.Tensor], Keys], rows: int, windows: Sequence[Window]
+) -> list[torch.Tensor]:
+    """What a call of the model `found`, as one conforming tensor for each of the job's outputs."""
+    results = in_order(job.name, *found, job.output_keys, len(job.outputs))
+    pairs = zip(job.outputs, results, strict=True)
+    return [conform(job, slot, y, rows, windows) for slot, y in pairs]
+
+
 def conform(
     job: Job, slot: Slot, y: torch.Tensor, rows: int, windows: Sequence[Window]
 ) -> torch.Tensor:

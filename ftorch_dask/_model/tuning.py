@@ -64,14 +64,15 @@ def _attempt(
 def _agree(expected: list[torch.Tensor] | None, got: list[torch.Tensor] | None) -> bool:
     if expected is None or got is None:
         return expected is got
-    return len(expected) == len(got) and all(map(_close, expected, got))
+    return len(expected) == len(got) and all(map(close, expected, got))
 
 
-def _close(expected: torch.Tensor, got: torch.Tensor) -> bool:
+def close(expected: torch.Tensor, got: torch.Tensor, share: float | None = None) -> bool:
+    """Equal to within a `share` of the largest finite value; by default, the dtype's rounding."""
     if (expected.shape, expected.dtype) != (got.shape, got.dtype):
         return False
     if not expected.is_floating_point() or not expected.numel():
         return torch.equal(expected, got)
-    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-    tolerance = _TOLERANCE.get(expected.dtype, 0) * scale
+    share = _TOLERANCE.get(expected.dtype, 0) if share is None else share
+    tolerance = share * float(expected.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(got, expected, rtol=0, atol=tolerance, equal_nan=True)
