@@ -199,3 +199,44 @@ def test_the_same_bits_for_every_chunking_and_thread_count(either_processor, dat
     xr.testing.assert_identical(
         chunked.compute(scheduler=draw(st.sampled_from(["sync", "threads"]))), param(x)
     )
+
+
+def limit_result(module, given: tuple[torch.Tensor], result: torch.Tensor):
+    return result.clamp(-5, 5)  # which no probe reaches
+
+
+def limit_argument(module, given: tuple[torch.Tensor]) -> torch.Tensor:
+    return torch.where(given[0].isfinite() & (given[0] > 5), 5, given[0])
+
+
+class LimitsWhenCalled(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x).clamp(-5, 5)
+
+
+def hooked(kind, hook):
+    net = mlp(6, 16, 16, 3)
+    getattr(net, f"register_{kind}")(hook)
+    return net
+
+
+@pytest.mark.parametrize("form", [*FORMS, "scripted"])
+@pytest.mark.parametrize("nested", [False, True], ids=["outermost", "nested"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: hooked("forward_hook", limit_result),
+        lambda: hooked("forward_pre_hook", limit_argument),
+        lambda: LimitsWhenCalled(6, 3),
+    ],
+    ids=["hook", "pre-hook", "__call__"],
+)
+def test_what_a_call_does_besides_forward_is_kept(make, nested, form):
+    net = (nn.Sequential(make()) if nested else make()).eval()
+    if form == "scripted":
+        model = quiet(torch.jit.script, net)
+    else:
+        model = FORMS[form](net, torch.ones(4, 6))
+    x = 1000 * field(n=100, lev=6)
+    reference = model.module() if form == "exported" else model
+    np.testing.assert_allclose(run(model, x)[0], plain(reference, x), rtol=1e-5, atol=1e-3)

@@ -160,6 +160,11 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it runs more than `forward`. Its submodules' hooks are part of that."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def shape_guard(exported: Any) -> Callable[..., None]:
     """What an exported module calls to refuse shapes that it was not exported for."""
     return exported._guards_fn

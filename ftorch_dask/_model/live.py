@@ -40,7 +40,10 @@ def _fix_weights(module: Any) -> None:
 
 def scripted(module: nn.Module) -> torch.jit.ScriptModule | None:
     """The module as TorchScript, unless that fails or might compute something else."""
-    if not all(map(_as_first_seen, {type(each) for each in module.modules()})):
+    kinds = {type(each) for each in module.modules()}
+    if any(kind.__call__ is not nn.Module.__call__ for kind in kinds):  # TorchScript ignores it
+        return None
+    if not all(map(_as_first_seen, kinds)):
         return None
     try:
         result: Any = torch.jit.script(module)

@@ -16,7 +16,7 @@ from ftorch_dask._model import exported, tuning
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.calling import Keys, call
 from ftorch_dask._model.inspection import Conduct, inspect
-from ftorch_dask._model.internals import Graph
+from ftorch_dask._model.internals import Graph, has_hooks
 from ftorch_dask._model.quiet import quietly
 from ftorch_dask._model.rewrites import EITHER_LAYOUT
 from ftorch_dask._model.state import fingerprint
@@ -127,6 +127,8 @@ class Loaded:
         if not (self.program or isinstance(self.module, torch.jit.ScriptModule)):
             return None, Conduct(), "TorchScript cannot compile this module"
         try:
+            if not self.program and has_hooks(self.module):
+                return None, Conduct(), "it has hooks, which its graph leaves out"
             graph = Graph(exported.scripted(self.program) if self.program else self.module)
             conduct = inspect(graph)
         except Exception as error:  # private API, or an operator that TorchScript lacks
