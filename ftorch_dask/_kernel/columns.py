@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ftorch_dask._base.tensors import why_not_viewable
@@ -14,6 +14,7 @@ from ftorch_dask._kernel.samples import Samples, Scattered, Selection
 from ftorch_dask._kernel.sizing import Sizing
 
 _SHORTEST_VIEW = 256  # below this many samples a call, copying into full batches is faster
+_PASSES_IN_A_RUN = 4  # and below this many, copying is faster than ending each run's batch early
 _SEARCHED_AT_ONCE = 1 << 18
 
 
@@ -35,6 +36,16 @@ class Columns:
             self.chunk.source(slot.fields[0]).view(self.samples).reshape((self.rows, *slot.shape))
         )
 
+    def split(self, rows: int) -> Iterator[Columns]:
+        """As batches of at most `rows`. One that is longer is a whole number of those."""
+        if self.rows <= rows:
+            yield self
+            return
+        samples = self.samples
+        numbers = samples if isinstance(samples, range) else samples.numbers
+        for first in range(0, self.rows, rows):
+            yield replace(self, samples=_selection(numbers[first : first + rows]), rows=rows)
+
     def read(self, slot: Slot, out: Any) -> None:
         for field in slot.fields:
             self.chunk.source(field).read(self.samples, slot.part(out, field))
@@ -48,12 +59,14 @@ def columns(chunk: Chunk, sizing: Sizing, viewable: Sequence[int]) -> Iterator[C
     """The chunk's batches. `viewable` numbers the inputs that the model could take as they are."""
     viewed = frozenset(i for i in viewable if not why_copied(chunk, chunk.job.inputs[i], sizing))
     if chunk.job.missing == "skip":
-        selections: Iterator[Selection] = _present(chunk, sizing.rows)
+        selections: Iterator[Selection] = _present(chunk, sizing)
     elif viewed:
         run = min(chunk.source(chunk.job.inputs[i].fields[0]).run for i in viewed)
         selections = _within_runs(chunk.count, run, sizing)
+    elif sizing.passes > 1 and (run := _widest(chunk).run) >= _PASSES_IN_A_RUN * sizing.rows:
+        selections = _within_runs(chunk.count, run, sizing)
     else:
-        selections = _ranges(0, chunk.count, sizing.rows)
+        selections = _cuts(range(chunk.count), sizing)
     for samples in selections:
         yield Columns(chunk, samples, sizing.padded(len(samples)), viewed)
 
@@ -74,10 +87,22 @@ def _ranges(start: int, stop: int, step: int) -> Iterator[range]:
     return (range(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
+def _cuts(samples: range, sizing: Sizing) -> Iterator[range]:
+    while samples:
+        count = sizing.taken(len(samples))
+        yield samples[:count]
+        samples = samples[count:]
+
+
+def _widest(chunk: Chunk) -> Samples:
+    fields = (field for slot in chunk.job.inputs for field in slot.fields)
+    return chunk.source(max(fields, key=lambda field: field.size))
+
+
 def _within_runs(count: int, run: int, sizing: Sizing) -> Iterator[range]:
     """Batches that need no padding: a short one reaches back over samples that are done."""
     for whole in _ranges(0, count, run):
-        for part in _ranges(whole.start, whole.stop, sizing.rows):
+        for part in _cuts(whole, sizing):
             first = part.stop - sizing.padded(len(part))
             if first >= whole.start:
                 yield range(first, part.stop)
@@ -86,7 +111,7 @@ def _within_runs(count: int, run: int, sizing: Sizing) -> Iterator[range]:
                 yield range(part.stop - sizing.multiple, part.stop)
 
 
-def _present(chunk: Chunk, rows: int) -> Iterator[Selection]:
+def _present(chunk: Chunk, sizing: Sizing) -> Iterator[Selection]:
     """Full batches of the samples that have no NaN."""
     xp = chunk.xp
     fields = [field for slot in chunk.job.inputs for field in slot.fields]
@@ -98,7 +123,12 @@ def _present(chunk: Chunk, rows: int) -> Iterator[Selection]:
             if source.array.dtype.kind in "fc":
                 missing |= source.missing(span)
         waiting = xp.concatenate([waiting, span.start + xp.flatnonzero(~missing)])
-        while len(waiting) >= (1 if span.stop == chunk.count else rows):
-            batch, waiting = waiting[:rows], waiting[rows:]
-            first, last = int(batch[0]), int(batch[-1])
-            yield range(first, last + 1) if last - first < len(batch) else Scattered(batch)
+        while len(waiting) >= (1 if span.stop == chunk.count else sizing.rows * sizing.passes):
+            count = sizing.taken(len(waiting))
+            yield _selection(waiting[:count])
+            waiting = waiting[count:]
+
+
+def _selection(numbers: Any) -> Selection:
+    first, last = int(numbers[0]), int(numbers[-1])
+    return range(first, last + 1) if last - first < len(numbers) else Scattered(numbers)

@@ -52,7 +52,7 @@ class Forward:
         self.job, self.model, self._where = job, model, where
         self.runner = runner_for(job, model)
         self.packers = [Packer(job, model, index, home) for index in range(len(job.inputs))]
-        self._unpackers = [Unpacker(job, slot, home) for slot in job.outputs]
+        self.unpackers = [Unpacker(job, slot, home) for slot in job.outputs]
         self._steady = steady(job, model)
         self.dtypes: list[np.dtype] = [packer.working for packer in self.packers]
 
@@ -74,7 +74,7 @@ class Forward:
             message = shapes.failure(job, [x.shape for x in tensors], error, str(self._where))
             raise ModelError(message) from error
         results = shapes.conformed(job, found, rows, windows)
-        return [unpack(y) for unpack, y in zip(self._unpackers, results, strict=True)]
+        return [unpack(y) for unpack, y in zip(self.unpackers, results, strict=True)]
 
     def masks(self, data: Tensors, windows: Sequence[Window]) -> list[torch.Tensor]:
         """For missing="fill", where each output tensor is to be NaN."""

@@ -39,8 +39,12 @@ class Field:
     offset: float = 0.0
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def features(self) -> slice:
-        return slice(self.start, self.start + math.prod(self.shape))
+        return slice(self.start, self.start + self.size)
 
 
 @dataclass(frozen=True)

@@ -96,16 +96,17 @@ class Packer(_Scaling):
             working = np.dtype("float64")
         super().__init__(job, slot, working, home)
         self._order = None if slot.order is None else torch.tensor(slot.order, device=home)
-        self._constant = None if self.std is None or self.std.all() else self.std == 0
+        self.constant = None if self.std is None or self.std.all() else self.std == 0
+        if self.std is not None and self.constant is not None:
+            self.std = self.std + self.constant
         self._fill, self._names = job.missing == "fill", _names(job, slot)
 
     def __call__(self, data: torch.Tensor) -> torch.Tensor:
         x = data = data if self._order is None else self._take(data, self._order)
         if self.mean is not None and self.std is not None:
-            std = self.std if self._constant is None else self.std + self._constant
-            x = (x - self.mean).div_(std)
-        if self._constant is not None:
-            x = x.masked_fill(self._constant, 0)
+            x = (x - self.mean).div_(self.std)
+        if self.constant is not None:
+            x = x.masked_fill(self.constant, 0)
         if self._fill:
             x = x.masked_fill(data.isnan(), 0)
         if not (self.dtype.is_floating_point or self.dtype.is_complex):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,15 @@ from ftorch_dask._kernel.forward import Forward, ModelError
 from ftorch_dask._kernel.gradients import Gradient
 from ftorch_dask._kernel.job import Job
 from ftorch_dask._kernel.mixing import require_independent
+from ftorch_dask._kernel.passes import passes_of
 from ftorch_dask._kernel.streams import run_on_streams
+from ftorch_dask._kernel.sweeps import can_sweep, run_in_sweeps
 from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.calling import without_gradients
+
+Engine = Callable[[Iterator[Any]], Tally]
 
 
 @dataclass(frozen=True)
@@ -87,11 +92,11 @@ def _attempt(chunk: Chunk, step: Forward, threads: int, tally: Tally) -> bool:
     job, model = step.job, step.model
     key = (*(slot.shape for slot in job.reads + job.writes), job.options)
     halvings = model.halvings.get(key, 0)
-    size = sizing.size(job, model, chunk.place, halvings)
+    size = sizing.size(job, model, chunk.place, halvings, can_sweep(step))
     try:
         tally.add(_drive(chunk, step, size, threads))
     except (RuntimeError, MemoryError) as error:
-        smaller = sizing.size(job, model, chunk.place, halvings + 1)
+        smaller = sizing.size(job, model, chunk.place, halvings + 1, can_sweep(step))
         if not _out_of_memory(error) or smaller == size:
             raise
         model.halvings[key] = max(model.halvings.get(key, 0), halvings + 1)
@@ -109,21 +114,24 @@ def _out_of_memory(error: BaseException) -> bool:
 
 def _drive(chunk: Chunk, step: Forward, size: sizing.Sizing, threads: int) -> Tally:
     job, model = step.job, step.model
+    threads = min(threads, chunk.count // size.rows) if model.device.type == "cpu" else 1
+    engine: Engine = partial(run_in_place, step=step, xp=chunk.xp)
+    worth_it = chunk.xp is np and chunk.count >= 2 * size.rows and can_sweep(step)
+    if worth_it and (passes := passes_of(step, size.rows)):
+        engine = partial(run_in_sweeps, step=step, passes=passes, rows=size.rows)
+        size = sizing.in_sweeps(job, size, chunk.count, threads)
     viewable = [index for index in range(len(job.inputs)) if not step.why_copied(index)]
     batches: Iterator[Batch] = tiles(chunk, size) if job.halos else columns(chunk, size, viewable)
     if model.device.type == "cuda" and chunk.xp is np:
         return run_on_streams(batches, step)
-    threads = min(threads, chunk.count // size.rows) if model.device.type == "cpu" else 1
-    if threads > 1:
-        return _in_parallel(Shared(batches), step, chunk.xp, threads)
-    return run_in_place(batches, step, chunk.xp)
+    return _in_parallel(Shared(batches), engine, step, threads) if threads > 1 else engine(batches)
 
 
-def _in_parallel(batches: Shared, step: Forward, xp: Any, threads: int) -> Tally:
+def _in_parallel(batches: Shared, engine: Engine, step: Forward, threads: int) -> Tally:
     def lane() -> Tally:
         try:
             with _modes(step.job, step.model.device, 1):
-                return run_in_place(batches, step, xp)
+                return engine(batches)
         finally:
             batches.abandon()
 

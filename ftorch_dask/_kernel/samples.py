@@ -60,6 +60,9 @@ class Samples:
         """How many samples in a row lie one stride apart."""
         return self._lead[-1]
 
+    def in_one_run(self, samples: range) -> bool:
+        return samples.start // self.run == samples[-1] // self.run
+
     def view(self, samples: range) -> Any:
         """Samples that lie within one run."""
         ((block, _),) = self.blocks(samples)
@@ -103,7 +106,7 @@ class Samples:
     def _scattered(self, samples: Scattered, batch: Any) -> Iterable[tuple[Any, Any, Any]]:
         """Parts of the array, each with the index of `samples` in it and its part of `batch`."""
         span, rows = samples.span, batch[: len(samples)]
-        if span.start // self.run != span[-1] // self.run:
+        if not self.in_one_run(span):
             return [(self.array, namespace(batch).unravel_index(samples.numbers, self._lead), rows)]
         view = self.view(span)
         if view.ndim == 2 and view.shape[1:] == rows.shape[1:] and view.strides[0] == view.itemsize:

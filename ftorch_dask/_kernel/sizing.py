@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ftorch_dask._base.allocator import REUSED_BYTES
 from ftorch_dask._kernel.chunk import Place
@@ -13,6 +13,10 @@ from ftorch_dask._model.loaded import Loaded
 # Bytes in a batch's widest layer: a core's share of the last-level cache, or enough to fill a GPU.
 _CPU_BYTES, _GPU_BYTES = 1 << 21, 1 << 27
 _CPU_ROWS, _GPU_ROWS = (576, 15360), (3840, 1 << 20)
+# Where Python's cost does not call for more: about a core's own cache.
+_SWEPT_BYTES = 1 << 20
+# A sweep may have to buffer its data, and cannot be interrupted.
+_SWEEP_BYTES, _SWEEP_PASSES = 1 << 23, 32
 _TILE_BYTES = 1 << 22
 # The least side of a tile, in halo widths, by the number of tiled dims. Halos are computed twice.
 _SIDE_IN_HALOS = {1: 64, 2: 24}
@@ -23,12 +27,20 @@ _STEADY_ROWS = 192
 
 @dataclass(frozen=True)
 class Sizing:
-    """At most `rows` samples a pass, padded to a `multiple`, in tiles of at most these `sides`."""
+    """At most `rows` samples a pass, padded to a `multiple`, in tiles of at most these `sides`.
+
+    A batch is one pass, or up to `passes` full ones.
+    """
 
     rows: int
     multiple: int = 1
     least: int = 1
     sides: tuple[int, ...] = ()
+    passes: int = 1
+
+    def taken(self, count: int) -> int:
+        """How many of `count` waiting samples the next batch takes."""
+        return min(count // self.rows, self.passes) * self.rows or count
 
     def padded(self, count: int) -> int:
         return max(count + -count % self.multiple, self.least)
@@ -39,8 +51,8 @@ def steady(job: Job, model: Loaded) -> bool:
     return job.options.optimize and not job.halos and not model.conduct.exact
 
 
-def size(job: Job, model: Loaded, place: Place, halvings: int = 0) -> Sizing:
-    """`halvings` counts the times that memory has run out."""
+def size(job: Job, model: Loaded, place: Place, halvings: int = 0, swept: bool = False) -> Sizing:
+    """`halvings` counts the times that memory has run out. `swept` passes cost no Python."""
     on_cpu, cost = model.device.type == "cpu", _bytes_a_cell(job, model)
     if job.halos:
         cells = (_TILE_BYTES if on_cpu else _GPU_BYTES * 4) // cost
@@ -49,7 +61,8 @@ def size(job: Job, model: Loaded, place: Place, halvings: int = 0) -> Sizing:
         auto = max(1, cells // window)
     else:
         fewest, most = _CPU_ROWS if on_cpu else _GPU_ROWS
-        fitting = min(max((_CPU_BYTES if on_cpu else _GPU_BYTES) // cost, fewest), most)
+        room = _SWEPT_BYTES if swept else _CPU_BYTES if on_cpu else _GPU_BYTES
+        fitting = min(max(room // cost, fewest), most)
         sides, auto = (), round(fitting / _STEADY_ROWS) * _STEADY_ROWS
     if job.fixed_batch:
         return Sizing(job.fixed_batch, job.fixed_batch, sides=sides)
@@ -58,6 +71,19 @@ def size(job: Job, model: Loaded, place: Place, halvings: int = 0) -> Sizing:
     multiple = math.gcd(rows, _STEADY_ROWS) if steady(job, model) else 1
     # A bare squeeze() inside a model would drop the batch axis of a single column.
     return Sizing(rows, multiple, 1 if job.halos else min(2, rows), sides)
+
+
+def in_sweeps(job: Job, sizing: Sizing, count: int, threads: int) -> Sizing:
+    """`sizing` with many passes a batch, but several batches of `count` for each thread."""
+    operands = (job.sources, job.inputs), (job.results, job.outputs)
+    width = sum(
+        field.size * max(4, arrays[field.array].dtype.itemsize)
+        for arrays, slots in operands
+        for slot in slots
+        for field in slot.fields
+    )
+    samples = min(_SWEEP_BYTES // width, count // (4 * threads) if threads > 1 else count)
+    return replace(sizing, passes=min(max(1, samples // sizing.rows), _SWEEP_PASSES))
 
 
 def _bytes_a_cell(job: Job, model: Loaded) -> int:

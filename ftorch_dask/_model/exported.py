@@ -44,14 +44,19 @@ def _plain(argument: Any) -> Any:
     return str(argument) if isinstance(argument, torch.device) else argument
 
 
+def keywords(program: Any) -> list[str]:
+    """The keyword arguments, in the order that the scripted program takes them."""
+    return list(program.example_inputs[1])
+
+
 def wrapped(flat: Callable[..., Any], program: Any, module: Any) -> Callable[..., Any]:
     """`flat` with the program's own signature and shape checks."""
     guard = internals.shape_guard(module)
-    keywords = list(program.example_inputs[1])
+    names = keywords(program)
     rebuild = program.call_spec.out_spec.unflatten
 
     def call(*args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
-        tensors = [*args, *(kwargs[key] for key in keywords)]
+        tensors = [*args, *(kwargs[key] for key in names)]
         guard(*tensors)
         return rebuild(flat(*tensors))
 
@@ -75,8 +80,8 @@ def input_dtypes(program: torch.export.ExportedProgram) -> dict[int | str, torch
     """The dtype of each argument, by position and by name."""
     dtypes = [getattr(example, "dtype", None) for example in _examples(program)]
     # The graph's own names for keywords are in lower case, so ask the call's structure.
-    positional, keywords = program.call_spec.in_spec.unflatten(dtypes)
-    found = dict(enumerate(positional)) | keywords
+    positional, named = program.call_spec.in_spec.unflatten(dtypes)
+    found = dict(enumerate(positional)) | named
     return {key: dtype for key, dtype in found.items() if isinstance(dtype, torch.dtype)}
 
 

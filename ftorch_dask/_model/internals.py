@@ -13,6 +13,7 @@ import torch
 
 Value = Any  # an edge of the graph, whose content is not known until the model runs
 
+_TENSOR: Any = torch.TensorType.get()
 _CHANNELS_LAST = 2  # as TorchScript numbers memory formats
 
 
@@ -135,6 +136,32 @@ class Graph:
         self._graph.lint()
         return self.module
 
+    def inside(
+        self, function: Callable[..., Any], places: Sequence[int | str], names: Sequence[str]
+    ) -> Callable[..., Any]:
+        """A scriptable function, with this graph in place of its one call to Python.
+
+        That call's list has a tensor for each of `places`, the arguments' positions or names.
+        It gives a flat list, where a dict's values are in the order of `names`.
+        """
+        outer = _scripted(function).inlined_graph.copy()
+        (call,) = (node for node in _nodes(outer) if node.kind() == "prim::PythonOp")
+        with outer.insert_point_guard(call):
+            tensors = _insert(outer, "prim::ListUnpack", [call.input()], [_TENSOR] * len(places))
+            given = dict(zip(places, tensors, strict=True))
+            arguments = [
+                given.get(i) or given.get(each.name) or outer.insertConstant(each.default_value)
+                for i, each in enumerate(self.module.forward.schema.arguments, -1)
+            ]
+            (result,) = outer.insertGraph(self._graph, arguments)
+            if result.type().kind() != "ListType":
+                flat = _flattened(outer, result, names)
+                (result,) = _insert(outer, "prim::ListConstruct", flat, [call.output().type()])
+        call.output().replaceAllUsesWith(result)
+        call.destroy()
+        outer.lint()
+        return torch._C._create_function_from_graph(function.__name__, outer)
+
     def onednn_linear(self, before: Op, x: Value, weight: torch.Tensor, bias: Any) -> Value:
         # No fused activation: oneDNN's ReLU turns NaN into 0.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
@@ -151,6 +178,24 @@ class Graph:
 
 
 _scripted: Any = functools.cache(torch.jit.script)
+
+
+def _insert(graph: Any, kind: str, inputs: Sequence[Value], types: Sequence[Any]) -> list[Value]:
+    node = graph.insertNode(graph.create(kind, inputs, len(types)))
+    return [value.setType(each) for value, each in zip(node.outputs(), types, strict=True)]
+
+
+def _flattened(graph: Any, value: Value, names: Sequence[str]) -> list[Value]:
+    kind = value.type().kind()
+    if kind == "TupleType":
+        parts = _insert(graph, "prim::TupleUnpack", [value], value.type().elements())
+        return [each for part in parts for each in _flattened(graph, part, names)]
+    if kind == "DictType":
+        keys = map(graph.insertConstant, names)
+        return [_insert(graph, "aten::__getitem__", [value, key], [_TENSOR])[0] for key in keys]
+    if kind != "TensorType":
+        raise TypeError(f"A result is a {value.type()}.")
+    return [value]
 
 
 def _nodes(block: Any) -> Iterator[Any]:

@@ -56,8 +56,12 @@ class Runner:
         # Either a branch that no probe took cannot be tuned, or the user needs the real traceback.
         return call(self.fallback, [x.contiguous() for x in tensors], keys)
 
+    @property
+    def tuned(self) -> bool:
+        return self.fallback is not None
+
     def __str__(self) -> str:
-        return f"{'tuned' if self.fallback else 'plain'}: {self.why}"
+        return f"{'tuned' if self.tuned else 'plain'}: {self.why}"
 
 
 class Loaded:
@@ -110,6 +114,21 @@ class Loaded:
                 (signature, by_feature), lambda: self._verified(probe, keys, by_feature)
             )
 
+    def inside(
+        self, function: Callable[..., T], keys: Keys, count: int, names: Keys
+    ) -> Callable[..., T]:
+        """`function` as TorchScript, with the tuned model in place of its one call to Python.
+
+        That call takes a list of `count` tensors, for these `keys` if any, and gives a list of the
+        results as `call` does, with these `names`. An exported program's guards are left out.
+        """
+        assert self._graph
+        places: Sequence[int | str] = keys or range(count)
+        if self.program and keys:
+            places = [exported.keywords(self.program).index(key) for key in keys]
+        with quietly():
+            return self._graph.inside(function, places, names or ())
+
     def remember(self, key: Hashable, find: Callable[[], T]) -> T:
         """Something found by running this model, kept for as long as it stays loaded."""
         if key not in self._known:
@@ -160,7 +179,7 @@ class Loaded:
     ) -> Runner:
         runner = self._candidate
         runner = replace(runner, by_feature=by_feature and runner.by_feature)
-        fault = runner.fallback and tuning.disagreement(
+        fault = runner.tuned and tuning.disagreement(
             self.module, runner.module, probe(), keys, runner.by_feature
         )
         return self.plain(fault) if fault else runner

@@ -18,22 +18,21 @@ from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.forward import Forward
 from ftorch_dask._kernel.job import Operand
 from ftorch_dask._kernel.probe import CPU, unobserved
+from ftorch_dask._kernel.sweeps import can_sweep
 from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._plan.plan import Plan
 
 
 def copies(plan: Plan, archive: Archive) -> Iterator[Finding]:
-    job, model, place = plan.job, cache.load(archive, CPU), _largest(plan)
-    with unobserved():
-        step = Forward(job, model, CPU, "the sample")
+    job, place, step = plan.job, _largest(plan), _step(plan, archive)
     yield Finding("ok", f"On a CPU the model runs {step.runner}.")
     for index, slot in enumerate(job.inputs):
         names = ", ".join(repr(job.sources[field.array].name) for field in slot.fields)
         if not (reason := step.why_copied(index)):
             arrays = [_block(*pair, plan) for pair in zip(job.sources, plan.arrays, strict=True)]
             chunk = Chunk(replace(job, produced=()), arrays, place)
-            reason = columns.why_copied(chunk, slot, sizing.size(job, model, place))
+            reason = columns.why_copied(chunk, slot, _size(step, plan))
         how = f"copied a batch at a time, because {reason}" if reason else "zero-copy"
         yield Finding("ok", f"The tensor of {names} is {how}.")
 
@@ -46,7 +45,7 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
         if isinstance(array, da.Array) and array.chunksize != wanted:
             change = f"from {array.chunksize} to {wanted} over {source.dims}"
             yield Finding("warning", f"{source.name!r} will be rechunked {change}.")
-    size = sizing.size(job, cache.load(archive, CPU), _largest(plan))
+    size = _size(_step(plan, archive), plan)
     tiles = f", in tiles of up to {' x '.join(map(str, size.sides))}" if size.sides else ""
     read, written = (
         format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.produced)
@@ -57,6 +56,15 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
         f"{count:,} chunk{'s' * (count > 1)}. Each thread needs memory for {read} of "
         f"input and {written} of output, and for one batch of {size.rows:,}{tiles}.",
     )
+
+
+def _step(plan: Plan, archive: Archive) -> Forward:
+    with unobserved():
+        return Forward(plan.job, cache.load(archive, CPU), CPU, "the sample")
+
+
+def _size(step: Forward, plan: Plan) -> sizing.Sizing:
+    return sizing.size(step.job, step.model, _largest(plan), swept=can_sweep(step))
 
 
 def _largest(plan: Plan) -> dict[Hashable, range]:

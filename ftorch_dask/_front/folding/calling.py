@@ -8,6 +8,7 @@ from typing import Any
 
 from ftorch_dask._base.spec import Spec
 from ftorch_dask._front.folding.scope import Lines, Scope, require
+from ftorch_dask._model import exported
 from ftorch_dask._model.loaded import Loaded
 
 
@@ -42,7 +43,7 @@ def _call_script(spec: Spec, module: Any) -> Lines:
 
 def _call_program(spec: Spec, program: Any) -> Lines:
     """As TorchScript, an exported program takes and gives flat tuples, and has lost its guards."""
-    tensors, names = _tensors(spec), list(program.example_inputs[1])
+    tensors, names = _tensors(spec), exported.keywords(program)
     if keys := spec.inputs.keys:
         if set(keys) != set(names):
             raise ValueError(f"inputs has the keys {list(keys)}, but {spec.name} has {names}.")
