@@ -1,15 +1,17 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 import xarray as xr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import chunkings, export, field, mlp, plain, quiet
 from torch import nn
 
 import ftorch_dask as fd
 from ftorch_dask import Var
-from ftorch_dask._model import internals, rewrites
+from ftorch_dask._model import internals, rewrites, winograd
 
 FORMS = {
     "module": lambda net, x: net,
@@ -23,10 +25,12 @@ def either_processor(request, monkeypatch):
     monkeypatch.setattr(rewrites, "onednn_beats_blas", lambda: request.param)
 
 
-def run(model, x, halo=None, **options):
+def run(model, x, halo=None, falls_back=False, **options):
     """The result, as (sample, feature, ...), and the path that gave it."""
     y = fd.Parameterization(model, Var("in", "lev"), Var("out", "k"), halo=halo)(x, **options).out
-    return y.transpose("n", "k", ...).values, fd.worker_table().path.item()
+    path = fd.worker_table().path.item()
+    assert ("but plain" in path) == falls_back
+    return y.transpose("n", "k", ...).values, path
 
 
 def spoiled(**sizes):
@@ -90,6 +94,58 @@ def test_tuned_convolutions_keep_nan_and_infinity(form):
     y, path = run(FORMS[form](net, torch.ones(2, 2, 12, 11)), x, {"y": None, "x": None})
     assert "channels-last convolutions (2)" in path
     np.testing.assert_allclose(y, plain(net, x), atol=1e-6)
+
+
+def wide_convolution(width=5, **how):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(96, 96, (5, width), **how), nn.ReLU()).eval()
+
+
+def assert_as_in_float64(y, net, x):
+    expected = plain(copy.deepcopy(net).double(), x.astype("float64"))
+    np.testing.assert_allclose(
+        y, expected, atol=3e-6 * abs(np.nan_to_num(expected, posinf=0)).max()
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_wide_convolutions_keep_nan_and_infinity_in_their_cells(form):
+    net, x = wide_convolution(padding=2), field(n=4, lev=96, y=31, x=25)
+    x[0, 3, 0, 0], x[1, 5, 15, 9], x[2, 0, 30, 24] = np.nan, np.inf, -np.inf
+    model = FORMS[form](net, torch.ones(2, 96, 31, 25)) if form != "exported" else export_any(net)
+    y, path = run(model, x, {"y": None, "x": None})
+    assert "Winograd convolutions (1)" in path
+    assert np.isnan(y).sum() == 96 * 9 and np.isinf(y).any()
+    assert_as_in_float64(y, net, x)
+
+
+def export_any(net):
+    free = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
+    return quiet(torch.export.export, net, (torch.ones(2, 96, 31, 25),), dynamic_shapes=(free,))
+
+
+@settings(max_examples=10)
+@given(st.integers(8, 40), st.sampled_from([3, 4, 5]), st.booleans(), st.integers(17, 23))
+def test_wide_convolutions_for_any_height_and_band(monkeypatch, height, width, bias, band):
+    monkeypatch.setattr(winograd, "_BAND_BYTES", 1 << band)
+    fd.clear_cache()
+    net = wide_convolution(width, padding=(2, width // 2), bias=bias)
+    net.append(nn.ZeroPad2d((0, width % 2 - 1, 0, 0)))
+    x = field(n=2, lev=96, y=height, x=72)
+    y, path = run(net, x, {"y": None, "x": None})
+    assert "Winograd convolutions (1)" in path
+    assert_as_in_float64(y, net, x)
+
+
+def test_a_huge_value_spoils_only_the_cells_that_read_it():
+    net, x = wide_convolution(padding=2), field(n=2, lev=96, y=30, x=30)
+    clean, _ = run(net, x, {"y": None, "x": None})
+    x[0, :, 14, 14] = x[1, :, 15, 14] = 1e20
+    changed = (run(net, x, {"y": None, "x": None})[0] != clean).any(axis=(1, 3))
+    assert [np.flatnonzero(rows).tolist() for rows in changed] == [
+        [*range(12, 17)],
+        [*range(13, 18)],
+    ]
 
 
 class Chooses(nn.Module):
@@ -159,6 +215,28 @@ def test_the_way_back_to_the_plain_path(monkeypatch, owner, name, replacement, r
     y, path = run(net, x)
     assert path.startswith("plain") and reason in path
     np.testing.assert_allclose(y, plain(net, x), atol=1e-6)
+
+
+class LimitsLargeValues(nn.Linear):
+    def forward(self, x):
+        if 50 < x.max() < 200:
+            return nn.functional.linear(x, self.weight, self.bias).tanh()
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+def test_a_branch_that_fails_when_tuned_runs_plain_and_says_so(monkeypatch):
+    def breaks_tanh(graph):
+        for op in graph.ops("aten::tanh"):
+            graph.replace(op, graph.emit(op, "aten::reshape", op.args[0], [7]))
+        return 1
+
+    monkeypatch.setattr(rewrites, "activations_in_place", breaks_tanh)
+    net, x = LimitsLargeValues(6, 3), field(lev=6, n=1000)
+    x[0, 500] = 100
+    y, path = run(net, x, falls_back=True, batch_size=192)
+    assert path.endswith("but plain for batches where that raised RuntimeError")
+    batches = [plain(net, x.T[start : start + 192]) for start in range(0, 1000, 192)]
+    np.testing.assert_allclose(y, np.concatenate(batches), atol=1e-5)
 
 
 def test_a_tuned_export_still_refuses_shapes_outside_its_range():

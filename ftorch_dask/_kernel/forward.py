@@ -16,6 +16,7 @@ from ftorch_dask._kernel.packing import Packer, Unpacker
 from ftorch_dask._kernel.sizing import steady
 from ftorch_dask._model.calling import steadied
 from ftorch_dask._model.loaded import Loaded, Runner
+from ftorch_dask._model.winograd import FEWEST_CELLS
 
 Tensors = Sequence[torch.Tensor]
 
@@ -33,9 +34,8 @@ def runner_for(job: Job, model: Loaded) -> Runner:
     if job.options.precision != "native":
         return model.plain(f"precision={job.options.precision!r}")
     rows = job.fixed_batch or min(2 if job.halos else 64, model.most_rows)
-    probe = functools.partial(
-        made_up.tensors, job, model, rows, made_up.windows(job, 8, whole=False)
-    )
+    windows = made_up.windows(job, math.isqrt(FEWEST_CELLS), whole=False)
+    probe = functools.partial(made_up.tensors, job, model, rows, windows)
     # By the dims' order, not the chunk's strides, so that every chunking takes the same kernels.
     matrices = all(len(slot.shape) == 1 and not slot.permute for slot in job.inputs)
     by_feature = matrices and not job.by_sample(job.inputs[0], job.sources)

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -44,24 +44,30 @@ class Runner:
     why: str
     fallback: Callable[..., Any] | None = None
     by_feature: bool = False  # whether it takes matrices with their samples innermost
+    faults: set[str] = field(default_factory=set)  # of `module`, where `fallback` had none
 
     def __call__(
         self, tensors: Sequence[torch.Tensor], keys: Keys = None
     ) -> tuple[list[torch.Tensor], Keys]:
         try:
             return call(self.module, tensors, keys)
-        except Exception:
+        except Exception as error:
             if self.fallback is None:
                 raise
+            fault = type(error).__name__
         # Either a branch that no probe took cannot be tuned, or the user needs the real traceback.
-        return call(self.fallback, [x.contiguous() for x in tensors], keys)
+        found = call(self.fallback, [x.contiguous() for x in tensors], keys)
+        self.faults.add(fault)
+        return found
 
     @property
     def tuned(self) -> bool:
         return self.fallback is not None
 
     def __str__(self) -> str:
-        return f"{'tuned' if self.tuned else 'plain'}: {self.why}"
+        text = f"{'tuned' if self.tuned else 'plain'}: {self.why}"
+        faults = ", ".join(sorted(self.faults))
+        return f"{text}; but plain for batches where that raised {faults}" if faults else text
 
 
 class Loaded:
@@ -178,7 +184,7 @@ class Loaded:
         self, probe: Callable[[], Sequence[torch.Tensor]], keys: Keys, by_feature: bool
     ) -> Runner:
         runner = self._candidate
-        runner = replace(runner, by_feature=by_feature and runner.by_feature)
+        runner = replace(runner, by_feature=by_feature and runner.by_feature, faults=set())
         fault = runner.tuned and tuning.disagreement(
             self.module, runner.module, probe(), keys, runner.by_feature
         )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftorch_dask._model import winograd
 from ftorch_dask._model.branches import merge_branches
 from ftorch_dask._model.calling import ALIGNMENT
 from ftorch_dask._model.inspection import ACTIVATIONS, NEW_MEMORY, Conduct
@@ -29,6 +30,7 @@ def rules(conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
         ("oneDNN linear layers", onednn_linear, onednn and onednn_beats_blas()),
         ("linear layers on aligned rows", _blas_rule(_by_rows), conduct.needs_contiguous),
         (EITHER_LAYOUT, _blas_rule(_in_either_layout), not conduct.needs_contiguous),
+        ("Winograd convolutions", fewer_products, onednn and not conduct.sees_layout),
         ("channels-last convolutions", channels_last, onednn and not conduct.sees_layout),
     ]
     return {name: rule for name, rule, applies in table if applies}
@@ -107,10 +109,20 @@ def _in_either_layout(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, ext
     return _by_rows(x, weight, wide, bias, extra)
 
 
+def fewer_products(graph: Graph) -> int:
+    """Trade products for sums, in convolutions that have many channels."""
+    count = 0
+    for op in _convolutions(graph):
+        padding, stride, dilation, groups = _convolution(op)
+        if {*stride, *dilation, groups} == {1} and len(padding) == 2 and winograd.pays(op.args[1]):
+            winograd.rewrite(graph, op, padding)
+            count += 1
+    return count
+
+
 def channels_last(graph: Graph) -> int:
     """Run float32 convolutions in oneDNN, channels last, with weights packed once."""
-    layers = _layers(graph, "aten::conv2d", "aten::_convolution", rank=4, dtype=torch.float32)
-    layers = [op for op in layers if _convolution(op)]
+    layers = _convolutions(graph)
     for op in layers:
         x, weight, bias, *_ = op.args
         x = graph.emit(op, "aten::contiguous", x, torch.channels_last)
@@ -119,6 +131,11 @@ def channels_last(graph: Graph) -> int:
     if layers:
         _views_as_reshapes(graph)
     return len(layers)
+
+
+def _convolutions(graph: Graph) -> list[Op]:
+    layers = _layers(graph, "aten::conv2d", "aten::_convolution", rank=4, dtype=torch.float32)
+    return [op for op in layers if _convolution(op)]
 
 
 def _convolution(op: Op) -> tuple[Any, ...]:
