@@ -8,6 +8,7 @@ from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
 import ftorch_dask as fd
+from ftorch_dask._model import rewrites
 
 settings.register_profile(
     "quick",
@@ -29,6 +30,11 @@ def pytest_runtest_setup(item):
 def fresh_state():
     fd.clear_cache()
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[False, True], ids=["blas", "onednn"])
+def either_processor(request, monkeypatch):
+    monkeypatch.setattr(rewrites, "onednn_beats_blas", lambda: request.param)
 
 
 @pytest.fixture(scope="session")

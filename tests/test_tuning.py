@@ -11,18 +11,13 @@ from torch import nn
 
 import ftorch_dask as fd
 from ftorch_dask import Var
-from ftorch_dask._model import internals, rewrites, winograd
+from ftorch_dask._model import bands, internals, rewrites, winograd
 
 FORMS = {
     "module": lambda net, x: net,
     "traced": lambda net, x: quiet(torch.jit.trace, net, x),
     "exported": export,
 }
-
-
-@pytest.fixture(params=[False, True], ids=["blas", "onednn"])
-def either_processor(request, monkeypatch):
-    monkeypatch.setattr(rewrites, "onednn_beats_blas", lambda: request.param)
 
 
 def run(model, x, halo=None, falls_back=False, **options):
@@ -146,6 +141,61 @@ def test_a_huge_value_spoils_only_the_cells_that_read_it():
         [*range(12, 17)],
         [*range(13, 18)],
     ]
+
+
+@st.composite
+def stacks(draw):
+    """Convolutions, narrow at both ends, and how far they reach."""
+    torch.manual_seed(0)
+    layers, reach, padded = [], 0, draw(st.booleans())
+    for taken, made in [(2, 16), (16, 8), (8, 3)]:
+        size, dilation = draw(st.sampled_from([(1, 1), (3, 1), (5, 1), (3, 2)]))
+        reach += (half := size // 2 * dilation)
+        layers.append(nn.Conv2d(taken, made, size, padding=half * padded, dilation=dilation))
+        layers += draw(st.sampled_from([[], [nn.ReLU()], [nn.ELU(), nn.BatchNorm2d(made)]]))
+    return nn.Sequential(*layers).eval(), reach * (not padded)
+
+
+@settings(max_examples=25)
+@given(
+    stacks(), st.integers(3, 45), st.sampled_from([2, 6, 16]), st.sampled_from(["module", "traced"])
+)
+def test_a_stack_in_bands_is_the_whole_stack(monkeypatch, stack, height, rows, form):
+    monkeypatch.setattr(bands, "_BAND_BYTES", 0)
+    monkeypatch.setattr(bands, "_FEWEST_ROWS", rows)
+    fd.clear_cache()
+    (net, halo), x = stack, spoiled(n=2, lev=2, y=height, x=21)
+    model = FORMS[form](net, torch.ones(2, 2, 20, 20))
+    y, path = run(
+        model, x, dict.fromkeys("yx", halo or None), **({"boundary": "edge"} if halo else {})
+    )
+    assert "convolutions in bands (3)" in path
+    padded = np.pad(x, [(0, 0), (0, 0), (halo, halo), (halo, halo)], "edge")
+    np.testing.assert_allclose(y, plain(net, padded), atol=1e-5)
+
+
+class Between(nn.Module):
+    def __init__(self, what):
+        super().__init__()
+        self.first, self.second, self.what = (
+            nn.Conv2d(2, 16, 3, padding=1),
+            nn.Conv2d(16, 2, 3, padding=1),
+            what,
+        )
+
+    def forward(self, x):
+        hidden = self.first(x)
+        if self.what == "skip":
+            return self.second(hidden) + hidden[:, :2]
+        return self.second(hidden.softmax(2) if self.what == "softmax" else hidden.flip(2))
+
+
+@pytest.mark.parametrize("what", ["skip", "softmax", "flip"])
+def test_only_a_plain_stack_runs_in_bands(what):
+    net, x = Between(what).eval(), field(n=2, lev=2, y=50, x=9)
+    y, path = run(net, x, {"y": None, "x": None})
+    assert "channels-last" in path and "bands" not in path
+    np.testing.assert_allclose(y, plain(net, x), atol=1e-5)
 
 
 class Chooses(nn.Module):

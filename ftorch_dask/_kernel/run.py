@@ -74,6 +74,11 @@ def run(
     return Outcome(chunk.results(), tally, str(step.runner))
 
 
+def size_for(step: Forward, place: Place, halvings: int = 0) -> sizing.Sizing:
+    how = {"swept": can_sweep(step), "banded": step.runner.banded}
+    return sizing.size(step.job, step.model, place, halvings, **how)
+
+
 @contextmanager
 def _modes(job: Job, device: torch.device, threads: int) -> Iterator[None]:
     with torch_threads(threads), without_gradients(), arithmetic(job.options.precision, device):
@@ -92,11 +97,11 @@ def _attempt(chunk: Chunk, step: Forward, threads: int, tally: Tally) -> bool:
     job, model = step.job, step.model
     key = (*(slot.shape for slot in job.reads + job.writes), job.options)
     halvings = model.halvings.get(key, 0)
-    size = sizing.size(job, model, chunk.place, halvings, can_sweep(step))
+    size = size_for(step, chunk.place, halvings)
     try:
         tally.add(_drive(chunk, step, size, threads))
     except (RuntimeError, MemoryError) as error:
-        smaller = sizing.size(job, model, chunk.place, halvings + 1, can_sweep(step))
+        smaller = size_for(step, chunk.place, halvings + 1)
         if not _out_of_memory(error) or smaller == size:
             raise
         model.halvings[key] = max(model.halvings.get(key, 0), halvings + 1)

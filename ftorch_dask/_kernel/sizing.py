@@ -51,18 +51,25 @@ def steady(job: Job, model: Loaded) -> bool:
     return job.options.optimize and not job.halos and not model.conduct.exact
 
 
-def size(job: Job, model: Loaded, place: Place, halvings: int = 0, swept: bool = False) -> Sizing:
-    """`halvings` counts the times that memory has run out. `swept` passes cost no Python."""
-    on_cpu, cost = model.device.type == "cpu", _bytes_a_cell(job, model)
+def size(
+    job: Job, model: Loaded, place: Place, halvings: int, *, swept: bool, banded: bool
+) -> Sizing:
+    """`halvings` counts the times that memory has run out.
+
+    A `swept` pass costs no Python, and a `banded` model's layers never hold a whole tile.
+    """
+    on_cpu, cost = model.device.type == "cpu", _bytes_a_cell(job, model, model.weight_shapes)
     if job.halos:
-        cells = (_TILE_BYTES if on_cpu else _GPU_BYTES * 4) // cost
-        sides = _sides(job, place, cells, REUSED_BYTES / cost if on_cpu else math.inf, halvings)
+        room = _TILE_BYTES if on_cpu else _GPU_BYTES * 4
+        held = _bytes_a_cell(job, model, set()) if banded else cost
+        most = REUSED_BYTES / held if on_cpu else math.inf
+        sides = _sides(job, place, room // held, most, halvings)
         window = math.prod(n + 2 * h.padding for n, h in zip(sides, job.halos, strict=True))
-        auto = max(1, cells // window)
+        auto = max(1, room // cost // window)
     else:
-        fewest, most = _CPU_ROWS if on_cpu else _GPU_ROWS
+        fewest, largest = _CPU_ROWS if on_cpu else _GPU_ROWS
         room = _SWEPT_BYTES if swept else _CPU_BYTES if on_cpu else _GPU_BYTES
-        fitting = min(max(room // cost, fewest), most)
+        fitting = min(max(room // cost, fewest), largest)
         sides, auto = (), round(fitting / _STEADY_ROWS) * _STEADY_ROWS
     if job.fixed_batch:
         return Sizing(job.fixed_batch, job.fixed_batch, sides=sides)
@@ -86,11 +93,11 @@ def in_sweeps(job: Job, sizing: Sizing, count: int, threads: int) -> Sizing:
     return replace(sizing, passes=min(max(1, samples // sizing.rows), _SWEEP_PASSES))
 
 
-def _bytes_a_cell(job: Job, model: Loaded) -> int:
+def _bytes_a_cell(job: Job, model: Loaded, weights: set[tuple[int, ...]]) -> int:
     """A guess at the widest layer, for one sample or one horizontal cell."""
     levels = max(job.core_sizes.values(), default=1)
     widths = [math.prod(slot.shape) for slot in job.reads + job.writes]
-    for shape in model.weight_shapes:
+    for shape in weights:
         along_levels = len(shape) > 2 + len(job.halos)  # a convolution over a core dim
         widths.append(max(shape[:2], default=1) * (levels if along_levels else 1))
     return max(1, *widths) * (model.dtype.itemsize if model.dtype else 4)

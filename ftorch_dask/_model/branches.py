@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ftorch_dask._model.inspection import ACTIVATIONS, NEW_MEMORY, owner, tensor_writes
-from ftorch_dask._model.internals import Graph, Op, Value, is_value
+from ftorch_dask._model.internals import Graph, Op, Value
 
 _FEWEST = 3
 _WIDEST = 320  # features in a merged layer, past which it would spill out of the cache
@@ -38,9 +38,9 @@ def _step(op: Op) -> tuple[Any, ...] | None:
     """What an operation must share with its twins in other branches, if it can be merged."""
     if op.kind != "aten::linear" and op.kind.rstrip("_") not in ACTIVATIONS:
         return None
-    x, *fixed = op.args
-    if not is_value(x) or any(map(is_value, fixed)):
+    if not op.has_constants():
         return None
+    fixed = op.args[1:]
     if op.kind != "aten::linear":
         return (op.kind.rstrip("_"), *fixed)
     return (fixed[0].shape, fixed[0].dtype) if fixed[0].ndim == 2 else None

@@ -48,6 +48,11 @@ class Op:
     def random(self) -> bool:
         return self.node.isNondeterministic()
 
+    def has_constants(self) -> bool:
+        """Whether the first argument is all that is not known until the model runs."""
+        first, *rest = self.args
+        return is_value(first) and not any(map(is_value, rest))
+
     def written(self) -> list[Value]:
         """The arguments that this operation changes in place."""
         pairs = zip(_aliases(self.node.schema()), self.node.inputs(), strict=False)

@@ -18,7 +18,7 @@ from ftorch_dask._model.calling import Keys, call
 from ftorch_dask._model.inspection import Conduct, inspect
 from ftorch_dask._model.internals import Graph, has_hooks
 from ftorch_dask._model.quiet import quietly
-from ftorch_dask._model.rewrites import EITHER_LAYOUT
+from ftorch_dask._model.rewrites import EITHER_LAYOUT, IN_BANDS
 from ftorch_dask._model.state import fingerprint
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class Runner:
     why: str
     fallback: Callable[..., Any] | None = None
     by_feature: bool = False  # whether it takes matrices with their samples innermost
+    banded: bool = False  # whether its layers hold only a band of a tile at a time
     faults: set[str] = field(default_factory=set)  # of `module`, where `fallback` had none
 
     def __call__(
@@ -178,7 +179,7 @@ class Loaded:
                 module = exported.wrapped(module, self.program, self.module)
         except Exception as error:  # private API
             return self.plain(f"tuning failed ({_gist(error)})")
-        return Runner(module, done, self.module, by_feature=EITHER_LAYOUT in done)
+        return Runner(module, done, self.module, EITHER_LAYOUT in done, IN_BANDS in done)
 
     def _verified(
         self, probe: Callable[[], Sequence[torch.Tensor]], keys: Keys, by_feature: bool

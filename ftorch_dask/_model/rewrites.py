@@ -7,31 +7,35 @@ runs the same kernels. Each returns how many operations it changed.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ftorch_dask._model import winograd
+from ftorch_dask._model.bands import in_bands
 from ftorch_dask._model.branches import merge_branches
 from ftorch_dask._model.calling import ALIGNMENT
+from ftorch_dask._model.convolutions import convolutions
 from ftorch_dask._model.inspection import ACTIVATIONS, NEW_MEMORY, Conduct
 from ftorch_dask._model.internals import Graph, Op, is_value, producer
+from ftorch_dask._model.winograd import fewer_products
 
 EITHER_LAYOUT = "linear layers in the data's layout"
+IN_BANDS = "convolutions in bands"
 
 
 def rules(conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
     """The rules for this processor and model, in the order that they apply."""
     onednn = torch.backends.mkldnn.is_available()
+    any_layout = onednn and not conduct.sees_layout
     table: list[tuple[str, Callable[[Graph], int], bool]] = [
         ("activations in place", activations_in_place, True),
         ("branches merged", merge_branches, True),
         ("oneDNN linear layers", onednn_linear, onednn and onednn_beats_blas()),
         ("linear layers on aligned rows", _blas_rule(_by_rows), conduct.needs_contiguous),
         (EITHER_LAYOUT, _blas_rule(_in_either_layout), not conduct.needs_contiguous),
-        ("Winograd convolutions", fewer_products, onednn and not conduct.sees_layout),
-        ("channels-last convolutions", channels_last, onednn and not conduct.sees_layout),
+        (IN_BANDS, in_bands, any_layout),
+        ("Winograd convolutions", fewer_products, any_layout),
+        ("channels-last convolutions", channels_last, any_layout),
     ]
     return {name: rule for name, rule, applies in table if applies}
 
@@ -52,19 +56,14 @@ def activations_in_place(graph: Graph) -> int:
     return count
 
 
-def _layers(graph: Graph, *kinds: str, rank: int, dtype: torch.dtype | None = None) -> list[Op]:
-    """The layers whose weights are constants of this rank and dtype."""
-
-    def fits(x: Any, weight: Any, bias: Any, *_: Any) -> bool:
-        fixed = is_value(x) and not is_value(weight) and not is_value(bias)
-        return fixed and weight.ndim == rank and dtype in (None, weight.dtype)
-
-    return [op for op in graph.ops(*kinds) if fits(*op.args)]
+def _linear_layers(graph: Graph) -> list[Op]:
+    """Those whose weights are a constant matrix."""
+    return [op for op in graph.ops("aten::linear") if op.has_constants() and op.args[1].ndim == 2]
 
 
 def onednn_linear(graph: Graph) -> int:
     """Run float32 layers in oneDNN, with weights packed once."""
-    layers = _layers(graph, "aten::linear", rank=2, dtype=torch.float32)
+    layers = [op for op in _linear_layers(graph) if op.args[1].dtype == torch.float32]
     for op in layers:
         graph.replace(op, graph.onednn_linear(op, *op.args))
     return len(layers)
@@ -80,7 +79,7 @@ def _blas_rule(product: Callable[..., Tensor]) -> Callable[[Graph], int]:
     """A rule that puts `product` in the place of each linear layer."""
 
     def rule(graph: Graph) -> int:
-        layers = _layers(graph, "aten::linear", rank=2)
+        layers = _linear_layers(graph)
         for op in layers:
             x, weight, bias = op.args
             bias = weight.new_zeros(len(weight)) if bias is None else bias
@@ -109,44 +108,14 @@ def _in_either_layout(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, ext
     return _by_rows(x, weight, wide, bias, extra)
 
 
-def fewer_products(graph: Graph) -> int:
-    """Trade products for sums, in convolutions that have many channels."""
-    count = 0
-    for op in _convolutions(graph):
-        padding, stride, dilation, groups = _convolution(op)
-        if {*stride, *dilation, groups} == {1} and len(padding) == 2 and winograd.pays(op.args[1]):
-            winograd.rewrite(graph, op, padding)
-            count += 1
-    return count
-
-
 def channels_last(graph: Graph) -> int:
     """Run float32 convolutions in oneDNN, channels last, with weights packed once."""
-    layers = _convolutions(graph)
-    for op in layers:
-        x, weight, bias, *_ = op.args
-        x = graph.emit(op, "aten::contiguous", x, torch.channels_last)
-        weight = weight.contiguous(memory_format=torch.channels_last)
-        graph.replace(op, graph.onednn_conv(op, x, weight, bias, *_convolution(op)))
+    layers = convolutions(graph)
+    for layer in layers:
+        op, how = layer.op, (layer.padding, layer.stride, layer.dilation, layer.groups)
+        x = graph.emit(op, "aten::contiguous", op.args[0], torch.channels_last)
+        weight = layer.weight.contiguous(memory_format=torch.channels_last)
+        graph.replace(op, graph.onednn_conv(op, x, weight, layer.bias, *how))
     if layers:
         _views_as_reshapes(graph)
     return len(layers)
-
-
-def _convolutions(graph: Graph) -> list[Op]:
-    layers = _layers(graph, "aten::conv2d", "aten::_convolution", rank=4, dtype=torch.float32)
-    return [op for op in layers if _convolution(op)]
-
-
-def _convolution(op: Op) -> tuple[Any, ...]:
-    """Padding, stride, dilation and groups, or nothing unless this is an ordinary convolution."""
-    _, weight, _, stride, padding, dilation, *rest = op.args
-    transposed, groups = (rest[0], rest[2]) if len(rest) > 1 else (False, rest[0])
-    if transposed or any(map(is_value, op.args[3:])):
-        return ()
-    if isinstance(padding, str):
-        spans = [step * (n - 1) for step, n in zip(dilation, weight.shape[2:], strict=True)]
-        if padding == "same" and any(span % 2 for span in spans):
-            return ()
-        padding = [span // 2 * (padding == "same") for span in spans]
-    return padding, stride, dilation, groups

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftorch_dask._model.internals import Graph, Op
+from ftorch_dask._model.convolutions import Convolution, convolutions
+from ftorch_dask._model.internals import Graph
 
 FEWEST_CELLS = 24 * 24  # in a smaller image, the extra calls cost more than they save
 # Products for each channel read or written, below which mixing the rows costs too much.
@@ -18,21 +19,28 @@ _BAND_BYTES = 1 << 23
 _POINTS = (0, 1, -1, 0.5, -2)
 
 
-def pays(weight: Tensor) -> bool:
-    made, taken, height, _ = weight.shape
-    return height == 5 and weight.numel() >= _LEAST_DENSITY * (made + taken)
+def fewer_products(graph: Graph) -> int:
+    layers = [layer for layer in convolutions(graph) if _pays(layer)]
+    for layer in layers:
+        _rewrite(graph, layer)
+    return len(layers)
 
 
-def rewrite(graph: Graph, op: Op, padding: list[int]) -> None:
-    """Replace a convolution that has no stride, dilation or groups."""
-    x, weight, bias, *_ = op.args
+def _pays(layer: Convolution) -> bool:
+    made, taken, height, _ = layer.weight.shape
+    dense = layer.weight.numel() >= _LEAST_DENSITY * (made + taken)
+    return dense and height == 5 and {*layer.stride, *layer.dilation, layer.groups} == {1}
+
+
+def _rewrite(graph: Graph, layer: Convolution) -> None:
+    op, weight, bias, padding = layer.op, layer.weight, layer.bias, layer.padding
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     of_rows, of_weights = _mixtures()
     mixed = torch.einsum("ik,ockw->iocw", of_weights, weight.double()).to(weight.dtype)
     # Lists are made here, so that later rules see ordinary convolutions with constant arguments.
-    how = list(padding), [0, padding[1]], [1, 1], FEWEST_CELLS, _BAND_BYTES
+    how = padding, [0, padding[1]], [1, 1], FEWEST_CELLS, _BAND_BYTES
     constants = weight, bias, of_rows.to(weight.dtype), *(each[:, :, None] for each in mixed)
-    graph.replace(op, graph.inline(op, _convolution, x, *how, *constants))
+    graph.replace(op, graph.inline(op, _convolution, op.args[0], *how, *constants))
 
 
 def _mixtures() -> tuple[Tensor, Tensor]:

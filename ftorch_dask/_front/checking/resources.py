@@ -13,12 +13,12 @@ from dask.utils import format_bytes
 
 from ftorch_dask._front.checking.report import Finding
 from ftorch_dask._graph.chunks import chunk_bytes, common_chunks
-from ftorch_dask._kernel import columns, sizing
+from ftorch_dask._kernel import columns
 from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.forward import Forward
 from ftorch_dask._kernel.job import Operand
 from ftorch_dask._kernel.probe import CPU, unobserved
-from ftorch_dask._kernel.sweeps import can_sweep
+from ftorch_dask._kernel.run import size_for
 from ftorch_dask._model import cache
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._plan.plan import Plan
@@ -32,7 +32,7 @@ def copies(plan: Plan, archive: Archive) -> Iterator[Finding]:
         if not (reason := step.why_copied(index)):
             arrays = [_block(*pair, plan) for pair in zip(job.sources, plan.arrays, strict=True)]
             chunk = Chunk(replace(job, produced=()), arrays, place)
-            reason = columns.why_copied(chunk, slot, _size(step, plan))
+            reason = columns.why_copied(chunk, slot, size_for(step, place))
         how = f"copied a batch at a time, because {reason}" if reason else "zero-copy"
         yield Finding("ok", f"The tensor of {names} is {how}.")
 
@@ -45,7 +45,7 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
         if isinstance(array, da.Array) and array.chunksize != wanted:
             change = f"from {array.chunksize} to {wanted} over {source.dims}"
             yield Finding("warning", f"{source.name!r} will be rechunked {change}.")
-    size = _size(_step(plan, archive), plan)
+    size = size_for(_step(plan, archive), _largest(plan))
     tiles = f", in tiles of up to {' x '.join(map(str, size.sides))}" if size.sides else ""
     read, written = (
         format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.produced)
@@ -61,10 +61,6 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
 def _step(plan: Plan, archive: Archive) -> Forward:
     with unobserved():
         return Forward(plan.job, cache.load(archive, CPU), CPU, "the sample")
-
-
-def _size(step: Forward, plan: Plan) -> sizing.Sizing:
-    return sizing.size(step.job, step.model, _largest(plan), swept=can_sweep(step))
 
 
 def _largest(plan: Plan) -> dict[Hashable, range]:
