@@ -26,9 +26,7 @@ def scratch(folder):
         sizes = []
         for times in (1, 10):
             with Process(work, "ftorch_dask", folder) as process:
-                sizes.append(
-                    process.ask("scratch", None, times / (3 if work.horizontal else 1)) / 1e6
-                )
+                sizes.append(process.ask("scratch", None, times) / 1e6)
         print(f"{work.name}: scratch {sizes[0]:.1f} MB; {sizes[1]:.1f} MB for ten times the chunk")
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,8 +77,7 @@ class Samples:
     def read(self, samples: Selection, out: Any, cells: tuple[slice, ...] = ()) -> None:
         """Copy into the first rows of `out`. `cells` slices the last axes."""
         if not isinstance(samples, range):
-            for part, index, rows in self._scattered(samples, out):
-                rows[...] = part[index]
+            self._gather(samples, out[: len(samples)])
             return
         for block, rows in self.blocks(samples):
             _split_rows(out[rows], block)[...] = block[(..., *cells)]
@@ -89,8 +87,7 @@ class Samples:
     ) -> None:
         """Store the first rows of `values`, or `add` them."""
         if not isinstance(samples, range):
-            for part, index, rows in self._scattered(samples, values):
-                part[index] = rows
+            self._scatter(samples, values[: len(samples)])
             return
         for block, rows in self.blocks(samples):
             target, source = block[(..., *cells)], _split_rows(values[rows], block)
@@ -103,16 +100,39 @@ class Samples:
         peaks = [block.max(rest) if rest else block for block, _ in self.blocks(samples)]
         return xp.concatenate([xp.isnan(peak).ravel() for peak in peaks])
 
-    def _scattered(self, samples: Scattered, batch: Any) -> Iterable[tuple[Any, Any, Any]]:
-        """Parts of the array, each with the index of `samples` in it and its part of `batch`."""
-        span, rows = samples.span, batch[: len(samples)]
+    def _gather(self, samples: Scattered, rows: Any) -> None:
+        if lines := self._lines(samples.span, rows):
+            places = samples.numbers - samples.span.start
+            for line, row in lines:
+                row[...] = line.take(places)
+        else:
+            array, index = self._indexed(samples)
+            rows[...] = array[index]
+
+    def _scatter(self, samples: Scattered, rows: Any) -> None:
+        if lines := self._lines(samples.span, rows):
+            for line, row in lines:
+                line[samples.mask] = row
+        else:
+            array, index = self._indexed(samples)
+            array[index] = rows
+
+    def _lines(self, span: range, rows: Any) -> list[tuple[Any, Any]]:
+        """Each feature's dense memory over `span`, if it has that, with its part of `rows`.
+
+        NumPy is several times faster on those than with an index into more axes.
+        """
         if not self.in_one_run(span):
-            return [(self.array, namespace(batch).unravel_index(samples.numbers, self._lead), rows)]
+            return []
         view = self.view(span)
-        if view.ndim == 2 and view.shape[1:] == rows.shape[1:] and view.strides[0] == view.itemsize:
-            # NumPy copies whole stretches under a 1-D mask, and goes cell by cell otherwise.
-            return zip(view.T, itertools.repeat(samples.mask), rows.T)
-        return [(view, samples.mask if view.ndim == 1 else samples.numbers - span.start, rows)]
+        if view.ndim > 2 or view.shape[1:] != rows.shape[1:] or view.strides[0] != view.itemsize:
+            return []
+        return list(zip(view.T, rows.T, strict=True)) if view.ndim == 2 else [(view, rows)]
+
+    def _indexed(self, samples: Scattered) -> tuple[Any, Any]:
+        if self.in_one_run(samples.span):
+            return self.view(samples.span), samples.numbers - samples.span.start
+        return self.array, namespace(self.array).unravel_index(samples.numbers, self._lead)
 
 
 def _split_rows(rows: Any, block: Any) -> Any:
