@@ -74,7 +74,8 @@ def _merge(graph: Graph, chains: list[list[Op]]) -> None:
             hidden = graph.inline(at, _layer, hidden, *_stacked(list(twins)))
         else:
             hidden = graph.emit(at, f"{twins[0].kind.rstrip('_')}_", hidden, *twins[0].args[1:])
-    results = [graph.inline(at, _branch, hidden, number, x) for number in range(len(chains))]
+    hidden = graph.inline(at, _by_branch, hidden, x)
+    results = [graph.emit(at, "aten::select", hidden, 0, number) for number in range(len(chains))]
     for chain, result in zip(chains, results, strict=True):
         for op in reversed(chain):
             graph.replace(op, result)
@@ -100,5 +101,7 @@ def _layer(hidden: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
     return torch.baddbmm(biases, weights, hidden)
 
 
-def _branch(hidden: Tensor, number: int, x: Tensor) -> Tensor:
-    return hidden[number].t().contiguous().view(list(x.size()[:-1]) + [hidden.size(1)])  # noqa: RUF005
+def _by_branch(hidden: Tensor, x: Tensor) -> Tensor:
+    """(branch, features, sample) to (branch, ..., features)."""
+    shape = [hidden.size(0)] + list(x.size()[:-1]) + [hidden.size(1)]  # noqa: RUF005
+    return hidden.transpose(1, 2).contiguous().view(shape)
