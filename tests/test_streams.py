@@ -255,7 +255,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     __cuda_array_interface__ = None
     _VALUES = ("shape", "ndim", "size", "dtype", "strides", "itemsize", "nbytes")
-    _METHODS = ("transpose", "reshape", "view", "copy", "fill", "ravel", "astype")
+    _METHODS = ("transpose", "reshape", "view", "copy", "fill", "ravel", "astype", "take")
     _REDUCTIONS = ("max", "argmax", "sum", "all", "any")
 
     def __init__(self, host):

@@ -15,7 +15,8 @@ from ftorch_dask._kernel.job import Field, Job, Slot
 from ftorch_dask._kernel.packing import Packer, Unpacker
 from ftorch_dask._kernel.sizing import steady
 from ftorch_dask._model.calling import steadied
-from ftorch_dask._model.loaded import Loaded, Runner
+from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._model.runner import Runner
 from ftorch_dask._model.winograd import FEWEST_CELLS
 
 Tensors = Sequence[torch.Tensor]

@@ -118,18 +118,25 @@ def _out_of_memory(error: BaseException) -> bool:
 
 
 def _drive(chunk: Chunk, step: Forward, size: sizing.Sizing, threads: int) -> Tally:
-    job, model = step.job, step.model
-    threads = min(threads, chunk.count // size.rows) if model.device.type == "cpu" else 1
-    engine: Engine = partial(run_in_place, step=step, xp=chunk.xp)
-    worth_it = chunk.xp is np and chunk.count >= 2 * size.rows and can_sweep(step)
-    if worth_it and (passes := passes_of(step, size.rows)):
-        engine = partial(run_in_sweeps, step=step, passes=passes, rows=size.rows)
-        size = sizing.in_sweeps(job, size, chunk.count, threads)
+    job, device = step.job, step.model.device
+    threads = min(threads, chunk.count // size.rows) if device.type == "cpu" else 1
+    engine, size = _engine(chunk, step, size, threads)
     viewable = [index for index in range(len(job.inputs)) if not step.why_copied(index)]
     batches: Iterator[Batch] = tiles(chunk, size) if job.halos else columns(chunk, size, viewable)
-    if model.device.type == "cuda" and chunk.xp is np:
-        return run_on_streams(batches, step)
     return _in_parallel(Shared(batches), engine, step, threads) if threads > 1 else engine(batches)
+
+
+def _engine(
+    chunk: Chunk, step: Forward, size: sizing.Sizing, threads: int
+) -> tuple[Engine, sizing.Sizing]:
+    """What moves batches through the step, and the batches that it takes."""
+    if chunk.xp is np and step.model.device.type == "cuda":
+        return partial(run_on_streams, step=step), size
+    worth_a_loop = chunk.xp is np and chunk.count >= 2 * size.rows and can_sweep(step)
+    if worth_a_loop and (passes := passes_of(step, size.rows)):
+        engine = partial(run_in_sweeps, step=step, passes=passes, rows=size.rows)
+        return engine, sizing.in_sweeps(step.job, size, chunk.count, threads)
+    return partial(run_in_place, step=step, xp=chunk.xp), size
 
 
 def _in_parallel(batches: Shared, engine: Engine, step: Forward, threads: int) -> Tally:

@@ -58,19 +58,10 @@ def size(
 
     A `swept` pass costs no Python, and a `banded` model's layers never hold a whole tile.
     """
-    on_cpu, cost = model.device.type == "cpu", _bytes_a_cell(job, model, model.weight_shapes)
     if job.halos:
-        room = _TILE_BYTES if on_cpu else _GPU_BYTES * 4
-        held = _bytes_a_cell(job, model, set()) if banded else cost
-        most = REUSED_BYTES / held if on_cpu else math.inf
-        sides = _sides(job, place, room // held, most, halvings)
-        window = math.prod(n + 2 * h.padding for n, h in zip(sides, job.halos, strict=True))
-        auto = max(1, room // cost // window)
+        sides, auto = _tiles(job, model, place, halvings, banded)
     else:
-        fewest, largest = _CPU_ROWS if on_cpu else _GPU_ROWS
-        room = _SWEPT_BYTES if swept else _CPU_BYTES if on_cpu else _GPU_BYTES
-        fitting = min(max(room // cost, fewest), largest)
-        sides, auto = (), round(fitting / _STEADY_ROWS) * _STEADY_ROWS
+        sides, auto = (), _rows(job, model, swept)
     if job.fixed_batch:
         return Sizing(job.fixed_batch, job.fixed_batch, sides=sides)
     auto = min(auto, model.most_rows // _STEADY_ROWS * _STEADY_ROWS or model.most_rows)
@@ -91,6 +82,26 @@ def in_sweeps(job: Job, sizing: Sizing, count: int, threads: int) -> Sizing:
     )
     samples = min(_SWEEP_BYTES // width, count // (4 * threads) if threads > 1 else count)
     return replace(sizing, passes=min(max(1, samples // sizing.rows), _SWEEP_PASSES))
+
+
+def _rows(job: Job, model: Loaded, swept: bool) -> int:
+    on_cpu = model.device.type == "cpu"
+    fewest, most = _CPU_ROWS if on_cpu else _GPU_ROWS
+    room = _SWEPT_BYTES if swept else _CPU_BYTES if on_cpu else _GPU_BYTES
+    fitting = min(max(room // _bytes_a_cell(job, model, model.weight_shapes), fewest), most)
+    return round(fitting / _STEADY_ROWS) * _STEADY_ROWS
+
+
+def _tiles(
+    job: Job, model: Loaded, place: Place, halvings: int, banded: bool
+) -> tuple[tuple[int, ...], int]:
+    """A tile's sides, and how many samples it takes."""
+    on_cpu, cost = model.device.type == "cpu", _bytes_a_cell(job, model, model.weight_shapes)
+    room = _TILE_BYTES if on_cpu else _GPU_BYTES * 4
+    held = _bytes_a_cell(job, model, set()) if banded else cost
+    sides = _sides(job, place, room // held, REUSED_BYTES / held if on_cpu else math.inf, halvings)
+    window = math.prod(n + 2 * h.padding for n, h in zip(sides, job.halos, strict=True))
+    return sides, max(1, room // cost // window)
 
 
 def _bytes_a_cell(job: Job, model: Loaded, weights: set[tuple[int, ...]]) -> int:

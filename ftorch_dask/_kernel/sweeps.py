@@ -15,7 +15,7 @@ from ftorch_dask._kernel.forward import Forward
 from ftorch_dask._kernel.job import Field, Slot
 from ftorch_dask._kernel.packing import Packer, Unpacker
 from ftorch_dask._kernel.passes import Passes, Read, Write
-from ftorch_dask._kernel.samples import Samples
+from ftorch_dask._kernel.samples import Samples, Selection
 from ftorch_dask._model.calling import steadied
 
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))
@@ -30,7 +30,7 @@ def can_sweep(step: Forward) -> bool:
         and not job.halos
         and job.missing != "fill"
         and all(slot.order is None and slot.permute is None for slot in slots)
-        and all(packer.dtype.is_floating_point for packer in step.packers)
+        and all(packer.dtype in (torch.float32, torch.float64) for packer in step.packers)
         and all(result.dtype in _FLOATS for result in job.results)
         # A pass copies its arguments, where the model could otherwise compute on the chunk.
         and (step.runner.by_feature or all(step.why_copied(index) for index in inputs))
@@ -50,17 +50,8 @@ class _Sweep:
     """One thread's buffers, and the scales of each variable."""
 
     def __init__(self, step: Forward, passes: Passes, rows: int) -> None:
-        self._passes, self._rows, self._scratch = passes, rows, Scratch()
-        self._by_sample = not step.runner.by_feature
-        self._inputs = [(f, each.working) for each in step.packers for f in each.slot.fields]
-        self._outputs = [field for slot in step.job.outputs for field in slot.fields]
-        self._arguments = [
-            steadied(
-                torch.empty(rows, *each.slot.shape, dtype=each.dtype, device="cpu"),
-                not self._by_sample,
-            )
-            for each in step.packers
-        ]
+        self._step, self._passes, self._rows, self._scratch = step, passes, rows, Scratch()
+        self._arguments = [self._argument(packer) for packer in step.packers]
         self._reads = [
             _read(packer, field, argument)
             for packer, argument in zip(step.packers, self._arguments, strict=True)
@@ -75,50 +66,56 @@ class _Sweep:
     def __call__(self, batch: Columns, tally: Tally) -> bool:
         """False if the model raised: the usual way can fall back on the saved one, or say why."""
         with tally.timing("transfer"):
-            sources = [self._source(batch, i, *each) for i, each in enumerate(self._inputs)]
-            results = [batch.chunk.result(field) for field in self._outputs]
-            views = [self._view(batch, result) for result in results]
-            targets = [
-                self._buffer(batch, ~i, field, result.array.dtype) if direct is None else direct
-                for i, (field, result, direct) in enumerate(
-                    zip(self._outputs, results, views, strict=True)
-                )
-            ]
+            sources, (targets, buffered) = self._sources(batch), self._targets(batch)
         try:
             with tally.timing("forward"):
-                self._passes(
-                    [view(x) for x in sources],
-                    self._reads,
-                    self._arguments,
-                    self._writes,
-                    [view(x) for x in targets],
-                )
+                self._passes(sources, self._reads, self._arguments, self._writes, targets)
         except Exception:
             return False
         with tally.timing("transfer"):
-            for result, direct, target in zip(results, views, targets, strict=True):
-                if direct is None:
-                    result.write(batch.samples, target)
+            for result, buffer in buffered:
+                result.write(batch.samples, buffer)
         tally.copies += batch.rows // self._rows * (len(self._arguments) - len(batch.viewed))
         return True
 
-    def _source(self, batch: Columns, key: int, field: Field, working: np.dtype) -> np.ndarray:
-        source = batch.chunk.source(field)
-        if (array := self._view(batch, source)) is None:
-            array = self._buffer(batch, key, field, working)
-            source.read(batch.samples, array)
-        return array
+    def _argument(self, packer: Packer) -> torch.Tensor:
+        empty = torch.empty(self._rows, *packer.slot.shape, dtype=packer.dtype, device="cpu")
+        return steadied(empty, self._step.runner.by_feature)
 
-    def _view(self, batch: Columns, samples: Samples) -> np.ndarray | None:
-        """A batch where it lies, if torch can work on it there."""
-        if not (isinstance(batch.samples, range) and samples.in_one_run(batch.samples)):
-            return None
-        array = samples.view(batch.samples)
-        fits = array.dtype in _FLOATS and not why_not_viewable(array, reading=True)
-        return array if fits else None
+    def _sources(self, batch: Columns) -> list[torch.Tensor]:
+        sources: list[torch.Tensor] = []
+        for packer in self._step.packers:
+            for field in packer.slot.fields:
+                source = batch.chunk.source(field)
+                if (array := _in_place(source, batch.samples)) is None:
+                    array = self._buffer(len(sources), batch, field, packer.working)
+                    source.read(batch.samples, array)
+                sources.append(view(array))
+        return sources
 
-    def _buffer(self, batch: Columns, key: int, field: Field, dtype: np.dtype) -> np.ndarray:
-        return self._scratch.batch(key, (batch.rows, *field.shape), dtype, self._by_sample)
+    def _targets(self, batch: Columns) -> tuple[list[torch.Tensor], list[tuple[Samples, Any]]]:
+        """A tensor for each result, and the buffers of those that are not written in place."""
+        targets: list[torch.Tensor] = []
+        buffered = []
+        for field in (field for slot in self._step.job.outputs for field in slot.fields):
+            result = batch.chunk.result(field)
+            if (array := _in_place(result, batch.samples)) is None:
+                array = self._buffer(~len(targets), batch, field, result.array.dtype)
+                buffered.append((result, array))
+            targets.append(view(array))
+        return targets, buffered
+
+    def _buffer(self, key: int, batch: Columns, field: Field, dtype: np.dtype) -> np.ndarray:
+        by_sample = not self._step.runner.by_feature
+        return self._scratch.batch(key, (batch.rows, *field.shape), dtype, by_sample)
+
+
+def _in_place(variable: Samples, samples: Selection) -> np.ndarray | None:
+    """The samples where they lie, if torch can work on them there."""
+    if not (isinstance(samples, range) and variable.in_one_run(samples)):
+        return None
+    array = variable.view(samples)
+    return array if array.dtype in _FLOATS and not why_not_viewable(array, reading=True) else None
 
 
 def _read(packer: Packer, field: Field, argument: torch.Tensor) -> Read:

@@ -7,18 +7,19 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from ftorch_dask._model import exported, tuning
 from ftorch_dask._model.archive import Archive
-from ftorch_dask._model.calling import Keys, call
+from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.inspection import Conduct, inspect
 from ftorch_dask._model.internals import Graph, has_hooks
 from ftorch_dask._model.quiet import quietly
 from ftorch_dask._model.rewrites import EITHER_LAYOUT, IN_BANDS
+from ftorch_dask._model.runner import Runner
 from ftorch_dask._model.state import fingerprint
 
 T = TypeVar("T")
@@ -34,41 +35,6 @@ class StatefulModelError(ValueError):
             "depend on the order of chunks. Pass that state in and out as a variable. If the "
             "model was traced or exported in training mode, call .eval() first."
         )
-
-
-@dataclass(frozen=True)
-class Runner:
-    """One way to run a loaded model. `why` says what was tuned, or why nothing was."""
-
-    module: Callable[..., Any]
-    why: str
-    fallback: Callable[..., Any] | None = None
-    by_feature: bool = False  # whether it takes matrices with their samples innermost
-    banded: bool = False  # whether its layers hold only a band of a tile at a time
-    faults: set[str] = field(default_factory=set)  # of `module`, where `fallback` had none
-
-    def __call__(
-        self, tensors: Sequence[torch.Tensor], keys: Keys = None
-    ) -> tuple[list[torch.Tensor], Keys]:
-        try:
-            return call(self.module, tensors, keys)
-        except Exception as error:
-            if self.fallback is None:
-                raise
-            fault = type(error).__name__
-        # Either a branch that no probe took cannot be tuned, or the user needs the real traceback.
-        found = call(self.fallback, [x.contiguous() for x in tensors], keys)
-        self.faults.add(fault)
-        return found
-
-    @property
-    def tuned(self) -> bool:
-        return self.fallback is not None
-
-    def __str__(self) -> str:
-        text = f"{'tuned' if self.tuned else 'plain'}: {self.why}"
-        faults = ", ".join(sorted(self.faults))
-        return f"{text}; but plain for batches where that raised {faults}" if faults else text
 
 
 class Loaded:
