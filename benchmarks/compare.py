@@ -1,6 +1,6 @@
 """Compare ftorch_dask with hand-written recipes, end to end. Linux only.
 
-    python benchmarks/compare.py [--workloads yog cnn] [--rounds 5] [--output compare]
+    python benchmarks/compare.py [--workloads yog cnn] [--rounds 11] [--output compare]
 
 Each contender has a fresh process. They take turns, with the others paused, so that a machine whose
 speed drifts treats them alike. This writes OUTPUT.json and OUTPUT.png.
@@ -79,7 +79,7 @@ def save_models(work, folder):
             dynamic_axes=free,
             dynamo=False,
         )
-    return ["ftorch_dask", "apply_ufunc", *["map_overlap"] * work.horizontal, *TUNED_PEERS]
+    return ["ftorch_dask", *TUNED_PEERS, "apply_ufunc", *["map_overlap"] * work.horizontal]
 
 
 def race(work, names, sizes, scheduler, rounds, folder):
@@ -126,13 +126,13 @@ def main():
     parser.add_argument(
         "--schedulers", nargs="+", choices=["threads", "cluster"], default=["threads", "cluster"]
     )
-    parser.add_argument("--rounds", type=int, default=5, help="the CNN gets at most 3")
+    parser.add_argument("--rounds", type=int, default=11, help="the CNN gets at most 5")
     parser.add_argument("--output", default="compare")
     args = parser.parse_args()
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for work in map(WORKLOADS.get, args.workloads):
-            rounds = min(args.rounds, 3) if work.horizontal else args.rounds
+            rounds = min(args.rounds, 5) if work.horizontal else args.rounds
             results[work.name] = measure(work, args.schedulers, rounds, folder)
             report.show(work.name, results[work.name])
     report.finish(results, Path(args.output))

@@ -20,7 +20,7 @@ from workloads import BOUNDARY, WORKLOADS
 import ftorch_dask as fd
 from ftorch_dask._base.allocator import keep_batch_memory
 
-TUNED_PEERS = ("batched", "onnx", "xbatcher")
+TUNED_PEERS = ("onnx", "batched", "xbatcher")
 
 
 def discard(block):
@@ -73,7 +73,7 @@ class Contender:
         )
         data, times = work.data(1, part).persist(), {}
         seconds(self.apply(self.tiny))
-        sizes = (180, 360, 720) if work.horizontal else (256, 512, 1024, 2048, 4096, 8192) * 7
+        sizes = (180, 360, 720) * 3 if work.horizontal else (256, 512, 1024, 2048, 4096, 8192) * 7
         for self.size in sizes:
             times.setdefault(self.size, []).append(seconds(self.apply(data)))
         best = min(times, key=lambda size: np.median(times[size]))
@@ -90,11 +90,12 @@ class Contender:
         return max(0, peak_bytes() - before - out.nbytes)
 
     def first_task(self, optimize):
-        """Seconds for a small chunk on a cold cache, as a new worker has."""
+        """The seconds that a chunk of a few batches takes on a cold cache, beyond a warm one."""
+        sides = dict.fromkeys(self.work.grid, 140 if len(self.work.grid) > 1 else 2000)
         with dask.config.set({"ftorch.optimize": optimize}):
-            out = self.apply(self.tiny)
+            out = self.apply(self.work.data(1, sides).persist(scheduler="sync"))
         fd.clear_cache()
-        return seconds(out, scheduler="sync")
+        return seconds(out, scheduler="sync") - seconds(out, scheduler="sync")
 
     def start(self, size, scheduler):
         """Hold the data in memory, warm every worker, and return some values to compare."""

@@ -5,9 +5,12 @@ python benchmarks/details.py
 
 import statistics
 import tempfile
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import torch
 from compare import Process, save_models
 from contender import seconds
 from workloads import WORKLOADS
@@ -15,28 +18,31 @@ from workloads import WORKLOADS
 import ftorch_dask as fd
 
 
-def in_turn(runs, rounds=7):
+def in_turn(runs, rounds=15):
     """The median seconds of each lazy Dataset, timed in turn."""
     times = [[seconds(out) for out in runs] for _ in range(rounds)]
     return [statistics.median(each) for each in zip(*times, strict=True)]
 
 
+def fresh(work, folder, *command):
+    """The median of an answer from three new processes, or from one for the slow CNN."""
+    answers = []
+    for _ in range(1 if work.horizontal else 3):
+        with Process(work, "ftorch_dask", folder) as process:
+            answers.append(process.ask(*command))
+    return statistics.median(answers)
+
+
 def scratch(folder):
     for work in WORKLOADS.values():
-        sizes = []
-        for times in (1, 10):
-            with Process(work, "ftorch_dask", folder) as process:
-                sizes.append(process.ask("scratch", None, times) / 1e6)
-        print(f"{work.name}: scratch {sizes[0]:.1f} MB; {sizes[1]:.1f} MB for ten times the chunk")
+        small, large = (fresh(work, folder, "scratch", None, times) / 1e6 for times in (1, 10))
+        print(f"{work.name}: scratch {small:.1f} MB; {large:.1f} MB for ten times the chunk")
 
 
 def tuning(folder):
     for work in WORKLOADS.values():
-        firsts = []
-        for optimize in (False, True):
-            with Process(work, "ftorch_dask", folder) as process:
-                firsts.append(process.ask("first_task", optimize))
-        print(f"{work.name}: first task {firsts[0]:.2f} s plain, {firsts[1]:.2f} s tuned")
+        plain, tuned = (fresh(work, folder, "first_task", optimize) for optimize in (False, True))
+        print(f"{work.name}: a first task takes {plain:.2f} s more plain, and {tuned:.2f} s tuned")
 
 
 def land(folder):
@@ -64,20 +70,34 @@ def bfloat16(folder):
         )
 
 
+def bare_products(threads):
+    """Seconds for matrix products alone, which shows how well this machine can scale at all."""
+    weights, batches = torch.rand(128, 128), torch.rand(8, 128, 1728)
+    start = time.perf_counter()
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        list(pool.map(lambda _: (weights @ batches).shape, range(400)))
+    return time.perf_counter() - start
+
+
 def workers(folder):
     work = WORKLOADS["yog"]
     param = work.parameterization(f"{folder}/yog.pt")
-    for scaling in ("strong", "weak"):
-        runs = [
-            fd.benchmark(param, work.data(12), workers=(1, 2), scaling=scaling) for _ in range(2)
-        ]
-        print(
-            f"yog, {scaling} scaling from 1 worker to 2:",
-            *(f"{2 * float(r.efficiency[1]):.2f}" for r in runs),
-        )
     out = param(work.data().persist())
-    ratios = [seconds(out, num_workers=1) / seconds(out, num_workers=2) for _ in range(3)]
-    print(f"yog, from 1 thread to 2: {statistics.median(ratios):.2f}")
+
+    def on_a_cluster(scaling):
+        table = fd.benchmark(param, work.data(12), workers=(1, 2), scaling=scaling)
+        return 2 * float(table.efficiency[1])
+
+    gains = {
+        "yog, strong scaling on workers": lambda: on_a_cluster("strong"),
+        "yog, weak scaling on workers": lambda: on_a_cluster("weak"),
+        "yog, on threads": lambda: seconds(out, num_workers=1) / seconds(out, num_workers=2),
+        "bare products, on threads": lambda: bare_products(1) / bare_products(2),
+    }
+    rounds = [[gain() for gain in gains.values()] for _ in range(5)]
+    for name, each in zip(gains, zip(*rounds, strict=True), strict=True):
+        spread = f"{min(each):.2f} to {max(each):.2f}"
+        print(f"{name}: two are {statistics.median(each):.2f} times as fast as one ({spread})")
 
 
 def main():
