@@ -168,6 +168,15 @@ def test_stacks_and_a_fixed_batch():
     np.testing.assert_allclose(result.v.T, 3 * plain(net, stacked)[:, 1], atol=1e-5)
 
 
+def test_a_lone_scalar_is_scaled_in_its_own_dtype():
+    net, x = mlp(6, 1), field(lev=6, n=1000)
+    scaled, bare = (
+        fd.Parameterization(net, Var("x", "lev"), Var("y", dtype="f8", **scale))
+        for scale in ({"mean": 0.1, "std": 0.3}, {})
+    )
+    np.testing.assert_array_equal(swept(scaled, x).y, bare(x).y * 0.3 + 0.1)
+
+
 def test_copies_are_counted_by_pass():
     param = fd.Parameterization(mlp(6, 8, 3), Var("x", "lev", std=2), Var("y", "k"))
     before = fd.worker_table().copies.item()
@@ -216,5 +225,5 @@ def test_the_way_back_to_a_batch_at_a_time(monkeypatch, replacement):
     a, b, first, second = (Var(name, "lev") for name in ("a", "b", "first", "second"))
     with watched() as outcomes:
         result = fd.Parameterization(net, [b, a], [first, second])(data, batch_size=192)
-    assert not outcomes
+    assert not outcomes and "but a batch at a time" in fd.worker_table().path.item()
     np.testing.assert_allclose(result["second"].T, plain(net.layer, data.b.T), atol=1e-5)

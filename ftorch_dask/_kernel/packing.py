@@ -72,7 +72,8 @@ def _whole(values: torch.Tensor, dtype: torch.dtype, names: str) -> torch.Tensor
 class _Scaling:
     def __init__(self, job: Job, slot: Slot, dtype: np.dtype, device: torch.device) -> None:
         self.slot, self.working = slot, dtype
-        shape = slot.shape + (1,) * len(job.halos)
+        # With a batch axis, since torch does not promote a tensor's dtype to a 0-d tensor's.
+        shape = (1, *slot.shape, *(1 for _ in job.halos))
         self.mean, self.std = (
             None if each is None else torch.tensor(each.reshape(shape).astype(dtype), device=device)
             for each in (slot.mean, slot.std)

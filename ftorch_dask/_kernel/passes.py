@@ -126,9 +126,13 @@ def _verified(step: Forward, rows: int) -> Passes | None:
             [list(y.shape) for y in results],
             shapes.in_order(job.name, numbers, names, job.output_keys, len(job.outputs)),
         )
-        return passes if _gives(passes, probe, results) else None
-    except Exception:  # private API; any fault of the model's is raised by its first batch
-        return None
+        if _gives(passes, probe, results):
+            return passes
+        fault = "gave other results"
+    except Exception as error:  # private API; any fault of the model's is raised by its first batch
+        fault = f"raised {type(error).__name__}"
+    step.runner.setbacks.add(f"a batch at a time, since a sweep {fault}")
+    return None
 
 
 def _gives(passes: Passes, probe: Sequence[Tensor], results: Sequence[Tensor]) -> bool:

@@ -12,7 +12,7 @@ from ftorch_dask._base.tensors import view, why_not_viewable
 from ftorch_dask._kernel.columns import Columns
 from ftorch_dask._kernel.engines import Scratch, Tally, run_in_place
 from ftorch_dask._kernel.forward import Forward
-from ftorch_dask._kernel.job import Field, Slot
+from ftorch_dask._kernel.job import Field
 from ftorch_dask._kernel.packing import Packer, Unpacker
 from ftorch_dask._kernel.passes import Passes, Read, Write
 from ftorch_dask._kernel.samples import Samples, Selection
@@ -119,16 +119,11 @@ def _in_place(variable: Samples, samples: Selection) -> np.ndarray | None:
 
 
 def _read(packer: Packer, field: Field, argument: torch.Tensor) -> Read:
-    constant = None if packer.constant is None else _of(packer.slot, packer.constant, field)
+    constant = None if packer.constant is None else packer.slot.part(packer.constant, field)
     return Read(packer.slot.part(argument, field), _scale(packer, field), constant)
 
 
 def _scale(each: Packer | Unpacker, field: Field) -> tuple[torch.Tensor, torch.Tensor] | None:
     if each.mean is None or each.std is None:
         return None
-    return _of(each.slot, each.mean, field), _of(each.slot, each.std, field)
-
-
-def _of(slot: Slot, features: torch.Tensor, field: Field) -> Any:
-    """With a batch axis, since torch does not promote a tensor's dtype to a 0-d tensor's."""
-    return slot.part(features[None], field)
+    return each.slot.part(each.mean, field), each.slot.part(each.std, field)

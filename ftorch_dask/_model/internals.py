@@ -210,9 +210,10 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling it runs more than `forward`. Its submodules' hooks are part of that."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def hooks(module: torch.nn.Module) -> list[Any]:
+    """What calling it runs besides `forward`. Its submodules' hooks are part of `forward`."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks")
+    return [hook for kind in kinds for hook in getattr(module, kind, {}).values()]
 
 
 def shape_guard(exported: Any) -> Callable[..., None]:

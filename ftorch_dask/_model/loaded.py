@@ -16,7 +16,7 @@ from ftorch_dask._model import exported, tuning
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.inspection import Conduct, inspect
-from ftorch_dask._model.internals import Graph, has_hooks
+from ftorch_dask._model.internals import Graph, hooks
 from ftorch_dask._model.quiet import quietly
 from ftorch_dask._model.rewrites import EITHER_LAYOUT, IN_BANDS
 from ftorch_dask._model.runner import Runner
@@ -119,7 +119,7 @@ class Loaded:
         if not (self.program or isinstance(self.module, torch.jit.ScriptModule)):
             return None, Conduct(), "TorchScript cannot compile this module"
         try:
-            if not self.program and has_hooks(self.module):
+            if not self.program and hooks(self.module):
                 return None, Conduct(), "it has hooks, which its graph leaves out"
             graph = Graph(exported.scripted(self.program) if self.program else self.module)
             conduct = inspect(graph)
@@ -140,18 +140,19 @@ class Loaded:
             return self.plain(str(self._obstacle))
         try:
             with quietly():
-                module, done = tuning.tune(self._graph, self.conduct)
+                module, counts = tuning.tune(self._graph, self.conduct)
             if self.program:
                 module = exported.wrapped(module, self.program, self.module)
         except Exception as error:  # private API
             return self.plain(f"tuning failed ({_gist(error)})")
-        return Runner(module, done, self.module, EITHER_LAYOUT in done, IN_BANDS in done)
+        done = ", ".join(["frozen", *(f"{rule} ({count})" for rule, count in counts.items())])
+        return Runner(module, done, self.module, EITHER_LAYOUT in counts, IN_BANDS in counts)
 
     def _verified(
         self, probe: Callable[[], Sequence[torch.Tensor]], keys: Keys, by_feature: bool
     ) -> Runner:
         runner = self._candidate
-        runner = replace(runner, by_feature=by_feature and runner.by_feature, faults=set())
+        runner = replace(runner, by_feature=by_feature and runner.by_feature, setbacks=set())
         fault = runner.tuned and tuning.disagreement(
             self.module, runner.module, probe(), keys, runner.by_feature
         )

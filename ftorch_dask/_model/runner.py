@@ -18,7 +18,7 @@ class Runner:
     fallback: Callable[..., Any] | None = None
     by_feature: bool = False  # whether it takes matrices with their samples innermost
     banded: bool = False  # whether its layers hold only a band of a tile at a time
-    faults: set[str] = field(default_factory=set)  # of `module`, where `fallback` had none
+    setbacks: set[str] = field(default_factory=set)  # what has had to run a slower way
 
     def __call__(
         self, tensors: Sequence[torch.Tensor], keys: Keys = None
@@ -31,7 +31,7 @@ class Runner:
             fault = type(error).__name__
         # Either a branch that no probe took cannot be tuned, or the user needs the real traceback.
         found = call(self.fallback, [x.contiguous() for x in tensors], keys)
-        self.faults.add(fault)
+        self.setbacks.add(f"plain for batches where that raised {fault}")
         return found
 
     @property
@@ -40,5 +40,4 @@ class Runner:
 
     def __str__(self) -> str:
         text = f"{'tuned' if self.tuned else 'plain'}: {self.why}"
-        faults = ", ".join(sorted(self.faults))
-        return f"{text}; but plain for batches where that raised {faults}" if faults else text
+        return "; but ".join([text, *sorted(self.setbacks)])

@@ -13,11 +13,10 @@ from ftorch_dask._model.internals import Graph
 _TOLERANCE = {torch.float64: 1e-11, torch.float32: 5e-5}
 
 
-def tune(graph: Graph, conduct: Conduct) -> tuple[Callable[..., Any], str]:
-    """The rewritten model, and what was done to it."""
+def tune(graph: Graph, conduct: Conduct) -> tuple[Callable[..., Any], dict[str, int]]:
+    """The rewritten model, and how many operations each rule changed, if any."""
     counts = {name: rule(graph) for name, rule in rewrites.rules(conduct).items()}
-    done = [f"{name} ({count})" for name, count in counts.items() if count]
-    return graph.finish(), ", ".join(["frozen", *done])
+    return graph.finish(), {name: count for name, count in counts.items() if count}
 
 
 def disagreement(

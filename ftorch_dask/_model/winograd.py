@@ -78,7 +78,9 @@ def _convolution(
     tall = 2 * min(max(1, pairs), height // 2)
     for n in range(x.size(0)):
         image = _by_row(x[n], padding[0])
-        for start in range(0, height, tall):
+        # Mixing would spread NaN, and turn infinity into it.
+        finite = bool(image.sum().isfinite())
+        for start in range(0, height if finite else 0, tall):
             stop = min(start + tall, height)
             first = start - (stop - start) % 2  # an odd last row is paired with one that is done
             rows = _mixed(image[first : stop + 4], of_rows)
@@ -90,10 +92,9 @@ def _convolution(
                 torch.conv2d(rows[4], w4, None, ones, sideways, ones),
                 torch.conv2d(rows[5], w5, None, ones, sideways, ones),
             ]
-            # Mixing would spread NaN, and turn infinity into it.
-            if not _combined(products, y[n : n + 1, :, first:stop]):
-                y[n : n + 1] = torch.conv2d(x[n : n + 1], weight, bias, ones, padding, ones)
-                break
+            finite = _combined(products, y[n : n + 1, :, first:stop]) and finite
+        if not finite:
+            y[n : n + 1] = torch.conv2d(x[n : n + 1], weight, bias, ones, padding, ones)
     return y
 
 
