@@ -1,6 +1,10 @@
 """Models as scientists write them: each runs right, or is refused for a stated reason."""
 
+import linecache
+import pickle
 import sys
+import types
+import uuid
 
 import numpy as np
 import pytest
@@ -8,6 +12,7 @@ import torch
 import xarray as xr
 from support import by_column, field, mlp, plain, quiet
 from torch import nn
+from torch.nn.utils import prune
 
 import ftorch_dask as fd
 from ftorch_dask import Concat, Stack, Var
@@ -125,6 +130,106 @@ def test_a_helper_that_a_notebook_redefines(monkeypatch):
     assert_runs(UsesHelper())
     monkeypatch.setattr(sys.modules[__name__], "limiter", lambda x: x.clamp(max=0.0))
     assert_runs(UsesHelper())
+
+
+def in_a_notebook(source, **variables):
+    """The namespace of a cell that has run, whose source TorchScript can read."""
+    name = f"<cell {uuid.uuid4()}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+    namespace = {"__name__": "__main__", "torch": torch, "nn": nn, **variables}
+    exec(compile(source, name, "exec"), namespace)
+    return namespace
+
+
+def cell(result):
+    return f"class Net(nn.Linear):\n    def forward(self, x):\n        return {result}\n"
+
+
+def test_an_activation_that_a_notebook_rebinds():
+    notebook = in_a_notebook(cell("act(x @ self.weight)"), act=torch.tanh)
+    assert fd.Model(notebook["Net"](4, 4)).format == "torchscript"
+    notebook["act"] = torch.relu
+    assert_runs(notebook["Net"](4, 4))
+
+
+def test_a_helper_of_a_method_that_only_another_module_calls():
+    source = cell("self.inner.encode(x)") + (
+        "class Inner(nn.Module):\n    def encode(self, x):\n        return act(x)\n"
+        "    def forward(self, x):\n        return x\n"
+    )
+    notebook = in_a_notebook(source)
+    for notebook["act"], format in ((torch.tanh, "torchscript"), (torch.relu, "pickle")):
+        net = notebook["Net"](4, 4)
+        net.inner = notebook["Inner"]()
+        assert fd.Model(net).format == format
+        assert_runs(net)
+
+
+def test_a_setting_that_a_notebook_changes():
+    settings = types.ModuleType("settings")
+    notebook = in_a_notebook(cell("settings.GAIN * (x @ self.weight)"), settings=settings)
+    for settings.GAIN in (2.0, 5.0):
+        assert_runs(notebook["Net"](4, 4))
+
+
+def test_a_global_that_only_builds_the_layers_may_change():
+    source = cell("x @ self.weight") + "    def __init__(self):\n        super().__init__(N, N)\n"
+    notebook = in_a_notebook(source)
+    for notebook["N"] in (3, 4):
+        assert fd.Model(notebook["Net"]()).format == "torchscript"
+
+
+def test_each_pickle_keeps_its_own_globals_and_leaves_the_callers():
+    notebook = in_a_notebook(cell("GAIN * x"), GAIN=2.0)
+    net, x = notebook["Net"](4, 4), torch.ones(1)
+    first = fd.Model(net)
+    assert first.format == "pickle" and first.forward([x])[0] == 2
+    notebook["GAIN"] = 5.0
+    assert net(x) == 5 and fd.Model(net).forward([x])[0] == 5 and first.forward([x])[0] == 2
+
+
+def test_a_forward_that_is_replaced_on_one_layer():
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    net[1].forward = types.MethodType(lambda self, x: x @ self.weight, net[1])
+    assert_runs(net)
+
+
+class KnowsItIsScripted(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight * (2 if torch.jit.is_scripting() else 1)
+
+
+class SquaresInPlace(nn.Linear):
+    def forward(self, x):
+        y = x @ self.weight
+        alias = y
+        y **= 2
+        return alias
+
+
+@pytest.mark.parametrize("kind", [KnowsItIsScripted, SquaresInPlace])
+def test_a_module_that_compiles_to_something_else_is_refused(kind):
+    net = kind(4, 4)
+    with pytest.raises(ValueError, match="other results once TorchScript has compiled it"):
+        assert_runs(net)
+    traced = quiet(torch.jit.trace, net, torch.ones(2, 4))
+    torch.testing.assert_close(fd.Model(traced).forward([torch.eye(4)])[0], net(torch.eye(4)))
+
+
+def test_the_original_stays_in_this_process():
+    model = fd.Model(nn.Linear(200, 200))
+    assert len(pickle.dumps(model)) < 1.2 * 200 * 200 * 4
+
+
+def test_a_python_hook_on_a_traced_module_is_refused():
+    traced = quiet(torch.jit.trace, nn.Linear(4, 4), torch.ones(2, 4))
+    traced.register_forward_hook(lambda module, given, result: result.clamp(max=50))
+    with pytest.raises(ValueError, match="Python hook"):
+        fd.Model(traced)
+
+
+def test_pruned_weights():
+    assert_runs(nn.Sequential(prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)))
 
 
 @pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])

@@ -12,6 +12,7 @@ import torch
 
 from ftorch_dask._base.precision import arithmetic
 from ftorch_dask._kernel import made_up, shapes
+from ftorch_dask._kernel.fidelity import require_faithful
 from ftorch_dask._kernel.gradients import Gradient
 from ftorch_dask._kernel.halo import Window
 from ftorch_dask._kernel.job import Job, Slot
@@ -51,13 +52,19 @@ class Prober:
 
     def __init__(self, job: Job, archive: Archive) -> None:
         self._job, self._model = job, cache.load(archive, CPU)
+        self._original = archive.original
 
     def trials(self) -> list[Trial]:
         """At two batch sizes, so that no other axis can pass for the batch."""
         job = self._job
         counts = [job.fixed_batch] if job.fixed_batch else [3, 2] if job.halos else [5, 3]
         key = ("trials", *made_up.signature(job), *made_up.windows(job, 32))
-        return self._model.remember(key, lambda: [self._trial(rows) for rows in counts])
+        trials = self._model.remember(key, lambda: [self._trial(rows) for rows in counts])
+        if self._original:
+            with unobserved():
+                last = trials[-1]
+                require_faithful(job, self._model, self._original, last.rows, last.windows)
+        return trials
 
     def is_random(self, trial: Trial) -> bool:
         tensors = made_up.tensors(self._job, self._model, trial.rows, trial.windows)

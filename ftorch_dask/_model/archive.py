@@ -8,15 +8,14 @@ import io
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, Literal
 
-import cloudpickle
 import fsspec
 import torch
 
-from ftorch_dask._model import live
+from ftorch_dask._model import live, pickling
 from ftorch_dask._model.quiet import quietly
 
 Format = Literal["torchscript", "pt2", "pickle"]
@@ -24,12 +23,16 @@ Format = Literal["torchscript", "pt2", "pickle"]
 
 @dataclass(frozen=True)
 class Archive:
-    """A model's bytes. Two archives are equal when their bytes are."""
+    """A model's bytes. Two archives are equal when their bytes are.
+
+    One that was compiled from a live module has a pickle of that `original`, in this process only.
+    """
 
     sha256: str
     data: bytes = field(repr=False, compare=False)
     format: Format = field(compare=False)
     name: str = field(compare=False)
+    original: Archive | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, data: bytes, name: str, format: Format | None = None) -> Archive:
@@ -46,6 +49,7 @@ class Archive:
         with quietly():
             if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
                 name = getattr(source, "original_name", "model")
+                live.require_savable(source, name)
                 return cls.of(saved(torch.jit.save, source), name, "torchscript")
             if isinstance(source, torch.nn.Module):
                 return _from_module(source)
@@ -66,6 +70,9 @@ class Archive:
                 f"torch {torch.__version__} cannot load {self.name} on {device}: {error}\n"
                 + (_ON_GPU if self.format == "pt2" and "CUDA" in str(error) else _TOO_OLD)
             ) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Archive, (self.sha256, self.data, self.format, self.name)
 
     def __dask_tokenize__(self) -> str:
         return self.sha256
@@ -89,12 +96,24 @@ def _open(file: io.BytesIO, format: Format, device: torch.device) -> Any:
 
 
 def _from_module(module: torch.nn.Module) -> Archive:
-    name = type(module).__name__
-    module = live.settled(module)
+    name, module = type(module).__name__, live.settled(module)
+    if (compiled := _compiled(module, name)) is None:
+        return _pickled(module, name)
+    try:
+        return replace(compiled, original=_pickled(module, name))
+    except Exception:  # it holds something that only TorchScript can save, or that it leaves out
+        return compiled
+
+
+def _compiled(module: torch.nn.Module, name: str) -> Archive | None:
     if (scripted := live.scripted(module)) is not None:
         with contextlib.suppress(RuntimeError):  # it calls back into Python
             return Archive.of(saved(torch.jit.save, scripted), name, "torchscript")
-    return Archive.of(saved(torch.save, module, pickle_module=cloudpickle), name, "pickle")
+    return None
+
+
+def _pickled(module: torch.nn.Module, name: str) -> Archive:
+    return Archive.of(saved(torch.save, module, pickle_module=pickling), name, "pickle")
 
 
 def _identify(data: bytes, name: str) -> Format:

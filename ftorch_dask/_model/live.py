@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
-_FIRST_SEEN: weakref.WeakKeyDictionary[type, set[Any]] = weakref.WeakKeyDictionary()
+from ftorch_dask._model.internals import hooks
+
+_FIRST_SEEN: weakref.WeakKeyDictionary[type, dict[str, set[Any]]] = weakref.WeakKeyDictionary()
 
 
 def settled(module: nn.Module) -> nn.Module:
@@ -36,14 +39,28 @@ def _fix_weights(module: Any) -> None:
     for remove in (nn.utils.remove_weight_norm, nn.utils.remove_spectral_norm):
         with contextlib.suppress(ValueError):  # it has none
             remove(module)
+    for name, _ in list(module.named_buffers(recurse=False)):
+        with contextlib.suppress(ValueError):  # it is not a pruning's mask
+            prune.remove(module, name.removesuffix("_mask"))
+
+
+def require_savable(compiled: Any, name: str) -> None:
+    """Refuse TorchScript with Python around it, which saving would drop."""
+    if isinstance(compiled, nn.Module) and (
+        type(compiled).__call__ is not nn.Module.__call__
+        or not all(isinstance(hook, torch.jit.ScriptFunction) for hook in hooks(compiled))
+    ):
+        raise ValueError(
+            f"{name} has a Python hook or __call__ around its TorchScript, which would not run. "
+            "Remove that, or trace the module again with it in place."
+        )
 
 
 def scripted(module: nn.Module) -> torch.jit.ScriptModule | None:
     """The module as TorchScript, unless that fails or might compute something else."""
-    kinds = {type(each) for each in module.modules()}
-    if any(kind.__call__ is not nn.Module.__call__ for kind in kinds):  # TorchScript ignores it
+    if any(map(_called_otherwise, module.modules())):
         return None
-    if not all(map(_as_first_seen, kinds)):
+    if not _as_first_seen({type(each) for each in module.modules()}):
         return None
     try:
         result: Any = torch.jit.script(module)
@@ -52,16 +69,54 @@ def scripted(module: nn.Module) -> torch.jit.ScriptModule | None:
         return None
 
 
-def _as_first_seen(kind: type) -> bool:
+def _called_otherwise(module: nn.Module) -> bool:
+    """Whether a call runs something other than its class's `forward`, all that is compiled."""
+    replaced = "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule)
+    return replaced or type(module).__call__ is not nn.Module.__call__
+
+
+def _as_first_seen(kinds: set[type]) -> bool:
     """TorchScript compiles a class once, so it would miss a helper that a notebook redefines."""
-    functions: set[Any] = set()
-    _collect((each for base in kind.__mro__ for each in vars(base).values()), functions)
-    return _FIRST_SEEN.setdefault(kind, functions) == functions
+    members = (each for kind in kinds for base in kind.__mro__ for each in vars(base).values())
+    codes = (each.__code__ for each in members if _is_users(each))
+    called = {"forward"}.union(*map(_names, codes)) - {"__init__"}
+    same = True
+    for kind, name in itertools.product(kinds, called):
+        used: set[Any] = set()
+        _collect([getattr(kind, name, None)], kind, used)
+        same &= _FIRST_SEEN.setdefault(kind, {}).setdefault(name, used) == used
+    return same
 
 
-def _collect(candidates: Iterable[Any], found: set[Any]) -> None:
-    """Add the code of the user's functions among `candidates`, and of those that they name."""
-    for each in filter(inspect.isfunction, candidates):
-        if each.__code__ not in found and (each.__module__ or "").partition(".")[0] != "torch":
+def _is_users(value: Any) -> bool:
+    return inspect.isfunction(value) and (value.__module__ or "").partition(".")[0] != "torch"
+
+
+def _collect(candidates: Iterable[Any], kind: type, found: set[Any]) -> None:
+    """Add the code of the user's functions among `candidates`, and what those name in turn."""
+    for each in filter(_is_users, candidates):
+        if each.__code__ not in found:
+            named = _named(each, kind)
             found.add(each.__code__)
-            _collect((each.__globals__.get(name) for name in each.__code__.co_names), found)
+            found.update((each.__code__, name, _identity(value)) for name, value in named.items())
+            _collect(named.values(), kind, found)
+
+
+def _named(function: Any, kind: type) -> dict[str, Any]:
+    """What a function may read of its globals, of the modules among them, and of `kind`."""
+    names = _names(function.__code__)
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    scopes = [(name, vars(each)) for name, each in found.items() if inspect.ismodule(each)]
+    found |= {f"{m}.{name}": has[name] for m, has in scopes for name in names if name in has}
+    return found | {f"self.{name}": getattr(kind, name, None) for name in names}
+
+
+def _names(code: Any) -> set[str]:
+    return set(code.co_names).union(*map(_names, filter(inspect.iscode, code.co_consts)))
+
+
+def _identity(value: Any) -> Any:
+    """What TorchScript would bake in: a constant, or which function it is."""
+    if isinstance(value, int | float | str | tuple | list):
+        return repr(value)
+    return getattr(value, "__code__", value) if inspect.isroutine(value) else None
