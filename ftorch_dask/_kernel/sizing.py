@@ -12,7 +12,7 @@ from ftorch_dask._model.loaded import Loaded
 
 # Bytes in a batch's widest layer: a core's share of the last-level cache, or enough to fill a GPU.
 _CPU_BYTES, _GPU_BYTES = 1 << 21, 1 << 27
-_CPU_ROWS, _GPU_ROWS = (576, 15360), (3840, 1 << 20)
+_CPU_ROWS, _GPU_ROWS = (768, 15360), (3840, 1 << 20)
 # Where Python's cost does not call for more: about a core's own cache.
 _SWEPT_BYTES = 1 << 20
 # A sweep may have to buffer its data, and cannot be interrupted.
