@@ -99,9 +99,9 @@ def race(work, names, sizes, scheduler, rounds, folder):
                 got, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name
             )
         dense = []
-        for _ in range(rounds):
-            for name, process in running.items():
-                rows[name]["seconds"].append(process.ask("time"))
+        for turn in range(rounds):
+            for name in np.roll(names, turn):  # so that none always follows the dense product
+                rows[name]["seconds"].append(running[name].ask("time"))
             dense.append(running["xbatcher"].ask("dense"))
         total = work.flops() * work.chunks * math.prod(work.grid.values()) / 1e9
         for name, row in rows.items():

@@ -1,5 +1,6 @@
 """One contender on one workload, in a process of its own. It obeys commands on standard input."""
 
+import faulthandler
 import json
 import os
 import sys
@@ -21,6 +22,7 @@ import ftorch_dask as fd
 from ftorch_dask._base.allocator import keep_batch_memory
 
 TUNED_PEERS = ("onnx", "batched", "xbatcher")
+PATIENCE = 600  # seconds for one command, after which the process says where it is stuck and ends
 
 
 def discard(block):
@@ -152,6 +154,9 @@ if __name__ == "__main__":
     contender = Contender(*sys.argv[1:])
     for line in sys.stdin:
         command, *arguments = json.loads(line)
-        print(json.dumps(getattr(contender, command)(*arguments)), file=replies, flush=True)
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        reply = getattr(contender, command)(*arguments)
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(reply), file=replies, flush=True)
     if contender.client:
         contender.client.shutdown()
