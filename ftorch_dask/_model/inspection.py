@@ -75,6 +75,15 @@ def inspect(graph: Graph) -> Conduct:
     )
 
 
+def refuse_autocast(module: object, name: str) -> None:
+    """TorchScript heeds an autocast block only in its profiling executor, which we do not use."""
+    if ".autocast = prim::Enter(" in str(getattr(module, "inlined_graph", "")):
+        raise ValueError(
+            f"{name} has a torch.autocast block, which its TorchScript would ignore here. Pass the "
+            "result of torch.export.export, or remove the block and use the precision option."
+        )
+
+
 def tensor_writes(ops: list[Op]) -> list[Value]:
     """The tensors that these operations change in place."""
     return [value for op in ops if op.kind not in _CONTAINER_WRITES for value in op.written()]
@@ -92,7 +101,10 @@ def _sees_layout(graph: Graph) -> bool:
 
 def _changed_attribute(op: Op) -> str | None:
     if op.kind == "prim::SetAttr":
-        return op.attribute
+        # An object that the call itself makes from constants, such as no_grad(), holds no state.
+        target, value = op.args
+        own = producer(target).kind == "prim::CreateObject"
+        return None if own and isinstance(value, int | float | str | None) else op.attribute
     makers = (owner(value) for value in op.written())
     return next((maker.attribute for maker in makers if maker.kind == "prim::GetAttr"), None)
 

@@ -15,7 +15,7 @@ import torch
 from ftorch_dask._model import exported, tuning
 from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.calling import Keys
-from ftorch_dask._model.inspection import Conduct, inspect
+from ftorch_dask._model.inspection import Conduct, inspect, refuse_autocast
 from ftorch_dask._model.internals import Graph, hooks
 from ftorch_dask._model.quiet import quietly
 from ftorch_dask._model.rewrites import EITHER_LAYOUT, IN_BANDS
@@ -44,6 +44,7 @@ class Loaded:
         self.name, self.device = archive.name, device
         opened = archive.open(device)
         self.program = opened if archive.format == "pt2" else None
+        refuse_autocast(opened, self.name)
         with quietly():
             self.module = opened.module() if self.program else opened
             self._graph, self.conduct, self._obstacle = self._inspect()
