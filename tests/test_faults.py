@@ -278,7 +278,7 @@ def test_a_model_that_raises_on_one_chunk(client, make):
 
 
 def test_a_worker_whose_torch_cannot_load_the_file_says_so(client):
-    archive = fd.Model(mlp(6, 6))._archive
+    archive = fd.Model(quiet(torch.jit.script, mlp(6, 6)))._archive
     # As for a file from a newer torch. Declaring the output keeps the client from loading it.
     foreign = replace(archive, data=archive.data[:-40], sha256="f" * 64, name="new.pt")
     output = fd.Var("a", "lev", dtype="float32")

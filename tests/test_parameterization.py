@@ -336,8 +336,9 @@ def test_integer_outputs():
 
 
 def test_declared_outputs_need_no_load_at_call_time():
+    saved = quiet(torch.jit.script, LONE)
     param = fd.Parameterization(
-        LONE, Var("u", "lev"), Var("y", "k", dtype="float64"), sizes={"k": 4}
+        saved, Var("u", "lev"), Var("y", "k", dtype="float64"), sizes={"k": 4}
     )
     u = field("float64", n=5, lev=4)
     lazy = param(u.chunk())

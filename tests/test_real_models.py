@@ -1,5 +1,6 @@
 """Models as scientists write them: each runs right, or is refused for a stated reason."""
 
+import functools
 import linecache
 import pickle
 import sys
@@ -207,11 +208,22 @@ class SquaresInPlace(nn.Linear):
         return alias
 
 
-@pytest.mark.parametrize("kind", [KnowsItIsScripted, SquaresInPlace])
-def test_a_module_that_compiles_to_something_else_is_refused(kind):
+def doubled(forward):
+    return functools.wraps(forward)(lambda self, x: 2 * forward(self, x))
+
+
+class Decorated(nn.Linear):
+    @doubled
+    def forward(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.parametrize("declared", [None, "float32"])
+@pytest.mark.parametrize("kind", [KnowsItIsScripted, SquaresInPlace, Decorated])
+def test_a_module_that_compiles_to_something_else_is_refused(kind, declared):
     net = kind(4, 4)
     with pytest.raises(ValueError, match="other results once TorchScript has compiled it"):
-        assert_runs(net)
+        fd.Parameterization(net, IN, Var("out", "lev", dtype=declared))(U.chunk(x=5))
     traced = quiet(torch.jit.trace, net, torch.ones(2, 4))
     torch.testing.assert_close(fd.Model(traced).forward([torch.eye(4)])[0], net(torch.eye(4)))
 

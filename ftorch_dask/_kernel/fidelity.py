@@ -23,9 +23,9 @@ def require_faithful(
     key = ("faithful", original.sha256, *made_up.signature(job))
     if not model.remember(key, lambda: _agree(job, model, original, rows, windows)):
         raise ValueError(
-            f"{job.name} gives other results once TorchScript has compiled it, as a global hook, "
-            "torch.jit.is_scripting() or **= can cause. Pass torch.jit.trace(module, example) "
-            "for Python's results, or torch.jit.script(module) for TorchScript's."
+            f"{job.name} gives other results once TorchScript has compiled it, as a decorator, a "
+            "global hook, torch.jit.is_scripting() or **= can cause. For Python's results, pass "
+            "torch.jit.trace(module, example); for TorchScript's, torch.jit.script(module)."
         )
 
 

@@ -60,11 +60,16 @@ class Prober:
         counts = [job.fixed_batch] if job.fixed_batch else [3, 2] if job.halos else [5, 3]
         key = ("trials", *made_up.signature(job), *made_up.windows(job, 32))
         trials = self._model.remember(key, lambda: [self._trial(rows) for rows in counts])
-        if self._original:
-            with unobserved():
-                last = trials[-1]
-                require_faithful(job, self._model, self._original, last.rows, last.windows)
+        self.require_faithful(trials[-1].windows)
         return trials
+
+    def require_faithful(self, windows: tuple[Window, ...] | None = None) -> None:
+        """This needs no trial, and passes a model that refuses made-up values."""
+        job = self._job
+        if self._original:
+            over = windows or made_up.windows(job, 32, whole=False)
+            with unobserved():
+                require_faithful(job, self._model, self._original, job.fixed_batch or 3, over)
 
     def is_random(self, trial: Trial) -> bool:
         tensors = made_up.tensors(self._job, self._model, trial.rows, trial.windows)

@@ -31,6 +31,8 @@ def completed(
 ) -> Job:
     """`job` with its outputs, which keep the template's dim `order`."""
     trials = [] if declared(spec, levels) else Prober(job, archive).trials()
+    if archive.original and not trials:
+        Prober(job, archive).require_faithful()
     tensors = [_results(spec, trial) for trial in trials]
     if trials:
         levels = replace(levels, sizes=_inferred(spec, levels.sizes, tensors[0]))
