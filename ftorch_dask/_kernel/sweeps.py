@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,16 +25,23 @@ _FLOATS = (np.dtype("float32"), np.dtype("float64"))
 def can_sweep(step: Forward) -> bool:
     """Whether the model is tuned, and scaling is all that lies between it and the data."""
     job = step.job
-    slots, inputs = job.inputs + job.outputs, range(len(job.inputs))
     return (
         step.runner.tuned
         and not job.halos
         and job.missing != "fill"
-        and all(slot.order is None and slot.permute is None for slot in slots)
+        and all(slot.order is None and slot.permute is None for slot in job.inputs + job.outputs)
         and all(packer.dtype in (torch.float32, torch.float64) for packer in step.packers)
         and all(result.dtype in _FLOATS for result in job.results)
-        # A pass copies its arguments, where the model could otherwise compute on the chunk.
-        and (step.runner.by_feature or all(step.why_copied(index) for index in inputs))
+        and not _computes_on_the_chunk(step)
+    )
+
+
+def _computes_on_the_chunk(step: Forward) -> bool:
+    """Whether the model could take its widest input where it lies, which a pass would copy."""
+    job = step.job
+    index, slot = max(enumerate(job.inputs), key=lambda each: math.prod(each[1].shape))
+    return job.by_sample(slot, job.sources) and not (
+        step.runner.by_feature or step.why_copied(index)
     )
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ftorch_dask._model.calling import ALIGNMENT
 from ftorch_dask._model.inspection import ACTIVATIONS, NEW_MEMORY, owner, tensor_writes
 from ftorch_dask._model.internals import Graph, Op, Value
 
@@ -15,10 +17,11 @@ _FEWEST = 3
 _WIDEST = 320  # features in a merged layer, past which it would spill out of the cache
 
 
-def merge_branches(graph: Graph) -> int:
+def merge_branches(graph: Graph, by_rows: Container[torch.dtype]) -> int:
+    """`by_rows` has the dtypes whose linear layers a later rule runs with features innermost."""
     count = 0
     while chains := _siblings(graph):
-        _merge(graph, chains)
+        _merge(graph, chains, chains[0][0].args[1].dtype in by_rows)
         count += len(chains)
     return count
 
@@ -65,10 +68,10 @@ def _can_run_early(graph: Graph, chains: list[list[Op]]) -> bool:
     return all(known and each.kind in NEW_MEMORY and each != source for each in written)
 
 
-def _merge(graph: Graph, chains: list[list[Op]]) -> None:
+def _merge(graph: Graph, chains: list[list[Op]], by_rows: bool) -> None:
     at = chains[0][0]
     x = at.args[0]
-    hidden: Value = graph.inline(at, _fan_out, x, *_stacked([chain[0] for chain in chains]))
+    hidden = _first_layers(graph, [chain[0] for chain in chains], by_rows)
     for twins in list(zip(*chains, strict=True))[1:]:
         if twins[0].kind == "aten::linear":
             hidden = graph.inline(at, _layer, hidden, *_stacked(list(twins)))
@@ -81,6 +84,16 @@ def _merge(graph: Graph, chains: list[list[Op]]) -> None:
             graph.replace(op, result)
 
 
+def _first_layers(graph: Graph, layers: list[Op], by_rows: bool) -> Value:
+    """Their results, as (branch, features, sample)."""
+    at, (weights, biases) = layers[0], _stacked(layers)
+    # MKL runs the next layers, and rounds a row by where it starts.
+    if by_rows and not biases.nbytes % ALIGNMENT:
+        rows = graph.emit(at, "aten::linear", at.args[0], weights.flatten(0, 1), biases.flatten())
+        return graph.inline(at, _turned, rows, *weights.shape[:2])
+    return graph.inline(at, _fan_out, at.args[0], weights, biases)
+
+
 def _stacked(layers: list[Op]) -> tuple[Tensor, Tensor]:
     weights = [op.args[1] for op in layers]
     biases = [
@@ -88,6 +101,10 @@ def _stacked(layers: list[Op]) -> tuple[Tensor, Tensor]:
         for op, w in zip(layers, weights, strict=True)
     ]
     return torch.stack(weights), torch.stack(biases)[..., None]
+
+
+def _turned(rows: Tensor, branches: int, features: int) -> Tensor:
+    return rows.reshape(-1, branches, features).permute(1, 2, 0)
 
 
 def _fan_out(x: Tensor, weights: Tensor, biases: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ runs the same kernels. Each returns how many operations it changed.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ftorch_dask._model import openblas
 from ftorch_dask._model.bands import in_bands
 from ftorch_dask._model.branches import merge_branches
 from ftorch_dask._model.calling import ALIGNMENT
@@ -27,13 +29,19 @@ def rules(conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
     """The rules for this processor and model, in the order that they apply."""
     onednn = torch.backends.mkldnn.is_available()
     any_layout = onednn and not conduct.sees_layout
+    instead_of_mkl = {
+        torch.float32: onednn and onednn_beats_blas(),
+        torch.float64: openblas.beats_mkl(),
+    }
+    by_rows = [dtype for dtype, replaced in instead_of_mkl.items() if replaced]
     table: list[tuple[str, Callable[[Graph], int], bool]] = [
         ("activations in place", activations_in_place, True),
-        ("branches merged", merge_branches, True),
-        ("oneDNN linear layers", onednn_linear, onednn and onednn_beats_blas()),
+        ("branches merged", partial(merge_branches, by_rows=by_rows), True),
+        (IN_BANDS, in_bands, any_layout),
+        ("oneDNN linear layers", onednn_linear, torch.float32 in by_rows),
+        ("OpenBLAS linear layers", openblas.in_blocks, torch.float64 in by_rows),
         ("linear layers on aligned rows", _blas_rule(_by_rows), conduct.needs_contiguous),
         (EITHER_LAYOUT, _blas_rule(_in_either_layout), not conduct.needs_contiguous),
-        (IN_BANDS, in_bands, any_layout),
         ("Winograd convolutions", fewer_products, any_layout),
         ("channels-last convolutions", channels_last, any_layout),
     ]
