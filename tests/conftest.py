@@ -8,7 +8,7 @@ from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
 import ftorch_dask as fd
-from ftorch_dask._model import rewrites
+from ftorch_dask._model import openblas, rewrites
 
 settings.register_profile(
     "quick",
@@ -32,9 +32,10 @@ def fresh_state():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[False, True], ids=["blas", "onednn"])
+@pytest.fixture(params=[False, True], ids=["mkl", "onednn-openblas"])
 def either_processor(request, monkeypatch):
     monkeypatch.setattr(rewrites, "onednn_beats_blas", lambda: request.param)
+    monkeypatch.setattr(openblas, "beats_mkl", lambda: request.param)
 
 
 @pytest.fixture(scope="session")

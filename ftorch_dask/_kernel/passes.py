@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ftorch_dask._kernel import made_up, shapes
 from ftorch_dask._kernel.forward import Forward
-from ftorch_dask._model.calling import steadied
+from ftorch_dask._model.calling import executing, steadied
 from ftorch_dask._model.tuning import close
 
 
@@ -100,7 +100,7 @@ class Passes:
         writes: Sequence[Write],
         targets: Sequence[Tensor],
     ) -> None:
-        with torch.jit.optimized_execution(False):
+        with executing():
             self.loop(sources, reads, arguments, self.expected, writes, targets)
 
 

@@ -1,5 +1,6 @@
 """Calling a model, and reading what it returns."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,24 @@ def without_gradients() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def executing() -> Iterator[None]:
+    """Run TorchScript without its profiling executor, which is slow to start and changes kernels.
+
+    A signal that is handled in one of the graph's calls to Python comes out as a RuntimeError. It
+    must stop the work, and not pass for a fault that another path could avoid.
+    """
+    try:
+        with torch.jit.optimized_execution(False):
+            yield
+    except RuntimeError as error:
+        if re.search(r"^RuntimeError: KeyboardInterrupt:", str(error), re.MULTILINE):
+            raise KeyboardInterrupt from None
+        if ended := re.search(r"^RuntimeError: SystemExit: (.*)", str(error), re.MULTILINE):
+            raise SystemExit(int(ended[1]) if ended[1].isdigit() else ended[1]) from None
+        raise
+
+
 def steadied(x: torch.Tensor, by_feature: bool) -> torch.Tensor:
     """`x` as dense, aligned memory, since a BLAS rounds otherwise for each layout.
 
@@ -34,8 +53,7 @@ def call(
     module: Callable[..., Any], tensors: Sequence[torch.Tensor], keys: Keys = None
 ) -> tuple[list[torch.Tensor], Keys]:
     """A module's results as a list, with their names if they have any."""
-    # TorchScript's profiling executor is slow to start, and changes kernels after a few calls.
-    with torch.jit.optimized_execution(False):
+    with executing():
         result = module(**dict(zip(keys, tensors, strict=True))) if keys else module(*tensors)
     names = tuple(result) if isinstance(result, Mapping) else None
     results = list(result.values()) if isinstance(result, Mapping) else _flat(result)

@@ -4,8 +4,8 @@ A product is cut into blocks of one small shape. OpenBLAS multiplies those where
 calling thread, and rounds a sample alike in a batch of any size.
 """
 
-import os
 import sys
+from os import environ
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,7 @@ def beats_mkl() -> bool:
         torch.backends.cpu.get_cpu_capability() == "AVX512"
         and blas["name"] == "scipy-openblas"
         and tuple(map(int, blas["version"].split(".")[:3])) >= _OLDEST
-        and "OPENBLAS_CORETYPE" not in os.environ
+        and "OPENBLAS_CORETYPE" not in environ
         and _made_by_amd()
     )
 
