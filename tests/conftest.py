@@ -35,7 +35,7 @@ def fresh_state():
 @pytest.fixture(params=[False, True], ids=["mkl", "onednn-openblas"])
 def either_processor(request, monkeypatch):
     monkeypatch.setattr(rewrites, "onednn_beats_blas", lambda: request.param)
-    monkeypatch.setattr(openblas, "beats_mkl", lambda: request.param)
+    monkeypatch.setattr(openblas, "pays", lambda graph: request.param)
 
 
 @pytest.fixture(scope="session")

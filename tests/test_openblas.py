@@ -19,7 +19,7 @@ from ftorch_dask._model import openblas
 
 @pytest.fixture
 def in_blocks(monkeypatch):
-    monkeypatch.setattr(openblas, "beats_mkl", lambda: True)
+    monkeypatch.setattr(openblas, "pays", lambda graph: True)
 
 
 def run(net, x, dims=("lev",), **options):
@@ -47,6 +47,13 @@ def test_a_layer_too_deep_for_small_blocks_stays_in_torch(in_blocks):
     y, path = run(net, x)
     assert "OpenBLAS linear layers (1)" in path
     np.testing.assert_allclose(y, plain(net, x.values), atol=1e-14)
+
+
+@pytest.mark.parametrize(("width", "wide"), [(32, False), (128, True)])
+def test_a_narrow_network_stays_in_torch(monkeypatch, width, wide):
+    monkeypatch.setattr(openblas, "beats_mkl", lambda: True)
+    _, path = run(mlp(27, width, width, 3).double(), field(n=30, lev=27))
+    assert ("OpenBLAS linear layers (3)" in path) == wide
 
 
 def test_overflow_is_infinity_whatever_numpy_is_told(in_blocks):

@@ -329,6 +329,36 @@ def test_the_same_bits_for_every_chunking_and_thread_count(either_processor, dat
     )
 
 
+class Heads(nn.Module):
+    def __init__(self, count, *widths):
+        super().__init__()
+        self.heads = nn.ModuleList(mlp(*widths, activation=nn.Tanh) for _ in range(count))
+        for each in self.parameters():  # or freezing would find the heads to be one
+            nn.init.uniform_(each, -0.3, 0.3)
+
+    def forward(self, x):
+        return torch.cat([head(x) for head in self.heads], 1)
+
+
+@settings(max_examples=15)
+@given(st.data())
+def test_merged_branches_of_any_width_keep_values_and_bits(either_processor, data):
+    def choose(*values):
+        return data.draw(st.sampled_from(values))
+
+    fd.clear_cache()
+    net = Heads(choose(3, 8), 6, choose(5, 6, 16, 32), *choose([], [1], [3], [7, 2])).eval()
+    dtype = choose("float32", "float64")
+    param = fd.Parameterization(net.to(getattr(torch, dtype)), Var("in", "lev"), Var("out", "k"))
+    x = field(lev=6, n=2000).transpose(*choose(["lev", "n"], ["n", "lev"])).astype(dtype, order="C")
+    whole = param(x)
+    assert "branches merged" in fd.worker_table().path.item()
+    np.testing.assert_allclose(
+        whole.out.transpose("n", "k"), plain(net, x.transpose("n", "lev")), atol=1e-6
+    )
+    xr.testing.assert_identical(param(x.chunk(n=choose(101, 777))).compute(), whole)
+
+
 def limit_result(module, given: tuple[torch.Tensor], result: torch.Tensor):
     return result.clamp(-5, 5)  # which no probe reaches
 

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftorch_dask._model.internals import Graph
+from ftorch_dask._model.internals import Graph, Op
 
 _ROWS, _COLUMNS = 24, 32  # of a block of the result
 _DEEPEST = 10**6 // (_ROWS * _COLUMNS)  # past this, OpenBLAS no longer takes a block as small
-_WIDENING = 4
+_LEAST_DENSITY = 24  # products for each feature read or written, below which MKL is as fast
+_WIDENING = 4  # of a layer whose bias joins its weights
 _OLDEST = (0, 3, 31)  # some earlier releases multiply wrongly with AVX-512
 
 
@@ -39,8 +40,14 @@ def _made_by_amd() -> bool:
         return "AuthenticAMD" in info.read(100)
 
 
+def pays(graph: Graph) -> bool:
+    """Whether the layers are wide enough. They are judged together, since layouts mix badly."""
+    shapes = [op.args[1].shape for op in _layers(graph)]
+    return sum(a * b - _LEAST_DENSITY * (a + b) for a, b in shapes) > 0 and beats_mkl()
+
+
 def in_blocks(graph: Graph) -> int:
-    layers = [op for op in graph.ops("aten::linear") if op.has_constants() and _fits(op.args[1])]
+    layers = _layers(graph)
     for op in layers:
         x, weight, bias = op.args
         made, taken = weight.shape
@@ -50,6 +57,10 @@ def in_blocks(graph: Graph) -> int:
             weight, bias = torch.column_stack([weight, bias.expand(made)]), None
         graph.replace(op, graph.inline(op, _layer, x, _panels(weight), made, bias))
     return len(layers)
+
+
+def _layers(graph: Graph) -> list[Op]:
+    return [op for op in graph.ops("aten::linear") if op.has_constants() and _fits(op.args[1])]
 
 
 def _fits(weight: Tensor) -> bool:

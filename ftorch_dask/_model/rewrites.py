@@ -25,13 +25,13 @@ EITHER_LAYOUT = "linear layers in the data's layout"
 IN_BANDS = "convolutions in bands"
 
 
-def rules(conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
+def rules(graph: Graph, conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
     """The rules for this processor and model, in the order that they apply."""
     onednn = torch.backends.mkldnn.is_available()
     any_layout = onednn and not conduct.sees_layout
     instead_of_mkl = {
         torch.float32: onednn and onednn_beats_blas(),
-        torch.float64: openblas.beats_mkl(),
+        torch.float64: openblas.pays(graph),
     }
     by_rows = [dtype for dtype, replaced in instead_of_mkl.items() if replaced]
     table: list[tuple[str, Callable[[Graph], int], bool]] = [

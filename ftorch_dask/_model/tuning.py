@@ -15,7 +15,7 @@ _TOLERANCE = {torch.float64: 1e-11, torch.float32: 5e-5}
 
 def tune(graph: Graph, conduct: Conduct) -> tuple[Callable[..., Any], dict[str, int]]:
     """The rewritten model, and how many operations each rule changed, if any."""
-    counts = {name: rule(graph) for name, rule in rewrites.rules(conduct).items()}
+    counts = {name: rule(graph) for name, rule in rewrites.rules(graph, conduct).items()}
     return graph.finish(), {name: count for name, count in counts.items() if count}
 
 
