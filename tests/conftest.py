@@ -8,7 +8,7 @@ from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
 import ftorch_dask as fd
-from ftorch_dask._model import openblas, rewrites
+from ftorch_dask._model import openblas, processor
 
 settings.register_profile(
     "quick",
@@ -32,10 +32,13 @@ def fresh_state():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[False, True], ids=["mkl", "onednn-openblas"])
-def either_processor(request, monkeypatch):
-    monkeypatch.setattr(rewrites, "onednn_beats_blas", lambda: request.param)
-    monkeypatch.setattr(openblas, "pays", lambda graph: request.param)
+@pytest.fixture(params=["AVX2", processor.AMD, processor.INTEL])
+def any_processor(request, monkeypatch):
+    """The rules for each kind of processor, on this one's instructions."""
+    monkeypatch.setattr(processor, "has_avx512", lambda: request.param != "AVX2")
+    monkeypatch.setattr(processor, "made_by", lambda vendor: vendor == request.param)
+    monkeypatch.setattr(openblas, "pays", lambda graph: request.param == processor.AMD)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,7 @@ def variables(draw, **sizes):
 
 
 @given(st.data())
-def test_any_layout_dtype_and_scaling(either_processor, data):
+def test_any_layout_dtype_and_scaling(any_processor, data):
     draw = data.draw
     t, y, x = draw(st.sampled_from([(2, 5, 200), (1, 3, 1111), (3, 20, 17)]))
     given = xr.Dataset(

@@ -11,7 +11,7 @@ from torch import nn
 
 import ftorch_dask as fd
 from ftorch_dask import Var
-from ftorch_dask._model import bands, internals, rewrites, winograd
+from ftorch_dask._model import bands, internals, processor, rewrites, winograd
 
 FORMS = {
     "module": lambda net, x: net,
@@ -60,7 +60,7 @@ class Branches(nn.Module):
     ("make", "rule"),
     [(lambda: mlp(6, 70, 70, 3), "activations in place (2)"), (Branches, "branches merged (5)")],
 )
-def test_tuned_columns_keep_values_nan_and_infinity(either_processor, form, dtype, make, rule):
+def test_tuned_columns_keep_values_nan_and_infinity(any_processor, form, dtype, make, rule):
     net = make().to(dtype)
     model = fd.Model(FORMS[form](net, torch.ones(4, 6, dtype=dtype)))
     x = spoiled(n=100, lev=6)
@@ -69,6 +69,21 @@ def test_tuned_columns_keep_values_nan_and_infinity(either_processor, form, dtyp
         y, path = run(model, data)
         assert path.startswith("tuned") and rule in path
         np.testing.assert_allclose(y, expected, atol=10 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dims", [("n", "lev"), ("lev", "n")], ids="-".join)
+def test_each_processor_and_layout_gets_its_kernel(any_processor, dims):
+    x = field(**{dim: {"n": 200, "lev": 6}[dim] for dim in dims})
+    param = fd.Parameterization(mlp(6, 70, 3), Var("in", "lev"), Var("out", "k"))
+    param(x)
+    with torch.profiler.profile() as profile:
+        param(x, threads=1)
+    products = {"aten::mm", "aten::addmm", "mkldnn::_linear_pointwise"}
+    in_onednn = {"AVX2": False, processor.AMD: True, processor.INTEL: dims[0] == "n"}
+    in_mkl = "aten::addmm" if dims[0] == "n" else "aten::mm"
+    assert {event.name for event in profile.events()} & products == {
+        "mkldnn::_linear_pointwise" if in_onednn[any_processor] else in_mkl
+    }
 
 
 class Convolutions(nn.Module):
@@ -211,7 +226,7 @@ class Chooses(nn.Module):
         return hidden.relu() + hidden
 
 
-def test_control_flow_survives(either_processor):
+def test_control_flow_survives(any_processor):
     net = Chooses()
     for offset in (0, 120):
         x = field(lev=6, n=64) + offset
@@ -309,7 +324,7 @@ STEADY = [
 
 
 @given(st.data())
-def test_the_same_bits_for_every_chunking_and_thread_count(either_processor, data):
+def test_the_same_bits_for_every_chunking_and_thread_count(any_processor, data):
     draw = data.draw
     x = field(t=3, lev=6, n=701)
     x = x.transpose(*draw(st.permutations(x.dims))).astype(
@@ -342,7 +357,7 @@ class Heads(nn.Module):
 
 @settings(max_examples=15)
 @given(st.data())
-def test_merged_branches_of_any_width_keep_values_and_bits(either_processor, data):
+def test_merged_branches_of_any_width_keep_values_and_bits(any_processor, data):
     def choose(*values):
         return data.draw(st.sampled_from(values))
 

@@ -110,7 +110,7 @@ def _turned(rows: Tensor, branches: int, features: int) -> Tensor:
 def _fan_out(x: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
     """(..., features) to (branch, features, sample)."""
     by_feature = x.reshape(-1, x.size(-1)).t().contiguous()
-    product = torch.addmm(biases.flatten(0, 1), weights.flatten(0, 1), by_feature)
+    product = torch.mm(weights.flatten(0, 1), by_feature).add_(biases.flatten(0, 1))
     return product.view(weights.size(0), weights.size(1), -1)
 
 

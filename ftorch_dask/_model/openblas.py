@@ -4,14 +4,13 @@ A product is cut into blocks of one small shape. OpenBLAS multiplies those where
 calling thread, and rounds a sample alike in a batch of any size.
 """
 
-import sys
 from os import environ
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ftorch_dask._model import processor
 from ftorch_dask._model.internals import Graph, Op
 
 _ROWS, _COLUMNS = 24, 32  # of a block of the result
@@ -25,19 +24,12 @@ def beats_mkl() -> bool:
     """Whether this is an AMD processor with AVX-512, and NumPy's own OpenBLAS is free to use it."""
     blas = np.show_config(mode="dicts")["Build Dependencies"]["blas"]
     return (
-        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        processor.has_avx512()
+        and processor.made_by(processor.AMD)
         and blas["name"] == "scipy-openblas"
         and tuple(map(int, blas["version"].split(".")[:3])) >= _OLDEST
         and "OPENBLAS_CORETYPE" not in environ
-        and _made_by_amd()
     )
-
-
-def _made_by_amd() -> bool:
-    if sys.platform != "linux":
-        return False
-    with Path("/proc/cpuinfo").open() as info:
-        return "AuthenticAMD" in info.read(100)
 
 
 def pays(graph: Graph) -> bool:

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ftorch_dask._model import openblas
+from ftorch_dask._model import openblas, processor
 from ftorch_dask._model.bands import in_bands
 from ftorch_dask._model.branches import merge_branches
 from ftorch_dask._model.calling import ALIGNMENT
@@ -29,8 +29,12 @@ def rules(graph: Graph, conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
     """The rules for this processor and model, in the order that they apply."""
     onednn = torch.backends.mkldnn.is_available()
     any_layout = onednn and not conduct.sees_layout
+    # With AVX-512, oneDNN beats MKL on rows. MKL uses AVX-512 only on Intel's processors, and there
+    # it wins on a batch that would first have to be turned into rows.
+    packed = onednn and processor.has_avx512()
+    worth_turning = conduct.needs_contiguous or not processor.made_by(processor.INTEL)
     instead_of_mkl = {
-        torch.float32: onednn and onednn_beats_blas(),
+        torch.float32: packed and worth_turning,
         torch.float64: openblas.pays(graph),
     }
     by_rows = [dtype for dtype, replaced in instead_of_mkl.items() if replaced]
@@ -41,16 +45,12 @@ def rules(graph: Graph, conduct: Conduct) -> dict[str, Callable[[Graph], int]]:
         ("oneDNN linear layers", onednn_linear, torch.float32 in by_rows),
         ("OpenBLAS linear layers", openblas.in_blocks, torch.float64 in by_rows),
         ("linear layers on aligned rows", _blas_rule(_by_rows), conduct.needs_contiguous),
-        (EITHER_LAYOUT, _blas_rule(_in_either_layout), not conduct.needs_contiguous),
+        (EITHER_LAYOUT, _blas_rule(_in_either_layout, packed), not conduct.needs_contiguous),
+        ("oneDNN for rows", onednn_linear, packed),
         ("Winograd convolutions", fewer_products, any_layout),
         ("channels-last convolutions", channels_last, any_layout),
     ]
     return {name: rule for name, rule, applies in table if applies}
-
-
-def onednn_beats_blas() -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors. With only AVX2, it is the faster one."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def activations_in_place(graph: Graph) -> int:
@@ -83,15 +83,19 @@ def _views_as_reshapes(graph: Graph) -> None:
             graph.replace(op, graph.emit(op, "aten::reshape", *op.args))
 
 
-def _blas_rule(product: Callable[..., Tensor]) -> Callable[[Graph], int]:
-    """A rule that puts `product` in the place of each linear layer."""
+def _blas_rule(product: Callable[..., Tensor], packed: bool = False) -> Callable[[Graph], int]:
+    """A rule that puts `product` in the place of each linear layer.
+
+    If oneDNN will take float32 rows with `packed` weights, they need no padding.
+    """
 
     def rule(graph: Graph) -> int:
         layers = _linear_layers(graph)
         for op in layers:
             x, weight, bias = op.args
             bias = weight.new_zeros(len(weight)) if bias is None else bias
-            extra = -weight.shape[1] % (ALIGNMENT // weight.itemsize)
+            in_mkl = not (packed and weight.dtype == torch.float32)
+            extra = -weight.shape[1] % (ALIGNMENT // weight.itemsize) if in_mkl else 0
             wide = torch.nn.functional.pad(weight, [0, extra]) if extra else weight
             graph.replace(op, graph.inline(op, product, x, weight, wide, bias, extra))
         return len(layers)
@@ -109,10 +113,11 @@ def _by_rows(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, extra: int) 
 def _in_either_layout(x: Tensor, weight: Tensor, wide: Tensor, bias: Tensor, extra: int) -> Tensor:
     """A batch that has its samples innermost, as most model output does, stays that way.
 
-    In float64 that way is faster by more than it costs to turn the batch.
+    In float64 that way is faster by more than it costs to turn the batch. The bias is added
+    afterwards, which is faster than the copy of it that ``addmm`` starts from.
     """
     if x.dim() == 2 and (weight.element_size() == 8 or (x.stride(0) == 1 and x.stride(1) != 1)):
-        return torch.addmm(bias.reshape(-1, 1), weight, x.t().contiguous()).t()
+        return torch.mm(weight, x.t().contiguous()).t().add_(bias)
     return _by_rows(x, weight, wide, bias, extra)
 
 
