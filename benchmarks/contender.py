@@ -65,7 +65,7 @@ class Contender:
         return peers.apply_ufunc(self.work, data, self.path, self.size, self.name == "xbatcher")
 
     def best_size(self):
-        """The fastest batch or tile size, by trial on a part of a chunk."""
+        """The fastest batch or tile size, by trial with a part of a chunk on every core."""
         work = self.work
         first = next(iter(work.grid))
         part = (
@@ -73,7 +73,7 @@ class Contender:
             if work.horizontal
             else {**work.grid, first: work.grid[first] // (3 if work.name == "climsim" else 2)}
         )
-        data, times = work.data(1, part).persist(), {}
+        data, times = work.data(CPU_COUNT, part).persist(), {}
         seconds(self.apply(self.tiny))
         sizes = (180, 360, 720) * 3 if work.horizontal else (256, 512, 1024, 2048, 4096, 8192) * 7
         for self.size in sizes:
