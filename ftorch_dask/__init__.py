@@ -3,19 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ftorch_dask._base import config as _config  # noqa: F401 (adds our defaults to Dask's config)
-from ftorch_dask._front import accessor as _accessor  # noqa: F401 (adds .ftorch to xarray)
+# These add .ftorch to xarray, old module names to pickle, and our defaults to Dask's config.
+from ftorch_dask import _accessor, _old_pickles  # noqa: F401
+from ftorch_dask._runtime import config as _config  # noqa: F401
 
 if TYPE_CHECKING:
-    from ftorch_dask._base.entries import Concat, Stack, Var
-    from ftorch_dask._base.tensors import from_array, from_blob
-    from ftorch_dask._front.blocks import map_blocks
-    from ftorch_dask._front.model import Model
-    from ftorch_dask._front.parameterization import Parameterization, load
-    from ftorch_dask._front.scaling import benchmark
-    from ftorch_dask._front.workers import worker_table
-    from ftorch_dask._kernel.forward import ModelError
+    from ftorch_dask._benchmark.timing import benchmark
+    from ftorch_dask._dask.table import worker_table
+    from ftorch_dask._map_blocks import map_blocks
     from ftorch_dask._model.cache import cache_info, clear_cache
+    from ftorch_dask._spec.entries import Concat, Stack, Var
+    from ftorch_dask._step.forward import ModelError
+    from ftorch_dask.model import Model
+    from ftorch_dask.parameterization import Parameterization, load
+    from ftorch_dask.tensors import from_array, from_blob
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,14 +38,14 @@ __all__ = [
 
 # Names are imported on first use, so that the command's --help does not wait for torch.
 _HOMES = {
-    "_base.entries": ("Concat", "Stack", "Var"),
-    "_base.tensors": ("from_array", "from_blob"),
-    "_front.blocks": ("map_blocks",),
-    "_front.model": ("Model",),
-    "_front.parameterization": ("Parameterization", "load"),
-    "_front.scaling": ("benchmark",),
-    "_front.workers": ("worker_table",),
-    "_kernel.forward": ("ModelError",),
+    "_spec.entries": ("Concat", "Stack", "Var"),
+    "tensors": ("from_array", "from_blob"),
+    "_map_blocks": ("map_blocks",),
+    "model": ("Model",),
+    "parameterization": ("Parameterization", "load"),
+    "_benchmark.timing": ("benchmark",),
+    "_dask.table": ("worker_table",),
+    "_step.forward": ("ModelError",),
     "_model.cache": ("cache_info", "clear_cache"),
 }
 

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftorch_dask._base import devices
-from ftorch_dask._base.precision import arithmetic
-from ftorch_dask._base.tensors import from_array, from_blob
-from ftorch_dask._front.model import Model
+from ftorch_dask._formats.quiet import quietly
 from ftorch_dask._model import cache
 from ftorch_dask._model.calling import call, deliver
-from ftorch_dask._model.quiet import quietly
+from ftorch_dask._runtime import devices
+from ftorch_dask._runtime.precision import arithmetic
+from ftorch_dask.model import Model
+from ftorch_dask.tensors import from_array, from_blob
 
 torch_kCPU, torch_kCUDA, torch_kXPU, torch_kMPS = 0, 1, 12, 13
 torch_kInt8, torch_kInt16, torch_kInt32, torch_kInt64 = 1, 2, 3, 4

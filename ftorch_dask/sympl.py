@@ -10,12 +10,12 @@ import numpy as np
 import sympl
 import xarray as xr
 
-from ftorch_dask._base.config import Options
-from ftorch_dask._base.entries import Var
-from ftorch_dask._front.parameterization import Parameterization
-from ftorch_dask._graph.layers import compute
+from ftorch_dask._dask.layers import compute
 from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.plan import Plan, make_plan
+from ftorch_dask._runtime.config import Options
+from ftorch_dask._spec.entries import Var
+from ftorch_dask.parameterization import Parameterization
 
 __all__ = ["TendencyComponent"]
 

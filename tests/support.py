@@ -2,10 +2,14 @@
 
 import itertools
 import warnings
+from contextlib import contextmanager
+from multiprocessing import forkserver
 
+import dask
 import numpy as np
 import torch
 import xarray as xr
+from distributed import LocalCluster
 from hypothesis import strategies as st
 from torch import nn
 
@@ -56,3 +60,16 @@ def chunkings(draw, sizes, empty=False):
         edges = sorted([0, *cuts, n]) if empty else sorted({0, *cuts, n})
         chunks[dim] = tuple(np.diff(edges).tolist())
     return chunks
+
+
+@contextmanager
+def forked_cluster(workers, **options):
+    """Worker processes that start, and restart, without importing torch each time."""
+    forkserver.set_forkserver_preload(["ftorch_dask._dask.table", "hypothesis", "pytest", "xarray"])
+    forkserver.ensure_running()
+    options |= {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None}
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        LocalCluster(**options) as cluster,
+    ):
+        yield cluster

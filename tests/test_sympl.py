@@ -8,7 +8,7 @@ from support import field, mlp
 
 import ftorch_dask as fd
 from ftorch_dask import Concat, Var
-from ftorch_dask._base.threads import torch_threads
+from ftorch_dask._runtime.threads import torch_threads
 
 sympl = pytest.importorskip("sympl")
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ftorch_dask._base.config import PRECISIONS
+from ftorch_dask._runtime.config import PRECISIONS
 
 _EXTRA = "The command needs its extra: pip install 'ftorch-dask[cli]'."
 # By words in an error that was written for Python, what to do on the command line.

@@ -13,15 +13,15 @@ import torch
 import xarray as xr
 from dask.utils import format_bytes
 
-from ftorch_dask._base.config import Options
+from ftorch_dask._benchmark.timing import benchmark
 from ftorch_dask._cli import reading, writing
 from ftorch_dask._cli.destination import Destination
 from ftorch_dask._cli.running import scheduler
-from ftorch_dask._front import model_file
-from ftorch_dask._front.model import Model
-from ftorch_dask._front.parameterization import Parameterization, load
-from ftorch_dask._front.scaling import benchmark
+from ftorch_dask._formats import model_file
 from ftorch_dask._model import cache
+from ftorch_dask._runtime.config import Options
+from ftorch_dask.model import Model
+from ftorch_dask.parameterization import Parameterization, load
 
 
 def apply(args: Namespace) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import xarray as xr
 
-from ftorch_dask._base.spec import Spec
+from ftorch_dask._spec.spec import Spec
 
 
 def expand(patterns: Sequence[str]) -> list[Path]:

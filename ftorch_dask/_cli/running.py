@@ -18,7 +18,7 @@ import distributed
 from dask.diagnostics import ProgressBar
 from dask.system import CPU_COUNT
 
-from ftorch_dask._base.config import whole_number
+from ftorch_dask._runtime.config import whole_number
 
 Run = Callable[[Any, list[Any]], None]
 

@@ -11,11 +11,11 @@ from typing import Any
 import dask.config
 import xarray as xr
 
-from ftorch_dask._base import spec_json
 from ftorch_dask._cli import store
 from ftorch_dask._cli.destination import Destination
 from ftorch_dask._cli.running import Run, on_threads
-from ftorch_dask._front.parameterization import Parameterization
+from ftorch_dask._spec import spec_json
+from ftorch_dask.parameterization import Parameterization
 
 
 def provenance(

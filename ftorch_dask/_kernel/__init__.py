@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: batches, tiles, packing and missing values, with no scheduler."""
+"""A job on one chunk, with no scheduler: batches, tiles, threads and streams."""

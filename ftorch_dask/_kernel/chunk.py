@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ftorch_dask._base.tensors import unmask
-from ftorch_dask._kernel.job import Field, Job, Operand
 from ftorch_dask._kernel.samples import Samples, namespace
+from ftorch_dask._step.job import Field, Job, Operand
+from ftorch_dask.tensors import unmask
 
 Place = Mapping[Hashable, range]
 Corner = tuple[int, ...]  # which piece, along each halo dim

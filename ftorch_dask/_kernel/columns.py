@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ftorch_dask._base.tensors import why_not_viewable
 from ftorch_dask._kernel.chunk import Chunk
-from ftorch_dask._kernel.halo import Window
-from ftorch_dask._kernel.job import Slot
 from ftorch_dask._kernel.samples import Samples, Scattered, Selection
 from ftorch_dask._kernel.sizing import Sizing
+from ftorch_dask._step.halo import Window
+from ftorch_dask._step.job import Slot
+from ftorch_dask.tensors import why_not_viewable
 
 _SHORTEST_VIEW = 256  # below this many samples a call, copying into full batches is faster
 _PASSES_IN_A_RUN = 4  # and below this many, copying is faster than ending each run's batch early

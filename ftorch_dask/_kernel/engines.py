@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ftorch_dask._base.tensors import view
 from ftorch_dask._kernel.columns import Columns
-from ftorch_dask._kernel.forward import Forward
 from ftorch_dask._kernel.tiles import Tile
 from ftorch_dask._model.calling import ALIGNMENT
+from ftorch_dask._step.forward import Forward
+from ftorch_dask.tensors import view
 
 Batch = Columns | Tile
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ftorch_dask._base.dtypes import storable, torch_dtype
-from ftorch_dask._kernel.job import Job, Slot
 from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._spec.dtypes import storable, torch_dtype
+from ftorch_dask._step.job import Job, Slot
 
 
 def model_dtype(job: Job, model: Loaded, index: int) -> torch.dtype:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ftorch_dask._kernel import made_up, shapes
-from ftorch_dask._kernel.forward import Forward
 from ftorch_dask._model.calling import executing, steadied
 from ftorch_dask._model.tuning import close
+from ftorch_dask._step import shapes
+from ftorch_dask._step.forward import Forward
+from ftorch_dask._trials import dummy
 
 
 class Read(NamedTuple):
@@ -108,15 +109,13 @@ def passes_of(step: Forward, rows: int) -> Passes | None:
     """The loop for passes of `rows`, unless it cannot be built or differs from the step's model."""
     job = step.job
     outputs = (job.output_keys, *(slot.shape for slot in job.outputs))
-    key = ("passes", made_up.signature(job), outputs, step.runner.by_feature, rows)
+    key = ("passes", dummy.signature(job), outputs, step.runner.by_feature, rows)
     return step.model.remember(key, lambda: _verified(step, rows))
 
 
 def _verified(step: Forward, rows: int) -> Passes | None:
     job = step.job
-    probe = [
-        steadied(x, step.runner.by_feature) for x in made_up.tensors(job, step.model, rows, ())
-    ]
+    probe = [steadied(x, step.runner.by_feature) for x in dummy.tensors(job, step.model, rows, ())]
     try:
         results, names = step.runner(probe, job.input_keys)
         shapes.conformed(job, (results, names), rows, ())

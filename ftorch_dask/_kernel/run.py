@@ -13,24 +13,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftorch_dask._base.allocator import keep_batch_memory
-from ftorch_dask._base.precision import arithmetic
-from ftorch_dask._base.threads import torch_threads
-from ftorch_dask._kernel import made_up, sizing
+from ftorch_dask._formats.archive import Archive
+from ftorch_dask._kernel import sizing
 from ftorch_dask._kernel.chunk import Chunk, Place
 from ftorch_dask._kernel.columns import columns
 from ftorch_dask._kernel.engines import Batch, Shared, Tally, run_in_place
-from ftorch_dask._kernel.forward import Forward, ModelError
-from ftorch_dask._kernel.gradients import Gradient
-from ftorch_dask._kernel.job import Job
-from ftorch_dask._kernel.mixing import require_independent
 from ftorch_dask._kernel.passes import passes_of
 from ftorch_dask._kernel.streams import run_on_streams
 from ftorch_dask._kernel.sweeps import can_sweep, run_in_sweeps
 from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model import cache
-from ftorch_dask._model.archive import Archive
 from ftorch_dask._model.calling import without_gradients
+from ftorch_dask._runtime.allocator import keep_batch_memory
+from ftorch_dask._runtime.precision import arithmetic
+from ftorch_dask._runtime.threads import torch_threads
+from ftorch_dask._step.forward import Forward, ModelError
+from ftorch_dask._step.gradients import Gradient
+from ftorch_dask._step.job import Job
+from ftorch_dask._trials import dummy
+from ftorch_dask._trials.mixing import require_independent
 
 Engine = Callable[[Iterator[Any]], Tally]
 
@@ -64,7 +65,7 @@ def run(
         with tally.timing("load"):
             model = cache.load(archive, device)
             # The plan did this too, unless the spec declares its outputs.
-            require_independent(job, model, made_up.windows(job, 8, whole=False))
+            require_independent(job, model, dummy.windows(job, 8, whole=False))
             kind = Gradient if job.derivative else Forward
             step = kind(job, model, _home(chunk, device), chunk)
         while not _attempt(chunk, step, 1 if job.halos else threads, tally):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from ftorch_dask._base.allocator import REUSED_BYTES
 from ftorch_dask._kernel.chunk import Place
-from ftorch_dask._kernel.job import Job
 from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._runtime.allocator import REUSED_BYTES
+from ftorch_dask._step.job import Job
 
 # Bytes in a batch's widest layer: a core's share of the last-level cache, or enough to fill a GPU.
 _CPU_BYTES, _GPU_BYTES = 1 << 21, 1 << 27

@@ -14,10 +14,10 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ftorch_dask._base.dtypes import numpy_dtype
 from ftorch_dask._kernel.engines import Batch, Scratch, Tally, batch_shape, stage
-from ftorch_dask._kernel.forward import Forward
-from ftorch_dask._kernel.job import Job
+from ftorch_dask._spec.dtypes import numpy_dtype
+from ftorch_dask._step.forward import Forward
+from ftorch_dask._step.job import Job
 
 
 class _Pinned(Scratch):

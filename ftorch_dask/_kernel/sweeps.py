@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftorch_dask._base.tensors import view, why_not_viewable
 from ftorch_dask._kernel.columns import Columns
 from ftorch_dask._kernel.engines import Scratch, Tally, run_in_place
-from ftorch_dask._kernel.forward import Forward
-from ftorch_dask._kernel.job import Field
 from ftorch_dask._kernel.packing import Packer, Unpacker
 from ftorch_dask._kernel.passes import Passes, Read, Write
 from ftorch_dask._kernel.samples import Samples, Selection
 from ftorch_dask._model.calling import steadied
+from ftorch_dask._step.forward import Forward
+from ftorch_dask._step.job import Field
+from ftorch_dask.tensors import view, why_not_viewable
 
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftorch_dask._kernel.chunk import Chunk
-from ftorch_dask._kernel.halo import Halo, Run, Window
-from ftorch_dask._kernel.job import Field, Slot
 from ftorch_dask._kernel.sizing import Sizing
+from ftorch_dask._step.halo import Halo, Run, Window
+from ftorch_dask._step.job import Field, Slot
 
 
 @dataclass(frozen=True)

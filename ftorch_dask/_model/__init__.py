@@ -1,1 +1,1 @@
-"""Model files: reading, inspecting, tuning and caching them."""
+"""A model in memory: loading it once, calling it, and watching its state."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ftorch_dask._base.config import setting, whole_number
-from ftorch_dask._model.archive import Archive
+from ftorch_dask._formats.archive import Archive
 from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._runtime.config import setting, whole_number
 
 
 class CacheInfo(NamedTuple):

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from ftorch_dask._model import exported, tuning
-from ftorch_dask._model.archive import Archive
+from ftorch_dask._formats import exported
+from ftorch_dask._formats.archive import Archive
+from ftorch_dask._formats.quiet import quietly
+from ftorch_dask._model import tuning
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.inspection import Conduct, inspect, refuse_autocast
 from ftorch_dask._model.internals import Graph, hooks
-from ftorch_dask._model.quiet import quietly
 from ftorch_dask._model.rewrites import EITHER_LAYOUT, IN_BANDS
 from ftorch_dask._model.runner import Runner
 from ftorch_dask._model.state import fingerprint

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numbers
 from collections.abc import Hashable, Mapping
 
-from ftorch_dask._base.spec import Spec
-from ftorch_dask._kernel.halo import PAD_MODES, Halo
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._step.halo import PAD_MODES, Halo
 
 Boundary = Mapping[str, str | float] | str | float | None
 _CHOICES = f"{', '.join(map(repr, PAD_MODES))}, a number, or 'none'"

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._kernel.job import Derivative, Job, Operand
-from ftorch_dask._model.archive import Archive
+from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import inputs
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._plan.slots import lone
+from ftorch_dask._step.job import Derivative, Job, Operand
 
 
 def plan_jacobian(plan: Plan, of: str, wrt: str) -> Plan:

@@ -10,10 +10,10 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._base.dtypes import numpy_dtype
-from ftorch_dask._base.entries import Var
-from ftorch_dask._base.spec import Spec
-from ftorch_dask._kernel.job import Operand
+from ftorch_dask._spec.dtypes import numpy_dtype
+from ftorch_dask._spec.entries import Var
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._step.job import Operand
 
 _ENCODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 

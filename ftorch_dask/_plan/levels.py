@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._base.entries import Var
-from ftorch_dask._base.spec import Spec
+from ftorch_dask._spec.entries import Var
+from ftorch_dask._spec.spec import Spec
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ftorch_dask._base.dtypes import storable
-from ftorch_dask._base.entries import Entry, Var, members, permutation
-from ftorch_dask._base.spec import Spec
-from ftorch_dask._kernel import shapes
-from ftorch_dask._kernel.job import Job, Operand
-from ftorch_dask._kernel.probe import Prober, Trial
-from ftorch_dask._model.archive import Archive
+from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan.levels import Levels
 from ftorch_dask._plan.slots import slot
+from ftorch_dask._spec.dtypes import storable
+from ftorch_dask._spec.entries import Entry, Var, members, permutation
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._step import shapes
+from ftorch_dask._step.job import Job, Operand
+from ftorch_dask._trials.probe import Prober, Trial
 
 
 def declared(spec: Spec, levels: Levels) -> bool:

@@ -8,13 +8,14 @@ from typing import Any
 
 import xarray as xr
 
-from ftorch_dask._base.config import Options
-from ftorch_dask._base.spec import Spec
-from ftorch_dask._kernel.job import Job
-from ftorch_dask._kernel.probe import Prober
-from ftorch_dask._model.archive import Archive
-from ftorch_dask._plan import boundaries, inputs, levels, outputs, units
+from ftorch_dask._formats.archive import Archive
+from ftorch_dask._plan import boundaries, inputs, levels, outputs
 from ftorch_dask._plan.slots import slot
+from ftorch_dask._runtime.config import Options
+from ftorch_dask._spec import units
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._step.job import Job
+from ftorch_dask._trials.probe import Prober
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ftorch_dask._base.entries import Concat, Entry, Stack, Var, members, permutation
-from ftorch_dask._kernel.job import Field, Slot
 from ftorch_dask._plan.levels import Levels
+from ftorch_dask._spec.entries import Concat, Entry, Stack, Var, members, permutation
+from ftorch_dask._step.job import Field, Slot
 
 
 def slot(

@@ -1,0 +1,1 @@
+"""Timing a user's own model and data at several worker counts."""

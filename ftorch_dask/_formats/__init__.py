@@ -1,0 +1,1 @@
+"""Models as bytes: TorchScript, exported programs, live modules and the model file."""

@@ -1,0 +1,153 @@
+"""A model as bytes: where they come from, what format they are in, and loading them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import os
+import zipfile
+import zlib
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any, Literal
+
+import fsspec
+import torch
+
+from ftorch_dask._formats import live, pickling
+from ftorch_dask._formats.quiet import quietly
+
+Format = Literal["torchscript", "pt2", "pickle"]
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A model's bytes. Two archives are equal when their bytes are.
+
+    One that was compiled from a live module has a pickle of that `original`, in this process only.
+    """
+
+    sha256: str
+    data: bytes = field(repr=False, compare=False)
+    format: Format = field(compare=False)
+    name: str = field(compare=False)
+    original: Archive | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, data: bytes, name: str, format: Format | None = None) -> Archive:
+        return cls(hashlib.sha256(data).hexdigest(), data, format or _identify(data, name), name)
+
+    @classmethod
+    def read(cls, source: Any) -> Archive:
+        """Take a copy of a model, so that later changes to its source do not reach it."""
+        if isinstance(source, str | os.PathLike):
+            with fsspec.open(str(source), "rb", expand=False) as file:
+                return cls.of(file.read(), PurePath(str(source).split("?")[0]).name)
+        if isinstance(source, bytes | bytearray | memoryview):
+            return cls.of(bytes(source), "model")
+        with quietly():
+            if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+                name = getattr(source, "original_name", "model")
+                live.require_savable(source, name)
+                return cls.of(saved(torch.jit.save, source), name, "torchscript")
+            if isinstance(source, torch.nn.Module):
+                return _from_module(source)
+            if isinstance(source, torch.export.ExportedProgram):
+                return cls.of(saved(torch.export.save, source), "model", "pt2")
+        raise TypeError(
+            "A model is a path, a URL, bytes, a ScriptModule, an nn.Module or an ExportedProgram, "
+            f"not {type(source).__name__}."
+        )
+
+    def open(self, device: torch.device) -> Any:
+        """A new ScriptModule, ExportedProgram or nn.Module on `device`."""
+        try:
+            with quietly():
+                return _open(io.BytesIO(self.data), self.format, device)
+        except Exception as error:
+            raise RuntimeError(
+                f"torch {torch.__version__} cannot load {self.name} on {device}: {error}\n"
+                + (_ON_GPU if self.format == "pt2" and "CUDA" in str(error) else _TOO_OLD)
+            ) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Archive, (self.sha256, self.data, self.format, self.name)
+
+    def __dask_tokenize__(self) -> str:
+        return self.sha256
+
+
+def saved(save: Any, model: Any, **options: Any) -> bytes:
+    """The bytes that one of torch's `save` functions writes."""
+    buffer = io.BytesIO()
+    save(model, buffer, **options)
+    return buffer.getvalue()
+
+
+def _open(file: io.BytesIO, format: Format, device: torch.device) -> Any:
+    if format == "torchscript":
+        return torch.jit.load(file, map_location=device).eval()
+    if format == "pickle":
+        return torch.load(file, map_location=device, weights_only=False).eval()
+    from torch.export.passes import move_to_device_pass  # slow to import
+
+    return move_to_device_pass(torch.export.load(file), device)
+
+
+def _from_module(module: torch.nn.Module) -> Archive:
+    name, module = type(module).__name__, live.settled(module)
+    if (compiled := _compiled(module, name)) is None:
+        return _pickled(module, name)
+    try:
+        return replace(compiled, original=_pickled(module, name))
+    except Exception:  # it holds something that only TorchScript can save, or that it leaves out
+        return compiled
+
+
+def _compiled(module: torch.nn.Module, name: str) -> Archive | None:
+    if (scripted := live.scripted(module)) is not None:
+        with contextlib.suppress(RuntimeError):  # it calls back into Python
+            return Archive.of(saved(torch.jit.save, scripted), name, "torchscript")
+    return None
+
+
+def _pickled(module: torch.nn.Module, name: str) -> Archive:
+    return Archive.of(saved(torch.save, module, pickle_module=pickling), name, "pickle")
+
+
+def _identify(data: bytes, name: str) -> Format:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            inside = {path.partition("/")[2] for path in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} {_diagnosis(data, error)}") from None
+    if "archive_format" in inside:
+        return "pt2"
+    if "constants.pkl" in inside:
+        return "torchscript"
+    raise ValueError(f"{name} {_CHECKPOINT if 'data.pkl' in inside else _NOT_A_MODEL}")
+
+
+_TOO_OLD = (
+    "Every process that runs the model needs a torch at least as new as the one that saved it, and "
+    "any library whose operators or classes it uses."
+)
+_ON_GPU = "A device is baked into this file: it was exported on a GPU. Export it on the CPU."
+_NOT_A_MODEL = "is not a TorchScript or torch.export (.pt2) file."
+_CHECKPOINT = (
+    "is a checkpoint from torch.save, not a TorchScript or .pt2 file. Load it into your "
+    "nn.Module and pass that, or save it with torch.jit.script(module).save(path)."
+)
+
+
+def _diagnosis(data: bytes, error: Exception) -> str:
+    if data.startswith(b"PK"):
+        return f"is truncated or damaged ({len(data):,} bytes; {error}). Copy or save it again."
+    if data.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model. Run `git lfs pull`."
+    if not data:
+        return "is empty. Copy or save it again."
+    return _CHECKPOINT if data.startswith(b"\x80") else _NOT_A_MODEL

@@ -1,1 +1,0 @@
-"""A job as Dask layers: common chunks, halos and one task a chunk."""

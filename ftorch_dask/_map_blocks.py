@@ -1,0 +1,73 @@
+"""A model over bare Dask arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask.array as da
+import xarray as xr
+
+from ftorch_dask._plan.plan import plan_inputs
+from ftorch_dask._runtime.config import Options
+from ftorch_dask._spec.entries import Var
+from ftorch_dask._trials.probe import Prober
+from ftorch_dask.parameterization import Parameterization
+
+
+def map_blocks(model: Any, *arrays: Any, **run_options: Any) -> da.Array | tuple[da.Array, ...]:
+    """Apply a model to Dask arrays. Axis 0 is the batch, and the other axes reach the model whole.
+
+    Parameters
+    ----------
+    model : Model, or any source that Model takes
+    *arrays : dask.array.Array
+        One for each argument of ``forward``. Floats are cast to the model's dtype, and integers
+        are left as they are.
+    **run_options
+        As for calling a Parameterization.
+
+    Returns
+    -------
+    dask.array.Array, or a tuple of them for a model with several results
+
+    Examples
+    --------
+    >>> import torch
+    >>> map_blocks(torch.nn.Linear(3, 2), da.ones((10, 3), chunks=(5, 3))).chunks
+    ((5, 5), (2,))
+    """
+    lazy = [da.asarray(array) for array in arrays]
+    _check(lazy)
+    inputs = [
+        _var(f"input{i}", x.ndim, None if x.dtype.kind in "fc" else x.dtype)
+        for i, x in enumerate(lazy)
+    ]
+    data = xr.Dataset(
+        {var.name: (("batch", *var.dims), x) for var, x in zip(inputs, lazy, strict=True)}
+    )
+    draft = Parameterization(model, inputs, "output")
+    job = plan_inputs(draft._spec, data, None, Options.read(**run_options)).job
+    trial = Prober(job, draft.model._archive).trials()[0]
+    outputs = [_var(f"output{i}", y.ndim) for i, y in enumerate(trial.results)]
+    pairs = zip(outputs, trial.results, strict=True)
+    sizes = {dim: n for var, y in pairs for dim, n in zip(var.dims, y.shape[1:], strict=True)}
+    named = dict(zip(trial.names, outputs, strict=True)) if trial.names else outputs
+    out = Parameterization(draft.model, inputs, named, sizes=sizes)(data, **run_options)
+    results = tuple(out[var.name].data for var in outputs)
+    return results if len(results) > 1 else results[0]
+
+
+def _var(name: str, rank: int, dtype: Any = None) -> Var:
+    return Var(name, [f"{name} axis {axis}" for axis in range(1, rank)], dtype=dtype)
+
+
+def _check(arrays: list[da.Array]) -> None:
+    shapes = [array.shape for array in arrays]
+    if any(n != n for shape in shapes for n in shape):
+        raise ValueError(
+            "These arrays' chunk sizes are unknown. Call .compute_chunk_sizes() first."
+        )
+    if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+        raise ValueError(
+            f"map_blocks needs arrays of one length along axis 0, not shapes {shapes}."
+        )

@@ -1,0 +1,1 @@
+"""Everything about a parameterization except its weights, and the packing that it describes."""

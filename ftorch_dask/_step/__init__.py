@@ -1,0 +1,1 @@
+"""One batch through the model: what a job asks for, its forward pass and its gradients."""

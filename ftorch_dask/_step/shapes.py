@@ -1,0 +1,146 @@
+"""Checking that a model's results are what the spec says, and explaining when they are not."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+
+from ftorch_dask._model.calling import Keys
+from ftorch_dask._step.halo import Window, inner_cells
+from ftorch_dask._step.job import Job, Operand, Slot
+
+T = TypeVar("T")
+
+
+def in_order(model: str, results: list[T], names: Keys, keys: Keys, count: int) -> list[T]:
+    """A model's results, one for each of the spec's `count` outputs."""
+    if keys is not None:
+        if names is None or set(names) != set(keys):
+            got = f"the keys {list(names)}" if names else f"{len(results)} unnamed results"
+            raise ValueError(f"outputs has the keys {list(keys)}, but {model} returns {got}.")
+        return [results[names.index(key)] for key in keys]
+    if len(results) != count:
+        raise ValueError(
+            f"{model} returns {len(results)} tensors, but outputs has {count} entries. Give one "
+            "entry for each tensor, with a Concat or Stack for one that holds several variables."
+        )
+    if names is not None and count > 1:
+        raise ValueError(f"{model} returns a dict, so make outputs a dict with keys {list(names)}.")
+    return results
+
+
+def conformed(
+    job: Job, found: tuple[list[torch.Tensor], Keys], rows: int, windows: Sequence[Window]
+) -> list[torch.Tensor]:
+    """What a call of the model `found`, as one conforming tensor for each of the job's outputs."""
+    results = in_order(job.name, *found, job.output_keys, len(job.outputs))
+    pairs = zip(job.outputs, results, strict=True)
+    return [conform(job, slot, y, rows, windows) for slot, y in pairs]
+
+
+def conform(
+    job: Job, slot: Slot, y: torch.Tensor, rows: int, windows: Sequence[Window]
+) -> torch.Tensor:
+    """A result as (rows, *slot.shape, *the tile's own cells). Axes of length 1 may come or go."""
+    for shrunk in itertools.product(*({0, halo.padding} for halo in job.halos)):
+        cells = (window.size - 2 * by for window, by in zip(windows, shrunk, strict=True))
+        shape = slot.permuted((rows, *slot.shape, *cells))
+        if y.shape == shape or _squeezed(y.shape) == _squeezed(shape):
+            y = y.reshape(shape)
+            y = y.permute(_inverse(slot.permute)) if slot.permute else y
+            return y[inner_cells(windows, shrunk)] if windows else y
+    raise ValueError(_misfit(job, slot, tuple(y.shape), rows, windows))
+
+
+def unpermuted(shape: tuple[int, ...], permute: tuple[int, ...] | None) -> tuple[int, ...]:
+    fits = permute is not None and len(permute) == len(shape)
+    return tuple(shape[axis] for axis in _inverse(permute or ())) if fits else shape
+
+
+def check_rows(
+    model: str, shape: tuple[int, ...], permute: tuple[int, ...] | None, rows: int
+) -> None:
+    if rows > 1 and unpermuted(shape, permute)[:1] != (rows,):
+        raise ValueError(
+            f"{model} returned shape {shape} for a batch of {rows} samples, where it must give one "
+            f"row for each. If it was traced for a fixed number of rows, say so with fixed_batch. "
+            "If batch is not its first axis, use permute_dims."
+        )
+
+
+def _inverse(permute: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(permute)), key=permute.__getitem__)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [n for n in shape if n != 1]
+
+
+def contents(slot: Slot, operands: Sequence[Operand]) -> str:
+    """What a tensor is made of, as in "T: 30 along 'lev', ps: 1"."""
+    parts = []
+    for field in slot.fields:
+        axes = [f"{n} along {dim!r}" for dim, n in zip(field.dims, field.shape, strict=True)]
+        parts.append(f"{operands[field.array].name!r}: {' x '.join(axes) or 1}")
+    return ", ".join(parts)
+
+
+def _misfit(
+    job: Job, slot: Slot, shape: tuple[int, ...], rows: int, windows: Sequence[Window]
+) -> str:
+    check_rows(job.name, shape, slot.permute, rows)
+    wanted = slot.permuted((rows, *slot.shape, *(window.size for window in windows)))
+    message = (
+        f"{job.name} returned shape {shape}, but its output ({contents(slot, job.produced)}) "
+        f"needs {wanted}."
+    )
+    for halo, window, got in zip(
+        job.halos[::-1], windows[::-1], unpermuted(shape, slot.permute)[::-1], strict=False
+    ):
+        lost = window.size - got
+        if lost not in (0, 2 * halo.padding):
+            seen = f"{message} Along {halo.dim!r} it gave {got} cells for {window.size}"
+            if lost < 0 or lost % 2:
+                return f"{seen}, which no halo explains. If the model pools, set align."
+            if lost // 2 == halo.width:
+                return f"{seen}. A model that shrinks cannot have the boundary 'none'."
+            return f"{seen}, so it seems to have a halo of {lost // 2}, not {halo.width}."
+    return f"{message} Check the outputs' dims and sizes, and the number of levels."
+
+
+def failure(job: Job, shapes: Sequence[Sequence[int]], error: Exception, where: str) -> str:
+    """What to tell the user when the model itself raises."""
+    pairs = zip(shapes, job.inputs, strict=True)
+    given = "; ".join(f"{tuple(shape)} from {contents(slot, job.sources)}" for shape, slot in pairs)
+    hint = _hint(job, str(error))
+    return f"{job.name} failed on {where}, given {given}.{hint}\n{type(error).__name__}: {error}"
+
+
+def _hint(job: Job, text: str) -> str:
+    if found := re.search(
+        r"\(\d+x(\d+) and (\d+)x\d+\)|a \((\d+)\) must match .* b \((\d+)\)", text
+    ):
+        sizes = [int(n) for n in found.groups() if n]
+        ours = {math.prod(slot.shape) for slot in job.inputs}
+        given, taken = sizes if sizes[0] in ours or sizes[1] not in ours else sizes[::-1]
+        return (
+            f" It seems to take {taken} features where these give {given}. Select or interpolate "
+            "to the levels that the model was trained on. If it was traced for a fixed number of "
+            "rows, say so with fixed_batch."
+        )
+    if re.search(r"same device|'CUDA' backend|NVIDIA driver|with CUDA|support for cuda", text):
+        return (
+            " A device seems to be baked into it, as tracing does. Script the model instead, or "
+            "run it on that device, with every output's size and dtype declared."
+        )
+    if re.search(r"Guard failed|Expected input at|is invalid for input of size", text):
+        return (
+            " It seems to be traced or exported for other shapes. If it takes a fixed number of "
+            "rows, say so with fixed_batch, or export it with a dynamic batch dim."
+        )
+    return ""

@@ -1,0 +1,61 @@
+"""How far along a horizontal dim a model really reads."""
+
+from __future__ import annotations
+
+import torch
+
+from ftorch_dask._formats.archive import Archive
+from ftorch_dask._model import cache
+from ftorch_dask._model.calling import call
+from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._step import shapes
+from ftorch_dask._step.halo import Window
+from ftorch_dask._step.job import Job
+from ftorch_dask._trials import dummy
+from ftorch_dask._trials.probe import CPU, unobserved
+
+_MARGINS = (16, 64, 256)
+
+
+def reach(job: Job, archive: Archive, axis: int) -> int | None:
+    """The furthest that a change to one input cell spreads, or None if no limit was found."""
+    halo, model = job.halos[axis], cache.load(archive, CPU)
+    for margin in _MARGINS:
+        half = (halo.width or 0) + margin + halo.align
+        length = 2 * half + -(2 * half + 2 * halo.padding) % halo.align
+        windows = list(dummy.windows(job, 8))
+        windows[axis] = Window(-halo.padding, 0, length, length + halo.padding)
+        with unobserved():
+            # A model that pools reads further from some cells of a block than from others.
+            furthest = max(
+                _spread(job, model, windows, axis, half + phase) for phase in range(halo.align)
+            )
+        if furthest < half - halo.align - 1:
+            return furthest
+    return None
+
+
+def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int) -> int:
+    rows, along = job.fixed_batch or 1, axis - len(windows)
+    runs = []
+    # NaN passes through a weight however small; a jump passes through a model that cleans NaN.
+    for jump in (0.0, 100.0, torch.nan):
+        tensors = dummy.tensors(job, model, rows, windows)
+        for slot, x in zip(job.inputs, tensors, strict=True):
+            if x.is_floating_point():
+                where = slot.permute.index(along % x.ndim) if slot.permute else along
+                x.select(where, cell - windows[axis].low).add_(jump)
+        try:
+            results = call(model.module, tensors, job.input_keys)
+        except Exception:
+            if jump == 0:
+                raise
+            continue  # the model refuses such values, and the other change will do
+        runs.append(shapes.conformed(job, results, rows, windows))
+    changed = [_changed(a, b, along) for run in runs[1:] for a, b in zip(runs[0], run, strict=True)]
+    return max((abs(index - cell) for indices in changed for index in indices), default=0)
+
+
+def _changed(before: torch.Tensor, after: torch.Tensor, along: int) -> list[int]:
+    differs = ~torch.isclose(before, after, rtol=1e-6, atol=0, equal_nan=True)
+    return differs.movedim(along, 0).flatten(1).any(1).nonzero().flatten().tolist()

@@ -1,0 +1,137 @@
+"""A trained model, as a value."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from dask.utils import format_bytes
+
+from ftorch_dask._dask.carrier import Persisted, current_client
+from ftorch_dask._formats.archive import Archive
+from ftorch_dask._model import cache
+from ftorch_dask._model.calling import call, deliver
+from ftorch_dask._runtime.precision import arithmetic
+
+
+class Model:
+    """A trained model, named by the hash of its content.
+
+    The source is read once, here. Each process then loads those bytes once for each device, in
+    evaluation mode, so workers need no shared disk. Loading any model can run code.
+
+    Parameters
+    ----------
+    source : str, path, bytes, ScriptModule, nn.Module or ExportedProgram
+        A file or fsspec URL holds TorchScript or a ``torch.export`` archive. An ``nn.Module`` is
+        scripted where that works and else pickled; it is never changed.
+
+    Examples
+    --------
+    >>> (y,) = Model(torch.nn.ReLU()).forward([torch.tensor([[-1.0, 2.0]])])
+    >>> y
+    tensor([[0., 2.]])
+    """
+
+    _archive: Archive
+    _persisted: Persisted | None
+
+    def __init__(self, source: Any) -> None:
+        if isinstance(source, Model):
+            self._archive, self._persisted = source._archive, source._persisted
+        else:
+            self._archive = source if isinstance(source, Archive) else Archive.read(source)
+            self._persisted = None
+
+    @property
+    def name(self) -> str:
+        """The file's name, or the module's class."""
+        return self._archive.name
+
+    @property
+    def sha256(self) -> str:
+        """The hash of the model's bytes."""
+        return self._archive.sha256
+
+    @property
+    def format(self) -> str:
+        """One of "torchscript", "pt2" and "pickle"."""
+        return self._archive.format
+
+    def forward(
+        self,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor] | None = None,
+        *,
+        requires_grad: bool = False,
+    ) -> tuple[torch.Tensor, ...]:
+        """Run the model as saved, here, on the device that the inputs are on.
+
+        Parameters
+        ----------
+        inputs : sequence of Tensor
+            One for each argument. They are never written to.
+        outputs : sequence of Tensor, optional
+            Tensors to write the results into, so that the arrays behind them fill.
+        requires_grad : bool, default False
+            Return the model's own tensors, with their graph, and leave `outputs` alone.
+
+        Returns
+        -------
+        tuple of Tensor
+            A dict's values come in its order.
+        """
+        tensors = _tensors(inputs, "inputs")
+        targets = None if outputs is None else _tensors(outputs, "outputs")
+        model = cache.load(self._archive, tensors[0].device)
+        with torch.set_grad_enabled(requires_grad), arithmetic("native", model.device):
+            tensors = [x.clone() for x in tensors] if model.conduct.writes_input else tensors
+            tensors = (
+                [x.contiguous() for x in tensors] if model.conduct.needs_contiguous else tensors
+            )
+            results, _ = call(model.module, tensors)
+        model.check_state()
+        return deliver(self.name, results, targets, requires_grad)
+
+    def persist(self) -> Model:
+        """Send the model to the current cluster once, for any number of computes.
+
+        The cluster keeps it, through the death of any worker, for as long as the returned Model or
+        a result made with it exists. After ``client.restart()`` it is sent again, once. With no
+        cluster there is nothing to send.
+        """
+        persisted = copy.copy(self)
+        client = current_client()
+        persisted._persisted = self._on_cluster() or (
+            Persisted(self._archive, client) if client else None
+        )
+        return persisted
+
+    def _on_cluster(self) -> Persisted | None:
+        persisted = self._persisted
+        return persisted if persisted and persisted.client is current_client() else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._archive,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and self._archive == other._archive
+
+    def __hash__(self) -> int:
+        return hash(self._archive)
+
+    def __dask_tokenize__(self) -> str:
+        return self.sha256
+
+    def __repr__(self) -> str:
+        size = format_bytes(len(self._archive.data))
+        return f"<Model {self.name!r}: {self.format}, {size}, sha256 {self.sha256[:12]}>"
+
+
+def _tensors(given: Any, role: str) -> list[torch.Tensor]:
+    tensors = [given] if isinstance(given, torch.Tensor) else list(given)
+    if not tensors or not all(isinstance(each, torch.Tensor) for each in tensors):
+        raise TypeError(f"{role} must be a sequence of tensors. from_array makes one of an array.")
+    return tensors

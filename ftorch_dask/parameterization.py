@@ -1,0 +1,225 @@
+"""A model, with the names and scaling that tie it to data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ftorch_dask import _checks as checking
+from ftorch_dask import _saving as folding
+from ftorch_dask._dask.layers import compute
+from ftorch_dask._formats import model_file
+from ftorch_dask._plan import derivatives
+from ftorch_dask._plan.boundaries import Boundary
+from ftorch_dask._plan.outputs import declared
+from ftorch_dask._plan.plan import Plan, make_plan
+from ftorch_dask._runtime.config import Options
+from ftorch_dask._spec.entries import Entry, members, permutation, tensor_dims
+from ftorch_dask._spec.spec import Entries, Side, Spec
+from ftorch_dask._trials.probe import try_gradient
+from ftorch_dask.model import Model
+
+Data = xr.Dataset | xr.DataArray
+Names = Mapping[str, str] | None
+
+
+class Parameterization:
+    """A trained model, ready to be applied to xarray data.
+
+    You name the dims that the model sees (core dims). Every other is batch, and Dask spreads it.
+
+    Parameters
+    ----------
+    model : Model, or any source that Model takes
+    inputs, outputs : Var, Concat, Stack or str, or a list or dict of them
+        One entry for each argument of ``forward``, and one for each result. Dicts are for keyword
+        arguments and dict results.
+    sizes : dict, optional
+        Lengths of core dims. One unknown length in each output tensor is inferred.
+    coords : dict, optional
+        Labels for a new dim, or those that the model expects on an input's dim. Data in another
+        order is reordered for the model, and comes back in its own order.
+    missing : {"propagate", "skip", "fill", "raise"}
+        What to do with NaN: pass it to the model, leave those samples out, give the model 0 and
+        mask the result, or stop.
+    halo : dict, optional
+        How many neighbours the model reads on each side, by horizontal dim. None for the whole dim.
+        These dims are in no Var: they are the last axes of every tensor.
+    align : int, default 1
+        For a model that pools: tiles start at multiples of this.
+    fixed_batch : int, optional
+        For a model that takes exactly this many samples.
+    name : str, optional
+        For errors, task names and the result's attrs. By default, the model's.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import Var
+    >>> drag = Parameterization(torch.nn.Linear(3, 3), Var("u", "lev"), Var("drag", "lev"))
+    >>> u = xr.DataArray(np.ones((2, 3, 5)), dims=("time", "lev", "x")).chunk(time=1)
+    >>> drag(u).drag.chunks
+    ((1, 1), (3,), (5,))
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        inputs: Entries,
+        outputs: Entries,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        missing: str = "propagate",
+        halo: Mapping[str, int | None] | None = None,
+        align: int = 1,
+        fixed_batch: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(halo, Mapping | None):
+            raise TypeError(
+                f"halo gives a width for each dim, as in {{'y': 1, 'x': 1}}, not {halo!r}."
+            )
+        self.model = Model(model)
+        self._spec = Spec(
+            name=name or self.model.name,
+            inputs=Side.parse(inputs, "inputs"),
+            outputs=Side.parse(outputs, "outputs"),
+            sizes=dict(sizes or {}),
+            coords={dim: np.array(labels) for dim, labels in dict(coords or {}).items()},
+            missing=missing,
+            halo=dict(halo or {}),
+            align=align,
+            fixed_batch=fixed_batch,
+        )
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    def __call__(
+        self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
+    ) -> xr.Dataset:
+        """Apply the model. Dask in gives Dask out, with nothing computed.
+
+        Compute or write the outputs together: each separate compute runs the model again.
+
+        Parameters
+        ----------
+        data : Dataset, or DataArray for a model of one variable
+        rename : dict, optional
+            From the spec's names, of inputs, outputs and dims, to those wanted here.
+        boundary : dict, optional
+            For each halo dim, by the data's name for it: "periodic", "edge", "reflect",
+            "symmetric", a number, or "none".
+        **run_options
+            `device`, `batch_size`, `optimize`, `precision`, `threads` and `tile_size`. Their
+            defaults are in Dask's config, under ``ftorch.``.
+        """
+        plan = self._plan(data, rename, boundary, run_options)
+        return plan.labelled(self._compute(plan), self.model._archive)
+
+    def jacobian(
+        self, data: Data, of: str, wrt: str, *, rename: Names = None, **run_options: Any
+    ) -> xr.DataArray:
+        """The derivative of the output `of` by the input `wrt`, for each sample, in physical units.
+
+        Its dims are the batch dims, the core dims of `of`, and those of `wrt` with the suffix
+        ``_in``. Both names are the data's, after `rename`.
+        """
+        plan = derivatives.plan_jacobian(self._plan(data, rename, None, run_options), of, wrt)
+        return derivatives.label_jacobian(plan, self._differentiate(plan)[0], of, wrt)
+
+    def vjp(
+        self,
+        data: Data,
+        cotangents: xr.Dataset,
+        wrt: str | Sequence[str] | None = None,
+        *,
+        rename: Names = None,
+        boundary: Boundary = None,
+        **run_options: Any,
+    ) -> xr.Dataset:
+        """The gradient of ``sum(cotangents * outputs)`` by each input, in physical units.
+
+        `cotangents` holds some of the outputs, and is broadcast. `wrt` defaults to every
+        floating-point input. Each gradient has its input's name and dims.
+        """
+        plan = derivatives.plan_vjp(
+            self._plan(data, rename, boundary, run_options), cotangents, wrt
+        )
+        return derivatives.label_vjp(plan, self._differentiate(plan), self.model._archive)
+
+    def check(
+        self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
+    ) -> checking.Report:
+        """Try a small sample of the data before a big job. The report has `ok`, and a repr."""
+        spec, options = self._spec.renamed(rename or {}), Options.read(**run_options)
+        return checking.check(spec, self.model._archive, data, boundary, options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model's own archive, with the spec among its extra files, for `load`.
+
+        torch and FTorch still open the file, and run it *without* the spec's scaling.
+        """
+        model_file.write(path, self.model._archive, self._spec)
+
+    def to_torchscript(self, path: str | os.PathLike[str]) -> None:
+        """Write plain TorchScript, for FTorch, with packing and scaling folded in.
+
+        It takes and gives one tensor for each variable, (batch, *core dims, *halo dims), in the
+        spec's order and in physical units.
+        """
+        model_file.replace_file(path, folding.folded(self.model._archive, self._spec))
+
+    def _plan(self, data: Data, rename: Names, boundary: Boundary, options: dict[str, Any]) -> Plan:
+        spec = self._spec.renamed(rename) if rename else self._spec
+        return make_plan(spec, self.model._archive, data, boundary, Options.read(**options))
+
+    def _compute(self, plan: Plan) -> list[Any]:
+        return compute(
+            plan.job, self.model._archive, self.model._on_cluster(), plan.arrays, plan.sizes
+        )
+
+    def _differentiate(self, plan: Plan) -> list[Any]:
+        if not declared(plan.spec, plan.levels):
+            try_gradient(plan.job, self.model._archive)
+        return self._compute(plan)
+
+    def __repr__(self) -> str:
+        spec = self._spec
+        lines = [f"<Parameterization {spec.name!r}>", f"Model:   {self.model!r}"]
+        for title, side in (("Inputs:", spec.inputs), ("Outputs:", spec.outputs)):
+            lines.append(title)
+            for key, entry in zip(side.keys or range(len(side.entries)), side.entries, strict=True):
+                lines += _described(key, entry, spec)
+        sizes = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
+        settings: dict[str, Any] = {
+            "Sizes": sizes,
+            "Coords": list(spec.coords),
+            "Missing": spec.missing,
+        }
+        settings |= {
+            "Halo": spec.halo,
+            "Align": spec.align * (spec.align > 1),
+            "Fixed batch": spec.fixed_batch,
+        }
+        return "\n".join(
+            lines + [f"{key + ':':8} {value}" for key, value in settings.items() if value]
+        )
+
+
+def _described(key: object, entry: Entry, spec: Spec) -> list[str]:
+    axes = ["batch", *tensor_dims(entry), *spec.halo]
+    axes = [axes[axis] for axis in permutation(entry) or range(len(axes))]
+    return [f"    {key}: ({', '.join(axes)})", *(f"        {var!r}" for var in members(entry))]
+
+
+def load(path: str | os.PathLike[str]) -> Parameterization:
+    """Read a file that `Parameterization.save` wrote. Loading any model can run code."""
+    archive, arguments = model_file.read(path)
+    return Parameterization(archive, **arguments)

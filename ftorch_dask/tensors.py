@@ -1,0 +1,188 @@
+"""Tensors that share an array's memory."""
+
+import ctypes
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftorch_dask._spec.dtypes import numpy_dtype
+
+
+def from_array(
+    array: Any,
+    permute_dims: Sequence[Hashable] | None = None,
+    *,
+    device: str | torch.device | None = None,
+    requires_grad: bool = False,
+    copy: bool | None = None,
+) -> torch.Tensor:
+    """Make a tensor that shares an array's memory and keeps it alive.
+
+    Parameters
+    ----------
+    array : numpy.ndarray, xarray.DataArray or an array with DLPack
+        Of any rank and memory order. A DataArray must be in memory.
+    permute_dims : sequence of int or str, optional
+        As in ``torch.permute``, counting from 0, or a DataArray's dimension names.
+    device : str or torch.device, optional
+        Where the tensor will live. By default, where the data is.
+    requires_grad : bool, default False
+    copy : bool, optional
+        None copies only where torch cannot safely view the memory, False raises there and says
+        why, and True always copies. The masked cells of a masked array become NaN.
+
+    Examples
+    --------
+    >>> array = np.zeros((10, 20, 30))
+    >>> tensor = from_array(array, (1, 2, 0))
+    >>> tensor[2, 3, 1] = 7
+    >>> tuple(tensor.shape), float(array[1, 2, 3])
+    ((20, 30, 10), 7.0)
+    """
+    names = tuple(array.dims) if hasattr(array, "dims") and hasattr(array, "data") else ()
+    data = _in_memory(array)
+    axes = None if permute_dims is None else _axes(permute_dims, names, data.ndim)
+    obstacle = why_not_viewable(data)
+    tensor = view(_viewable_copy(data, copy, obstacle) if obstacle else data)
+    moved = tensor if device is None else tensor.to(device)
+    if moved.device != tensor.device:
+        _allow_copy(copy, f"it is on {tensor.device}, not {moved.device}")
+    elif copy and not obstacle:
+        moved = moved.clone()
+    return (moved if axes is None else moved.permute(axes)).requires_grad_(requires_grad)
+
+
+def from_blob(
+    data: Any,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: Any,
+    *,
+    device: str | torch.device | None = None,
+    requires_grad: bool = False,
+) -> torch.Tensor:
+    """Make a tensor over raw host memory, without taking ownership of it.
+
+    Parameters
+    ----------
+    data : buffer or int
+        A buffer is bounds-checked and kept alive; a read-only one is copied. The memory at a bare
+        address is the caller's to keep alive.
+    shape, strides : sequence of int
+        Strides count items, not bytes.
+    dtype : numpy.dtype or torch.dtype
+    device : str or torch.device, optional
+    requires_grad : bool, default False
+
+    Examples
+    --------
+    >>> from_blob(np.arange(6.0), (2, 3), (1, 2), "float64").tolist()
+    [[0.0, 2.0, 4.0], [1.0, 3.0, 5.0]]
+    """
+    shape, strides = tuple(map(operator.index, shape)), tuple(map(operator.index, strides))
+    if len(shape) != len(strides) or min(shape + strides, default=0) < 0:
+        raise ValueError(f"shape {shape} and strides {strides} must be as long and not negative.")
+    item = numpy_dtype(dtype) if isinstance(dtype, torch.dtype) else np.dtype(dtype)
+    count = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    needed = count * item.itemsize if all(shape) else 0
+    memory = _bytes_of(data, needed, item)
+    if memory.size < needed:
+        raise ValueError(
+            f"shape {shape} with strides {strides} spans {needed} bytes of {item}, but the buffer "
+            f"has {memory.size}. Strides count items, not bytes."
+        )
+    array = np.ndarray(shape, item, memory, strides=[step * item.itemsize for step in strides])
+    return from_array(array, device=device, requires_grad=requires_grad)
+
+
+def why_not_viewable(array: Any, *, reading: bool = False) -> str | None:
+    """Why torch cannot share this memory, if it cannot. `reading` promises never to write to it."""
+    # Strides, not flags: NumPy calls a reversed axis of length 1 contiguous, and torch does not.
+    strides = getattr(array, "strides", None) or ()
+    if any(stride < 0 for stride in strides):
+        return "it has negative strides"
+    if not isinstance(array, np.ndarray):
+        return None
+    if isinstance(array, np.ma.MaskedArray):
+        return "it is a masked array, and a tensor has no mask"
+    if not array.dtype.isnative:
+        return "its byte order is not this machine's"
+    if any(stride % array.itemsize for stride in strides):
+        return "its strides are not whole items"
+    if not (reading or array.flags.writeable):
+        return "it is read-only, and torch would write to it regardless"
+    return None
+
+
+def view(array: Any) -> torch.Tensor:
+    """A tensor over an array that `why_not_viewable` has passed."""
+    if isinstance(array, torch.Tensor):
+        return array.detach()
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array)
+    # DLPack takes read-only memory without torch's warning about it.
+    return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)
+
+
+def unmask(array: Any) -> Any:
+    """A masked array as a plain copy with NaN in its masked cells; any other array as it is."""
+    if not isinstance(array, np.ma.MaskedArray):
+        return array
+    holds_nan = array.dtype.kind in "fc" or not np.ma.is_masked(array)
+    plain = np.array(array.data, dtype=array.dtype if holds_nan else np.float64)
+    if np.ma.is_masked(array):
+        plain[array.mask] = np.nan
+    return plain
+
+
+def _in_memory(array: Any) -> Any:
+    data = array.data if hasattr(array, "dims") else array
+    if hasattr(data, "__dask_graph__"):
+        raise TypeError("This array is lazy, so it has no memory to share. Call .compute() first.")
+    if not hasattr(data, "__dlpack__"):
+        raise TypeError(f"Expected an array or a DataArray, not {type(array).__name__}.")
+    if isinstance(data, np.ndarray):
+        numpy_dtype(data.dtype)
+    return data
+
+
+def _axes(wanted: Sequence[Any], names: tuple[Hashable, ...], rank: int) -> tuple[int, ...]:
+    known: dict[Any, int] = {axis: axis % rank for axis in range(-rank, rank)}
+    known |= {name: axis for axis, name in enumerate(names)}
+    axes = tuple(known.get(dim, -1) for dim in wanted)
+    if sorted(axes) != list(range(rank)):
+        choices = names or tuple(range(rank))
+        raise ValueError(f"permute_dims {tuple(wanted)} must have each of {choices} once.")
+    return axes
+
+
+def _allow_copy(copy: bool | None, reason: str) -> None:
+    if copy is False:
+        raise ValueError(f"The tensor cannot share this array's memory: {reason}. Use copy=None.")
+
+
+def _viewable_copy(array: Any, copy: bool | None, obstacle: str) -> Any:
+    _allow_copy(copy, obstacle)
+    if not isinstance(array, np.ndarray):
+        return array.copy()
+    plain = unmask(array)
+    return np.array(plain, dtype=numpy_dtype(plain.dtype), order="K")
+
+
+def _bytes_of(data: Any, needed: int, item: np.dtype) -> np.ndarray:
+    if isinstance(data, ctypes.c_void_p):
+        data = data.value or 0
+    if isinstance(data, int | np.integer):
+        if data <= 0:
+            raise ValueError(f"{data} is not an address.")
+        data = (ctypes.c_byte * needed).from_address(int(data))
+    if isinstance(data, np.ndarray):
+        if isinstance(data, np.ma.MaskedArray) or (item.isnative and not data.dtype.isnative):
+            raise ValueError(f"The bytes of this array would be misread: {why_not_viewable(data)}.")
+        data = data.T if data.flags.f_contiguous else data
+    if not memoryview(data).c_contiguous:
+        raise ValueError("A blob is one contiguous piece of memory. Use from_array for a view.")
+    return np.frombuffer(data, np.uint8)
