@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 from ftorch_dask._dask.carrier import Persisted, current_client
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._model import cache
-from ftorch_dask._model.calling import call, deliver
+from ftorch_dask._model.calling import deliver
 from ftorch_dask._runtime.precision import arithmetic
 
 
@@ -87,11 +87,7 @@ class Model:
         targets = None if outputs is None else _tensors(outputs, "outputs")
         model = cache.load(self._archive, tensors[0].device)
         with torch.set_grad_enabled(requires_grad), arithmetic("native", model.device):
-            tensors = [x.clone() for x in tensors] if model.conduct.writes_input else tensors
-            tensors = (
-                [x.contiguous() for x in tensors] if model.conduct.needs_contiguous else tensors
-            )
-            results, _ = call(model.module, tensors)
+            results, _ = model([x.clone(memory_format=torch.contiguous_format) for x in tensors])
         model.check_state()
         return deliver(self.name, results, targets, requires_grad)
 

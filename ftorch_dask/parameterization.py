@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask import _checks as checking
-from ftorch_dask import _saving as folding
+from ftorch_dask import _checks
 from ftorch_dask._dask.layers import compute
 from ftorch_dask._formats import model_file
 from ftorch_dask._plan import derivatives
@@ -18,6 +17,8 @@ from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.outputs import declared
 from ftorch_dask._plan.plan import Plan, make_plan
 from ftorch_dask._runtime.config import Options
+from ftorch_dask._saving.fortran import folded
+from ftorch_dask._saving.storable import Seen, storable
 from ftorch_dask._spec.entries import Entry, members, permutation, tensor_dims
 from ftorch_dask._spec.spec import Entries, Side, Spec
 from ftorch_dask._trials.probe import try_gradient
@@ -65,6 +66,8 @@ class Parameterization:
     >>> drag(u).drag.chunks
     ((1, 1), (3,), (5,))
     """
+
+    _seen: Seen = ({}, {})  # for exporting a module whose spec leaves some lengths open
 
     def __init__(
         self,
@@ -156,17 +159,17 @@ class Parameterization:
 
     def check(
         self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
-    ) -> checking.Report:
+    ) -> _checks.Report:
         """Try a small sample of the data before a big job. The report has `ok`, and a repr."""
         spec, options = self._spec.renamed(rename or {}), Options.read(**run_options)
-        return checking.check(spec, self.model._archive, data, boundary, options)
+        return _checks.check(spec, self.model._archive, data, boundary, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's own archive, with the spec among its extra files, for `load`.
 
         torch and FTorch still open the file, and run it *without* the spec's scaling.
         """
-        model_file.write(path, self.model._archive, self._spec)
+        model_file.write(path, storable(self.model._archive, self._spec, self._seen), self._spec)
 
     def to_torchscript(self, path: str | os.PathLike[str]) -> None:
         """Write plain TorchScript, for FTorch, with packing and scaling folded in.
@@ -174,11 +177,20 @@ class Parameterization:
         It takes and gives one tensor for each variable, (batch, *core dims, *halo dims), in the
         spec's order and in physical units.
         """
-        model_file.replace_file(path, folding.folded(self.model._archive, self._spec))
+        archive = storable(self.model._archive, self._spec, self._seen)
+        model_file.replace_file(path, folded(archive, self._spec))
 
     def _plan(self, data: Data, rename: Names, boundary: Boundary, options: dict[str, Any]) -> Plan:
         spec = self._spec.renamed(rename) if rename else self._spec
-        return make_plan(spec, self.model._archive, data, boundary, Options.read(**options))
+        plan = make_plan(spec, self.model._archive, data, boundary, Options.read(**options))
+        own, lengths = self._spec, plan.sizes | plan.job.core_sizes
+        dims = zip([*own.inputs.dims, *own.halo], [*spec.inputs.dims, *spec.halo], strict=True)
+        dtypes = zip(own.inputs.variables, plan.job.input_fields, strict=True)
+        self._seen = (
+            {dim: lengths[theirs] for dim, theirs in dims},
+            {var.name: plan.job.sources[field.array].dtype for var, field in dtypes},
+        )
+        return plan
 
     def _compute(self, plan: Plan) -> list[Any]:
         return compute(

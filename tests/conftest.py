@@ -8,7 +8,6 @@ from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
 import ftorch_dask as fd
-from ftorch_dask._model import openblas, processor
 
 settings.register_profile(
     "quick",
@@ -30,15 +29,6 @@ def pytest_runtest_setup(item):
 def fresh_state():
     fd.clear_cache()
     torch.manual_seed(0)
-
-
-@pytest.fixture(params=["AVX2", processor.AMD, processor.INTEL])
-def any_processor(request, monkeypatch):
-    """The rules for each kind of processor, on this one's instructions."""
-    monkeypatch.setattr(processor, "has_avx512", lambda: request.param != "AVX2")
-    monkeypatch.setattr(processor, "made_by", lambda vendor: vendor == request.param)
-    monkeypatch.setattr(openblas, "pays", lambda graph: request.param == processor.AMD)
-    return request.param
 
 
 @pytest.fixture(scope="session")

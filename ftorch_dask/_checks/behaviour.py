@@ -2,42 +2,69 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
 import dask
 import dask.array as da
-import numpy as np
+import torch
 
 from ftorch_dask._checks.report import Finding
 from ftorch_dask._dask.layers import compute
 from ftorch_dask._formats.archive import Archive
+from ftorch_dask._kernel import real_rows
+from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._model import cache
-from ftorch_dask._model.inspection import Conduct
 from ftorch_dask._plan.plan import Plan
+from ftorch_dask._program.mixing import across_samples
+from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.job import Job
-from ftorch_dask._trials.probe import CPU, Prober
+from ftorch_dask._trials import dummy
+from ftorch_dask._trials.compare import attempt, close
+from ftorch_dask._trials.dummy import CPU, unobserved
+from ftorch_dask._trials.path import path_for
 from ftorch_dask._trials.receptive_field import reach
 
 
 def of_model(job: Job, few: Plan, archive: Archive) -> Iterator[Finding]:
-    prober = Prober(job, archive)
-    trial = prober.trials()[0]
-    # The graph shows a write that made-up values do not set off, such as an in-place ReLU.
-    conduct = cache.load(archive, CPU).conduct
-    if prober.writes_input(trial) or (conduct.writes_input and conduct != Conduct()):
+    model = cache.load(archive, CPU)
+    with unobserved():
+        path = path_for(job, model)
+        path.tune()
+        step = Forward(few.job, model, CPU, "the sample", path.saved)
+        chunk = Chunk(few.job, few.arrays, {dim: range(n) for dim, n in few.sizes.items()})
+        real_rows.verify(chunk, path, step, again=True)
+        random, program = path.inspection.draws, path.inspection.program
+        for trial in path.inspection.trials[-1:]:  # NumPy's draws are in no recording
+            run = functools.partial(step.unmasked, windows=trial.windows)
+            data = dummy.variables(step, trial.rows, trial.windows)
+            random = random or not all(
+                map(
+                    close,
+                    attempt(run, data, False) or (),
+                    attempt(run, data, False) or (),
+                    [1e-5] * len(job.produced),
+                )
+            )
+    yield Finding("warning" if path.fallbacks else "ok", f"On a CPU the model runs {path}.")
+    if program and program.writes_input:
         yield Finding(
             "warning", "The model writes to its input, so it is given a copy of each batch."
         )
-    if prober.is_random(trial):
+    if program and (suspect := across_samples(program)):
         yield Finding(
             "warning",
-            "The model is random: each compute gives other numbers, and neither its halo nor its "
-            "use of the batch can be checked. If that is not meant, look for dropout that was "
-            "traced in training mode.",
+            f"aten.{suspect.name} reads across the samples of a batch. That changed no result "
+            "here, but on other data results may depend on the chunking.",
+        )
+    if random:
+        yield Finding(
+            "warning",
+            "The model is random: each compute gives other numbers, and its halo cannot be "
+            "checked. If that is not meant, look for dropout that was traced in training mode.",
         )
         return
-    prober.require_independent()
     yield Finding("ok", "The model is deterministic, and treats each sample on its own.")
     findings = list(_halos(job, archive))
     yield from findings
@@ -69,8 +96,7 @@ def _seams(few: Plan, archive: Archive) -> Finding:
     lazy = compute(job, archive, None, _cut(few), few.sizes)
     tiled = dask.compute(*lazy, scheduler="synchronous")
     for output, a, b in zip(few.job.produced, whole, tiled, strict=True):
-        scale = abs(np.nan_to_num(a * 1.0, posinf=0, neginf=0)).max() if a.size else 0
-        if not np.allclose(a, b, rtol=0, atol=1e-4 * float(scale), equal_nan=True):
+        if not close(torch.as_tensor(a), torch.as_tensor(b), 1e-4):
             return Finding(
                 "problem",
                 f"{output.name!r} has seams when the sample is cut into tiles. If the model pools, "

@@ -14,25 +14,25 @@ from dask.utils import format_bytes
 from ftorch_dask._checks.report import Finding
 from ftorch_dask._dask.chunks import chunk_bytes, common_chunks
 from ftorch_dask._formats.archive import Archive
-from ftorch_dask._kernel import columns
+from ftorch_dask._kernel import columns, sizing
 from ftorch_dask._kernel.chunk import Chunk
-from ftorch_dask._kernel.run import size_for
+from ftorch_dask._kernel.run import why_packed
 from ftorch_dask._model import cache
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.job import Operand
-from ftorch_dask._trials.probe import CPU, unobserved
+from ftorch_dask._trials.dummy import CPU, unobserved
+from ftorch_dask._trials.path import Path, path_for
 
 
 def copies(plan: Plan, archive: Archive) -> Iterator[Finding]:
-    job, place, step = plan.job, _largest(plan), _step(plan, archive)
-    yield Finding("ok", f"On a CPU the model runs {step.runner}.")
+    job, place, (step, path, size) = plan.job, _largest(plan), _prepared(plan, archive)
     for index, slot in enumerate(job.inputs):
         names = ", ".join(repr(job.sources[field.array].name) for field in slot.fields)
-        if not (reason := step.why_copied(index)):
+        if not (reason := why_packed(step, path, index)):
             arrays = [_block(*pair, plan) for pair in zip(job.sources, plan.arrays, strict=True)]
             chunk = Chunk(replace(job, produced=()), arrays, place)
-            reason = columns.why_copied(chunk, slot, size_for(step, place))
+            reason = columns.why_copied(chunk, slot.fields[0], size)
         how = f"copied a batch at a time, because {reason}" if reason else "zero-copy"
         yield Finding("ok", f"The tensor of {names} is {how}.")
 
@@ -45,7 +45,8 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
         if isinstance(array, da.Array) and array.chunksize != wanted:
             change = f"from {array.chunksize} to {wanted} over {source.dims}"
             yield Finding("warning", f"{source.name!r} will be rechunked {change}.")
-    size = size_for(_step(plan, archive), _largest(plan))
+    _, path, size = _prepared(plan, archive)
+    fused = path.fused and (job.options.batch_size or path.fused.batch(1))
     tiles = f", in tiles of up to {' x '.join(map(str, size.sides))}" if size.sides else ""
     read, written = (
         format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.produced)
@@ -54,13 +55,16 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
     yield Finding(
         "ok",
         f"{count:,} chunk{'s' * (count > 1)}. Each thread needs memory for {read} of "
-        f"input and {written} of output, and for one batch of {size.rows:,}{tiles}.",
+        f"input and {written} of output, and for one batch of {fused or size.rows:,}{tiles}.",
     )
 
 
-def _step(plan: Plan, archive: Archive) -> Forward:
+def _prepared(plan: Plan, archive: Archive) -> tuple[Forward, Path, sizing.Sizing]:
+    job, model = plan.job, cache.load(archive, CPU)
     with unobserved():
-        return Forward(plan.job, cache.load(archive, CPU), CPU, "the sample")
+        path = path_for(job, model)
+    step = Forward(job, model, CPU, "the sample", path.saved)
+    return step, path, sizing.size(job, model, path, _largest(plan))
 
 
 def _largest(plan: Plan) -> dict[Hashable, range]:

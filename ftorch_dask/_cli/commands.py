@@ -17,7 +17,7 @@ from ftorch_dask._benchmark.timing import benchmark
 from ftorch_dask._cli import reading, writing
 from ftorch_dask._cli.destination import Destination
 from ftorch_dask._cli.running import scheduler
-from ftorch_dask._formats import model_file
+from ftorch_dask._formats import exported, model_file, torchscript
 from ftorch_dask._model import cache
 from ftorch_dask._runtime.config import Options
 from ftorch_dask.model import Model
@@ -73,7 +73,10 @@ def inspect(args: Namespace) -> int:
     print(load(args.model) if has_spec else f"{model!r}\nNo spec: this is a plain model file.")
     loaded = cache.load(model._archive, torch.device("cpu"))
     count = sum(weight.numel() for weight in loaded.weights())
-    print(f"Forward: {loaded.signature()}\nWeights: {count:,} ({loaded.dtype or 'no dtype'})")
+    format, opened = (
+        (exported, loaded.exported) if loaded.exported else (torchscript, loaded.module)
+    )
+    print(f"Forward: {format.signature(opened)}\nWeights: {count:,} ({loaded.dtype or 'no dtype'})")
     return 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import io
 import os
@@ -15,7 +14,7 @@ from typing import Any, Literal
 import fsspec
 import torch
 
-from ftorch_dask._formats import live, pickling
+from ftorch_dask._formats import exported, live, pickling, torchscript
 from ftorch_dask._formats.quiet import quietly
 
 Format = Literal["torchscript", "pt2", "pickle"]
@@ -46,25 +45,27 @@ class Archive:
                 return cls.of(file.read(), PurePath(str(source).split("?")[0]).name)
         if isinstance(source, bytes | bytearray | memoryview):
             return cls.of(bytes(source), "model")
-        with quietly():
-            if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-                name = getattr(source, "original_name", "model")
-                live.require_savable(source, name)
-                return cls.of(saved(torch.jit.save, source), name, "torchscript")
-            if isinstance(source, torch.nn.Module):
+        if torchscript.is_compiled(source):
+            name = getattr(source, "original_name", "model")
+            torchscript.require_savable(source, name)
+            return cls.of(torchscript.write(source), name, "torchscript")
+        if isinstance(source, torch.nn.Module):
+            with quietly():
                 return _from_module(source)
-            if isinstance(source, torch.export.ExportedProgram):
-                return cls.of(saved(torch.export.save, source), "model", "pt2")
+        if isinstance(source, torch.export.ExportedProgram):
+            return cls.of(exported.write(source), "model", "pt2")
         raise TypeError(
             "A model is a path, a URL, bytes, a ScriptModule, an nn.Module or an ExportedProgram, "
             f"not {type(source).__name__}."
         )
 
     def open(self, device: torch.device) -> Any:
-        """A new ScriptModule, ExportedProgram or nn.Module on `device`."""
+        """Load a new ScriptModule, ExportedProgram or nn.Module on `device`."""
+        readers = {"torchscript": torchscript, "pt2": exported, "pickle": pickling}
         try:
-            with quietly():
-                return _open(io.BytesIO(self.data), self.format, device)
+            return readers[self.format].read(self.data, device)
+        except torchscript.UnavailableError as error:
+            raise RuntimeError(f"{self.name} is a TorchScript file, but {error}") from None
         except Exception as error:
             raise RuntimeError(
                 f"torch {torch.__version__} cannot load {self.name} on {device}: {error}\n"
@@ -78,42 +79,15 @@ class Archive:
         return self.sha256
 
 
-def saved(save: Any, model: Any, **options: Any) -> bytes:
-    """The bytes that one of torch's `save` functions writes."""
-    buffer = io.BytesIO()
-    save(model, buffer, **options)
-    return buffer.getvalue()
-
-
-def _open(file: io.BytesIO, format: Format, device: torch.device) -> Any:
-    if format == "torchscript":
-        return torch.jit.load(file, map_location=device).eval()
-    if format == "pickle":
-        return torch.load(file, map_location=device, weights_only=False).eval()
-    from torch.export.passes import move_to_device_pass  # slow to import
-
-    return move_to_device_pass(torch.export.load(file), device)
-
-
 def _from_module(module: torch.nn.Module) -> Archive:
-    name, module = type(module).__name__, live.settled(module)
-    if (compiled := _compiled(module, name)) is None:
-        return _pickled(module, name)
+    name, module = type(module).__name__, live.frozen_copy(module)
+    if (data := live.as_torchscript(module)) is None:
+        return Archive.of(pickling.write(module), name, "pickle")
+    compiled = Archive.of(data, name, "torchscript")
     try:
-        return replace(compiled, original=_pickled(module, name))
+        return replace(compiled, original=Archive.of(pickling.write(module), name, "pickle"))
     except Exception:  # it holds something that only TorchScript can save, or that it leaves out
         return compiled
-
-
-def _compiled(module: torch.nn.Module, name: str) -> Archive | None:
-    if (scripted := live.scripted(module)) is not None:
-        with contextlib.suppress(RuntimeError):  # it calls back into Python
-            return Archive.of(saved(torch.jit.save, scripted), name, "torchscript")
-    return None
-
-
-def _pickled(module: torch.nn.Module, name: str) -> Archive:
-    return Archive.of(saved(torch.save, module, pickle_module=pickling), name, "pickle")
 
 
 def _identify(data: bytes, name: str) -> Format:
@@ -139,7 +113,7 @@ _ON_GPU = "A device is baked into this file: it was exported on a GPU. Export it
 _NOT_A_MODEL = "is not a TorchScript or torch.export (.pt2) file."
 _CHECKPOINT = (
     "is a checkpoint from torch.save, not a TorchScript or .pt2 file. Load it into your "
-    "nn.Module and pass that, or save it with torch.jit.script(module).save(path)."
+    "nn.Module, and pass that."
 )
 
 

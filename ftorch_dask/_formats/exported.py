@@ -1,31 +1,63 @@
-"""An exported program as TorchScript, so that one inspection and one set of rules serve both."""
+"""torch.export's programs: making them, and reading what they state."""
 
 from __future__ import annotations
 
+import io
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
-from ftorch_dask._model import internals
+from ftorch_dask._formats.quiet import quietly
 
-_ONLY_CHECKS = ("_assert", "sym_constrain")
+_SHAPE_CHECKS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain")
 
 
-def scripted(program: torch.export.ExportedProgram) -> torch.jit.ScriptModule:
-    """The program's arithmetic, taking and giving flat tuples of tensors, without its guards."""
-    module = program.module()
-    graph = fx.Graph()
-    graph.output(tuple(graph.graph_copy(module.graph, {})))  # type: ignore[arg-type]
+def read(data: bytes, device: torch.device) -> torch.export.ExportedProgram:
+    from torch.export.passes import move_to_device_pass  # slow to import
+
+    with quietly():
+        return move_to_device_pass(torch.export.load(io.BytesIO(data)), device)
+
+
+def write(program: torch.export.ExportedProgram) -> bytes:
+    buffer = io.BytesIO()
+    with quietly():
+        torch.export.save(program, buffer)
+    return buffer.getvalue()
+
+
+def scriptable(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    """Rewrite a program to take and give flat tuples of tensors, without its guards on shapes."""
+    module, graph = program.module(), fx.Graph()
+    graph.output(tuple(_copy(module, module.graph, graph, {})))
     for node in reversed(graph.nodes):
-        if node.op == "call_module" or _name(node).startswith(_ONLY_CHECKS):
+        if node.op == "call_module" or _name(node).startswith(_SHAPE_CHECKS):
             graph.erase_node(node)
         elif node.op == "call_function":
             _respell(node)
         node.type = None
-    return torch.jit.script(fx.GraphModule(module, graph).eval())
+    return fx.GraphModule(module, graph).eval()
+
+
+def _copy(owner: Any, source: fx.Graph, graph: fx.Graph, found: dict[Any, Any]) -> Any:
+    """Copy `source` into `graph`, with the body of each no_grad block in that block's place."""
+    for node in source.nodes:
+        args: Any = fx.map_arg(node.args, found.__getitem__)
+        if node.op == "output":
+            break
+        if node.op == "get_attr" and isinstance(getattr(owner, node.target, None), fx.GraphModule):
+            found[node] = getattr(owner, node.target)
+        elif _name(node) == "wrap_with_set_grad_enabled":
+            _, body, *given = args
+            inputs = zip(body.graph.find_nodes(op="placeholder"), given, strict=True)
+            found[node] = _copy(body, body.graph, graph, dict(inputs))
+        elif _name(node) == "getitem" and isinstance(args[0], tuple | list):
+            found[node] = args[0][args[1]]
+        elif node not in found:
+            found[node] = graph.node_copy(node, found.__getitem__)
+    return args[0]
 
 
 def _name(node: fx.Node) -> str:
@@ -44,50 +76,34 @@ def _plain(argument: Any) -> Any:
     return str(argument) if isinstance(argument, torch.device) else argument
 
 
-def keywords(program: Any) -> list[str]:
-    """The keyword arguments, in the order that the scripted program takes them."""
-    return list(program.example_inputs[1])
-
-
-def wrapped(flat: Callable[..., Any], program: Any, module: Any) -> Callable[..., Any]:
-    """`flat` with the program's own signature and shape checks."""
-    guard = internals.shape_guard(module)
-    names = keywords(program)
-    rebuild = program.call_spec.out_spec.unflatten
-
-    def call(*args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
-        tensors = [*args, *(kwargs[key] for key in names)]
-        guard(*tensors)
-        return rebuild(flat(*tensors))
-
-    return call
-
-
-def _examples(program: torch.export.ExportedProgram) -> list[Any]:
+def examples(program: torch.export.ExportedProgram) -> list[Any]:
+    """Give each argument's dtype and shape, as a fake tensor."""
     inputs = program.graph_signature.user_inputs
     return [node.meta["val"] for node in program.graph.nodes if node.name in inputs]
 
 
+def bounds(program: torch.export.ExportedProgram, length: Any) -> tuple[int, int]:
+    """Give the least and the most that an axis was exported for."""
+    if isinstance(length, int):
+        return length, length
+    ranges = {str(symbol): each for symbol, each in program.range_constraints.items()}
+    if (found := ranges.get(str(length))) is None:
+        return 0, sys.maxsize
+    least = int(found.lower)  # export says 2 for any length
+    return least * (least > 2), int(min(sys.maxsize, float(found.upper)))
+
+
 def signature(program: torch.export.ExportedProgram) -> str:
-    pairs = zip(program.graph_signature.user_inputs, _examples(program), strict=False)
+    pairs = zip(program.graph_signature.user_inputs, examples(program), strict=False)
     shown = [
         f"{name}: {x.dtype} {list(x.shape)}" for name, x in pairs if isinstance(x, torch.Tensor)
     ]
     return f"({', '.join(shown)}) -> {len(program.graph_signature.user_outputs)} tensors"
 
 
-def input_dtypes(program: torch.export.ExportedProgram) -> dict[int | str, torch.dtype]:
-    """The dtype of each argument, by position and by name."""
-    dtypes = [getattr(example, "dtype", None) for example in _examples(program)]
+def by_argument(program: torch.export.ExportedProgram) -> dict[int | str, Any]:
+    """Give each tensor argument's example, by position and by name."""
     # The graph's own names for keywords are in lower case, so ask the call's structure.
-    positional, named = program.call_spec.in_spec.unflatten(dtypes)
+    positional, named = program.call_spec.in_spec.unflatten(examples(program))
     found = dict(enumerate(positional)) | named
-    return {key: dtype for key, dtype in found.items() if isinstance(dtype, torch.dtype)}
-
-
-def most_rows(program: torch.export.ExportedProgram) -> int:
-    """A batch size that the program was exported for, whichever of its free axes is the batch."""
-    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
-    axes = [str(n) for each in _examples(program) for n in getattr(each, "shape", ())]
-    uppers = [float(ranges[axis].upper) for axis in axes if axis in ranges]
-    return int(min([sys.maxsize, *uppers]))
+    return {key: x for key, x in found.items() if isinstance(x, torch.Tensor)}

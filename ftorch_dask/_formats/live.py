@@ -14,16 +14,18 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from ftorch_dask._model.internals import hooks
+from ftorch_dask._formats import torchscript
 
 _FIRST_SEEN: weakref.WeakKeyDictionary[type, dict[str, set[Any]]] = weakref.WeakKeyDictionary()
 
 
-def settled(module: nn.Module) -> nn.Module:
-    """A copy in evaluation mode, with weight norms and the like worked out once."""
-    attributes = (value for each in module.modules() for value in vars(each).values())
-    derived = (x for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf)
-    result = copy.deepcopy(module, {id(x): x.detach().clone() for x in derived}).eval()
+def frozen_copy(module: nn.Module) -> nn.Module:
+    """Copy a module in evaluation mode, with weight norms and the like worked out once."""
+    attributes = [value for each in module.modules() for value in vars(each).values()]
+    tensors = (x for x in (*attributes, *module.buffers()) if isinstance(x, torch.Tensor))
+    # deepcopy refuses tensors that have a history, and compressed sparse ones.
+    awkward = (x for x in tensors if not x.is_leaf or x.layout != torch.strided)
+    result = copy.deepcopy(module, {id(x): x.detach().clone() for x in awkward}).eval()
     for each in list(result.modules()):
         _fix_weights(each)
     return result
@@ -44,34 +46,23 @@ def _fix_weights(module: Any) -> None:
             prune.remove(module, name.removesuffix("_mask"))
 
 
-def require_savable(compiled: Any, name: str) -> None:
-    """Refuse TorchScript with Python around it, which saving would drop."""
-    if isinstance(compiled, nn.Module) and (
-        type(compiled).__call__ is not nn.Module.__call__
-        or not all(isinstance(hook, torch.jit.ScriptFunction) for hook in hooks(compiled))
-    ):
-        raise ValueError(
-            f"{name} has a Python hook or __call__ around its TorchScript, which would not run. "
-            "Remove that, or trace the module again with it in place."
-        )
-
-
-def scripted(module: nn.Module) -> torch.jit.ScriptModule | None:
-    """The module as TorchScript, unless that fails or might compute something else."""
+def as_torchscript(module: nn.Module) -> bytes | None:
+    """Compile and write a module, unless that fails or might compute something else."""
     if any(map(_called_otherwise, module.modules())):
         return None
     if not _as_first_seen({type(each) for each in module.modules()}):
         return None
     try:
-        result: Any = torch.jit.script(module)
-        return result if result.forward.schema else None  # a bare RNN scripts with no forward
+        result = torchscript.script(module)
+        # A bare RNN scripts with no forward.
+        return torchscript.write(result) if result.forward.schema else None
     except Exception:  # TorchScript covers a subset of Python, and rejects the rest in many ways
         return None
 
 
 def _called_otherwise(module: nn.Module) -> bool:
     """Whether a call runs something other than its class's `forward`, all that is compiled."""
-    replaced = "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule)
+    replaced = "forward" in vars(module) and not torchscript.is_compiled(module)
     return replaced or type(module).__call__ is not nn.Module.__call__
 
 

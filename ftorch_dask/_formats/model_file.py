@@ -21,7 +21,6 @@ _END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 
 
 def write(path: str | os.PathLike[str], archive: Archive, spec: Spec) -> None:
-    require_compiled(archive)
     record = {
         "version": VERSION,
         "model": {"name": archive.name, "sha256": archive.sha256},
@@ -70,14 +69,6 @@ def find_spec(archive: Archive) -> tuple[bytes, int] | None:
             raise ValueError(f"{archive.name} is truncated or damaged. Copy or save it again.")
         info = next(filter(_is_spec, file.infolist()), None)
         return (file.read(info), info.header_offset) if info else None
-
-
-def require_compiled(archive: Archive) -> None:
-    if archive.format == "pickle":
-        raise ValueError(
-            f"TorchScript cannot compile {archive.name}, so it cannot be saved. Pass the result of "
-            "torch.jit.trace or torch.export.export as the model."
-        )
 
 
 def replace_file(path: str | os.PathLike[str], data: bytes) -> None:

@@ -1,12 +1,28 @@
-"""cloudpickle, for ``torch.save``, with each pickle's classes its own.
+"""A live module as a pickle, with each pickle's classes its own.
 
 cloudpickle tags a notebook's class, and loading it again overwrites the methods of any class with
 that tag. That would freeze the globals of the user's class, and change those of a loaded model.
 """
 
+import io
+import sys
 from typing import Any
 
 import cloudpickle
+import torch
+
+from ftorch_dask._formats.quiet import quietly
+
+
+def read(data: bytes, device: torch.device) -> torch.nn.Module:
+    with quietly():
+        return torch.load(io.BytesIO(data), map_location=device, weights_only=False).eval()
+
+
+def write(module: torch.nn.Module) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(module, buffer, pickle_module=sys.modules[__name__])
+    return buffer.getvalue()
 
 
 class Pickler(cloudpickle.Pickler):

@@ -54,8 +54,15 @@ class Chunk:
         lists = [list(each.values()) for each in self._results]
         return [each if self.job.spreads else each[0] for each in lists]
 
+    def clear(self) -> None:
+        """Fill the results that batches add to, or leave gaps in."""
+        if self.job.spreads or self.job.missing == "skip":
+            for result, arrays in zip(self.job.results, self._results, strict=True):
+                for array in arrays.values():
+                    array.fill(0 if self.job.spreads else result.blank)
+
     def refuse_nan(self) -> None:
-        for index in sorted({field.array for slot in self.job.inputs for field in slot.fields}):
+        for index in sorted({field.array for field in self.job.input_fields}):
             source = self.job.sources[index]
             for corner, array in self._sources[index].items():
                 if array.dtype.kind in "fc" and array.size and self.xp.isnan(array.max()):
@@ -109,8 +116,6 @@ class Chunk:
             ranges = {**self.place, **self._ranges(corner)}
             sizes = self.job.core_sizes | {dim: len(cells) for dim, cells in ranges.items()}
             array = self.xp.empty([sizes[dim] for dim in memory], result.dtype)
-            if self.job.spreads or self.job.missing == "skip":
-                array.fill(0 if self.job.spreads else result.blank)
             arrays[corner] = array.transpose([memory.index(dim) for dim in result.dims])
         return arrays
 

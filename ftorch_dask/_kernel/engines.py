@@ -1,4 +1,4 @@
-"""Moving batches through a step, on the host or through a GPU."""
+"""Moving batches through a step, where the chunk lives."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+import torch
 
+from ftorch_dask._backends.fused import Fused, Strided
+from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.columns import Columns
 from ftorch_dask._kernel.tiles import Tile
-from ftorch_dask._model.calling import ALIGNMENT
 from ftorch_dask._step.forward import Forward
 from ftorch_dask.tensors import view
 
@@ -62,57 +64,81 @@ class Scratch:
         return self.get(key, (*shape[1:], shape[0]), dtype).transpose(-1, *range(len(shape) - 1))
 
     def _allocate(self, size: int) -> Any:
-        if self._xp is not np:
-            return self._xp.empty(size, "uint8")
-        spare = np.empty(size + ALIGNMENT, "uint8")
-        return spare[-spare.ctypes.data % ALIGNMENT :]
+        return self._xp.empty(size, "uint8")
 
 
-def batch_shape(batch: Batch, index: int) -> tuple[int, ...]:
-    slot = batch.chunk.job.reads[index]
-    return (batch.rows, *slot.shape, *(window.size for window in batch.windows))
-
-
-def stage(batch: Batch, index: int, buffer: Any, tally: Tally) -> Any:
-    """Copy one tensor's data into `buffer`. Padding repeats a sample that is real."""
-    batch.read(batch.chunk.job.reads[index], buffer)
+def stage(batch: Batch, index: int, step: Forward, scratch: Scratch) -> Any:
+    """Copy one variable into a buffer that is laid out as it is. Padding repeats a real sample."""
+    job, field = step.job, step.job.reads[index]
+    shape = (batch.rows, *field.shape, *(window.size for window in batch.windows))
+    buffer = scratch.batch(index, shape, step.dtypes[index], job.by_sample(field, job.sources))
+    batch.read(field, buffer)
     if (count := len(batch.samples)) < batch.rows:
         buffer[count:] = buffer[count - 1 : count].copy()
-    tally.copies += 1
     return buffer
 
 
-def run_in_place(batches: Iterable[Batch], step: Forward, xp: Any) -> Tally:
-    """Run where the chunk lives: NumPy's on the host, CuPy's on its GPU."""
-    tally, scratch, by_sample = Tally(), Scratch(xp), not step.runner.by_feature
+def tensors_of(
+    batch: Batch, step: Forward, scratch: Scratch
+) -> tuple[list[torch.Tensor], list[Any]]:
+    """Give a tensor of each variable, and the fields of those that had to be copied."""
+    data, copied = [], []
+    for index, field in enumerate(step.job.reads):
+        if (array := batch.view(field)) is None or array.dtype != step.dtypes[index]:
+            array = stage(batch, index, step, scratch)
+            copied.append(id(field))
+        data.append(view(array))
+    return data, copied
+
+
+def run_in_place(batches: Iterable[Batch], step: Forward, xp: Any, packed: list[bool]) -> Tally:
+    """Run where the chunk lives: NumPy's on the host, CuPy's on its GPU.
+
+    `packed` says of each argument whether packing copies it.
+    """
+    tally, scratch = Tally(), Scratch(xp)
     for batch in batches:
         with tally.timing("transfer"):
-            data = []
-            for index, dtype in enumerate(step.dtypes):
-                if (array := batch.view(index)) is None:
-                    buffer = scratch.batch(index, batch_shape(batch, index), dtype, by_sample)
-                    array = stage(batch, index, buffer, tally)
-                data.append(view(array))
+            data, copied = tensors_of(batch, step, scratch)
+        staged = (id(slot.fields[0]) in copied for slot in step.job.inputs)
+        tally.copies += sum(map(max, packed, staged))
         with tally.timing("forward"):
             results = step(data, batch.windows)
         with tally.timing("transfer"):
-            for slot, result in zip(step.job.writes, results, strict=True):
-                batch.write(
-                    slot, result.numpy(force=True) if xp is np else xp.from_dlpack(result.detach())
-                )
+            for field, y in zip(step.job.writes, results, strict=True):
+                batch.write(field, y.numpy(force=True) if xp is np else xp.from_dlpack(y.detach()))
+    return tally
+
+
+def run_fused(
+    batches: Iterable[range], chunk: Chunk, step: Forward, fused: Fused, copies: int
+) -> Tally:
+    """Run from the chunk straight into its results. Only data of an odd dtype is staged."""
+    tally, scratch, memory, job = Tally(), Scratch(), fused.scratch(), step.job
+    given = [Strided(x.array, x.axes) for x in map(chunk.source, job.reads)]
+    targets = [Strided(x.array, x.axes) for x in map(chunk.result, job.writes)]
+    for samples in batches:
+        with tally.timing("transfer"):
+            batch, sources = Columns(chunk, samples, len(samples)), list(given)
+            for index, dtype in enumerate(step.dtypes):
+                if given[index].array.dtype != dtype:
+                    sources[index] = Strided(stage(batch, index, step, scratch), 1, samples.start)
+        with tally.timing("forward"):
+            fused.run(sources, targets, samples, memory, job.missing == "skip")
+        tally.copies += copies
     return tally
 
 
 class Shared:
     """Batches for several threads to take from, until they run out or one thread gives up."""
 
-    def __init__(self, batches: Iterator[Batch]) -> None:
+    def __init__(self, batches: Iterator[Any]) -> None:
         self._batches, self._lock = batches, threading.Lock()
 
     def __iter__(self) -> Shared:
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Any:
         with self._lock:
             return next(self._batches)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,11 @@ import numpy as np
 import torch
 
 from ftorch_dask._formats.archive import Archive
-from ftorch_dask._kernel import sizing
+from ftorch_dask._kernel import real_rows, sizing
 from ftorch_dask._kernel.chunk import Chunk, Place
-from ftorch_dask._kernel.columns import columns
-from ftorch_dask._kernel.engines import Batch, Shared, Tally, run_in_place
-from ftorch_dask._kernel.passes import passes_of
+from ftorch_dask._kernel.columns import columns, cuts
+from ftorch_dask._kernel.engines import Shared, Tally, run_fused, run_in_place
 from ftorch_dask._kernel.streams import run_on_streams
-from ftorch_dask._kernel.sweeps import can_sweep, run_in_sweeps
 from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model import cache
 from ftorch_dask._model.calling import without_gradients
@@ -30,8 +29,7 @@ from ftorch_dask._runtime.threads import torch_threads
 from ftorch_dask._step.forward import Forward, ModelError
 from ftorch_dask._step.gradients import Gradient
 from ftorch_dask._step.job import Job
-from ftorch_dask._trials import dummy
-from ftorch_dask._trials.mixing import require_independent
+from ftorch_dask._trials.path import Path, path_for
 
 Engine = Callable[[Iterator[Any]], Tally]
 
@@ -64,20 +62,35 @@ def run(
     with _modes(job, device, threads if job.halos else 1):
         with tally.timing("load"):
             model = cache.load(archive, device)
-            # The plan did this too, unless the spec declares its outputs.
-            require_independent(job, model, dummy.windows(job, 8, whole=False))
+            path = path_for(job, model)
+            path.tune()
             kind = Gradient if job.derivative else Forward
-            step = kind(job, model, _home(chunk, device), chunk)
-        while not _attempt(chunk, step, 1 if job.halos else threads, tally):
+            step = kind(job, model, _home(chunk, device), chunk, path.call)
+            real_rows.verify(chunk, path, step)
+        while not _attempt(chunk, step, path, 1 if job.halos else threads, tally):
             chunk = Chunk(job, arrays, place)
-    model.check_state()
+    if not path.fused:
+        model.check_state()
     tally.samples = chunk.count
-    return Outcome(chunk.results(), tally, str(step.runner))
+    return Outcome(chunk.results(), tally, str(path))
 
 
-def size_for(step: Forward, place: Place, halvings: int = 0) -> sizing.Sizing:
-    how = {"swept": can_sweep(step), "banded": step.runner.banded}
-    return sizing.size(step.job, step.model, place, halvings, **how)
+def why_packed(step: Forward, path: Path, index: int) -> str | None:
+    """Say why an argument cannot reach the model as a view of any chunk, if it cannot."""
+    job, slot, dtype = step.job, step.job.inputs[index], step.model_dtypes[index]
+    source = job.sources[slot.fields[0].array]
+    reasons = {
+        f"the model runs on {step.model.device}": step.model.device.type != "cpu",
+        "it is packed from several variables": len(slot.fields) > 1 or slot.kind == "stack",
+        "it is scaled or converted": slot.scaled,
+        "it is reordered to match coords": slot.fields[0].orders,
+        f"it is {source.dtype}, and the model takes {dtype}": str(dtype) != f"torch.{source.dtype}",
+        "it is padded into tiles": job.halos,
+        f"missing={job.missing!r} takes out its NaN": job.missing in ("skip", "fill"),
+        "the model may write to it": path.inspection.may_write_input,
+        "the model needs contiguous memory": path.inspection.needs_contiguous,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 @contextmanager
@@ -93,16 +106,16 @@ def _home(chunk: Chunk, device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def _attempt(chunk: Chunk, step: Forward, threads: int, tally: Tally) -> bool:
+def _attempt(chunk: Chunk, step: Forward, path: Path, threads: int, tally: Tally) -> bool:
     """Fill the chunk's results. False if memory ran out and smaller batches are worth a try."""
     job, model = step.job, step.model
-    key = (*(slot.shape for slot in job.reads + job.writes), job.options)
+    key = (*(field.shape for field in job.reads + job.writes), job.options)
     halvings = model.halvings.get(key, 0)
-    size = size_for(step, chunk.place, halvings)
+    size = sizing.size(job, model, path, chunk.place, halvings)
     try:
-        tally.add(_drive(chunk, step, size, threads))
+        tally.add(_drive(chunk, step, path, size, threads))
     except (RuntimeError, MemoryError) as error:
-        smaller = size_for(step, chunk.place, halvings + 1)
+        smaller = sizing.size(job, model, path, chunk.place, halvings + 1)
         if not _out_of_memory(error) or smaller == size:
             raise
         model.halvings[key] = max(model.halvings.get(key, 0), halvings + 1)
@@ -118,26 +131,27 @@ def _out_of_memory(error: BaseException) -> bool:
     return isinstance(cause, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
-def _drive(chunk: Chunk, step: Forward, size: sizing.Sizing, threads: int) -> Tally:
-    job, device = step.job, step.model.device
-    threads = min(threads, chunk.count // size.rows) if device.type == "cpu" else 1
-    engine, size = _engine(chunk, step, size, threads)
-    viewable = [index for index in range(len(job.inputs)) if not step.why_copied(index)]
-    batches: Iterator[Batch] = tiles(chunk, size) if job.halos else columns(chunk, size, viewable)
+def _drive(chunk: Chunk, step: Forward, path: Path, size: sizing.Sizing, threads: int) -> Tally:
+    job, device, rows = step.job, step.model.device, size.rows
+    packed = [bool(why_packed(step, path, index)) for index in range(len(job.inputs))]
+    batches: Iterator[Any]
+    if (fused := path.fused) and chunk.xp is np:
+        rows = job.options.batch_size or fused.batch(
+            math.ceil(chunk.count / threads / 4) if threads > 1 else chunk.count
+        )
+        batches = cuts(range(chunk.count), rows)
+        engine: Engine = partial(run_fused, chunk=chunk, step=step, fused=fused, copies=sum(packed))
+    else:
+        chunk.clear()
+        lone = [
+            slot.fields[0] for slot, copied in zip(job.inputs, packed, strict=True) if not copied
+        ]
+        batches = tiles(chunk, size) if job.halos else columns(chunk, size, lone)
+        engine = partial(run_in_place, step=step, xp=chunk.xp, packed=packed)
+        if chunk.xp is np and device.type == "cuda":
+            engine = partial(run_on_streams, step=step)
+    threads = min(threads, chunk.count // rows) if device.type == "cpu" else 1
     return _in_parallel(Shared(batches), engine, step, threads) if threads > 1 else engine(batches)
-
-
-def _engine(
-    chunk: Chunk, step: Forward, size: sizing.Sizing, threads: int
-) -> tuple[Engine, sizing.Sizing]:
-    """What moves batches through the step, and the batches that it takes."""
-    if chunk.xp is np and step.model.device.type == "cuda":
-        return partial(run_on_streams, step=step), size
-    worth_a_loop = chunk.xp is np and chunk.count >= 2 * size.rows and can_sweep(step)
-    if worth_a_loop and (passes := passes_of(step, size.rows)):
-        engine = partial(run_in_sweeps, step=step, passes=passes, rows=size.rows)
-        return engine, sizing.in_sweeps(step.job, size, chunk.count, threads)
-    return partial(run_in_place, step=step, xp=chunk.xp), size
 
 
 def _in_parallel(batches: Shared, engine: Engine, step: Forward, threads: int) -> Tally:

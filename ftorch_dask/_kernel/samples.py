@@ -8,20 +8,7 @@ from typing import Any
 
 import numpy as np
 
-
-class Scattered:
-    """Samples with gaps between them: their sorted `numbers`, and a `mask` of them over `span`."""
-
-    def __init__(self, numbers: Any) -> None:
-        self.numbers, self.span = numbers, range(int(numbers[0]), int(numbers[-1]) + 1)
-        self.mask = namespace(numbers).zeros(len(self.span), bool)
-        self.mask[numbers - self.span.start] = True
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-
-Selection = range | Scattered
+Selection = range | Any  # or a sorted array of sample numbers
 
 
 def namespace(array: Any) -> Any:
@@ -55,6 +42,11 @@ class Samples:
         self.array = array.reshape(self._lead + shape[len(batch) :])
 
     @property
+    def axes(self) -> int:
+        """How many of the array's axes the samples count through."""
+        return len(self._lead)
+
+    @property
     def run(self) -> int:
         """How many samples in a row lie one stride apart."""
         return self._lead[-1]
@@ -77,7 +69,7 @@ class Samples:
     def read(self, samples: Selection, out: Any, cells: tuple[slice, ...] = ()) -> None:
         """Copy into the first rows of `out`. `cells` slices the last axes."""
         if not isinstance(samples, range):
-            self._gather(samples, out[: len(samples)])
+            out[: len(samples)] = self.array[self._index(samples)]
             return
         for block, rows in self.blocks(samples):
             _split_rows(out[rows], block)[...] = block[(..., *cells)]
@@ -87,7 +79,7 @@ class Samples:
     ) -> None:
         """Store the first rows of `values`, or `add` them."""
         if not isinstance(samples, range):
-            self._scatter(samples, values[: len(samples)])
+            self.array[self._index(samples)] = values[: len(samples)]
             return
         for block, rows in self.blocks(samples):
             target, source = block[(..., *cells)], _split_rows(values[rows], block)
@@ -100,39 +92,8 @@ class Samples:
         peaks = [block.max(rest) if rest else block for block, _ in self.blocks(samples)]
         return xp.concatenate([xp.isnan(peak).ravel() for peak in peaks])
 
-    def _gather(self, samples: Scattered, rows: Any) -> None:
-        if lines := self._lines(samples.span, rows):
-            places = samples.numbers - samples.span.start
-            for line, row in lines:
-                row[...] = line.take(places)
-        else:
-            array, index = self._indexed(samples)
-            rows[...] = array[index]
-
-    def _scatter(self, samples: Scattered, rows: Any) -> None:
-        if lines := self._lines(samples.span, rows):
-            for line, row in lines:
-                line[samples.mask] = row
-        else:
-            array, index = self._indexed(samples)
-            array[index] = rows
-
-    def _lines(self, span: range, rows: Any) -> list[tuple[Any, Any]]:
-        """Each feature's dense memory over `span`, if it has that, with its part of `rows`.
-
-        NumPy is several times faster on those than with an index into more axes.
-        """
-        if not self.in_one_run(span):
-            return []
-        view = self.view(span)
-        if view.ndim > 2 or view.shape[1:] != rows.shape[1:] or view.strides[0] != view.itemsize:
-            return []
-        return list(zip(view.T, rows.T, strict=True)) if view.ndim == 2 else [(view, rows)]
-
-    def _indexed(self, samples: Scattered) -> tuple[Any, Any]:
-        if self.in_one_run(samples.span):
-            return self.view(samples.span), samples.numbers - samples.span.start
-        return self.array, namespace(self.array).unravel_index(samples.numbers, self._lead)
+    def _index(self, numbers: Any) -> Any:
+        return namespace(self.array).unravel_index(numbers, self._lead)
 
 
 def _split_rows(rows: Any, block: Any) -> Any:

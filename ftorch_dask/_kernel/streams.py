@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ftorch_dask._kernel.engines import Batch, Scratch, Tally, batch_shape, stage
+from ftorch_dask._kernel.engines import Batch, Scratch, Tally, stage
 from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.job import Job
@@ -38,11 +38,9 @@ class _Lane:
     def start(self, batch: Batch, step: Forward, tally: Tally) -> None:
         job = step.job
         with tally.timing("transfer"):
-            staged = []
-            for index, (slot, dtype) in enumerate(zip(job.reads, step.dtypes, strict=True)):
-                layout = job.by_sample(slot, job.sources)  # leaves any transposing to the GPU
-                buffer = self._pinned.batch(index, batch_shape(batch, index), dtype, layout)
-                staged.append(torch.from_numpy(stage(batch, index, buffer, tally)))
+            indices = range(len(job.reads))
+            staged = [torch.from_numpy(stage(batch, i, step, self._pinned)) for i in indices]
+        tally.copies += len(job.inputs)
         with tally.timing("forward"), self.stream:
             data = [x.to(self.device, non_blocking=True).contiguous() for x in staged]
             results = step(data, batch.windows)
@@ -55,8 +53,8 @@ class _Lane:
         with tally.timing("forward"):
             self.stream.synchronize()
         with tally.timing("transfer"):
-            for slot, values in zip(batch.chunk.job.writes, results, strict=True):
-                batch.write(slot, values)
+            for field, values in zip(batch.chunk.job.writes, results, strict=True):
+                batch.write(field, values)
 
     def abandon(self) -> None:
         """Wait for the GPU to let go of the buffers, before they are reused or freed."""

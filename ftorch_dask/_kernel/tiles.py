@@ -11,7 +11,7 @@ from typing import Any
 from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.sizing import Sizing
 from ftorch_dask._step.halo import Halo, Run, Window
-from ftorch_dask._step.job import Field, Slot
+from ftorch_dask._step.job import Field
 
 
 @dataclass(frozen=True)
@@ -24,31 +24,27 @@ class Tile:
     windows: tuple[Window, ...]
     runs: tuple[list[Run], ...]
 
-    def view(self, index: int) -> None:
+    def view(self, field: Field) -> None:
         return None
 
-    def read(self, slot: Slot, out: Any) -> None:
-        for field in slot.fields:
-            part = slot.part(out, field)
-            for runs in itertools.product(*self.runs):
-                self._read(field, runs, part[(..., *(run.cells for run in runs))])
+    def read(self, field: Field, out: Any) -> None:
+        for runs in itertools.product(*self.runs):
+            self._read(field, runs, out[(..., *(run.cells for run in runs))])
 
-    def write(self, slot: Slot, values: Any) -> None:
-        for field in slot.fields:
-            if self.chunk.job.spreads:
-                self._spread(field, slot.part(values, field))
-            else:
-                self.chunk.result(field).write(self.samples, slot.part(values, field), self._cells)
+    def write(self, field: Field, values: Any) -> None:
+        if self.chunk.job.spreads:
+            self._spread(field, values)
+        else:
+            self.chunk.result(field).write(self.samples, values, self._cells)
 
     def all_land(self) -> bool:
         """Whether some input is NaN in every cell of the tile, which masks every output."""
-        fields = (field for slot in self.chunk.job.inputs for field in slot.fields)
-        return any(self._all_nan(field) for field in fields)
+        return any(map(self._all_nan, self.chunk.job.input_fields))
 
     def blank(self) -> None:
         """Stand in for the model on a tile that is all land. Gradients there stay zero."""
         job = self.chunk.job
-        for field in () if job.spreads else (f for slot in job.writes for f in slot.fields):
+        for field in () if job.spreads else job.writes:
             for block, _ in self.chunk.result(field).blocks(self.samples):
                 block[(..., *self._cells)] = math.nan
 

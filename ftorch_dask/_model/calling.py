@@ -1,14 +1,14 @@
 """Calling a model, and reading what it returns."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from ftorch_dask._formats.torchscript import interpreted
+
 Keys = tuple[str, ...] | None
-ALIGNMENT = 64  # bytes
 
 
 @contextmanager
@@ -19,41 +19,11 @@ def without_gradients() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def executing() -> Iterator[None]:
-    """Run TorchScript without its profiling executor, which is slow to start and changes kernels.
-
-    A signal that is handled in one of the graph's calls to Python comes out as a RuntimeError. It
-    must stop the work, and not pass for a fault that another path could avoid.
-    """
-    try:
-        with torch.jit.optimized_execution(False):
-            yield
-    except RuntimeError as error:
-        if re.search(r"^RuntimeError: KeyboardInterrupt:", str(error), re.MULTILINE):
-            raise KeyboardInterrupt from None
-        if ended := re.search(r"^RuntimeError: SystemExit: (.*)", str(error), re.MULTILINE):
-            raise SystemExit(int(ended[1]) if ended[1].isdigit() else ended[1]) from None
-        raise
-
-
-def steadied(x: torch.Tensor, by_feature: bool) -> torch.Tensor:
-    """`x` as dense, aligned memory, since a BLAS rounds otherwise for each layout.
-
-    `by_feature` puts a matrix's samples innermost.
-    """
-    turned = by_feature and x.ndim == 2
-    dense = (x.T if turned else x).contiguous()
-    dense = dense.clone() if dense.data_ptr() % ALIGNMENT else dense
-    dense = dense.view(-1).view(dense.shape)  # which also settles the strides of axes of length 1
-    return dense.T if turned else dense
-
-
 def call(
     module: Callable[..., Any], tensors: Sequence[torch.Tensor], keys: Keys = None
 ) -> tuple[list[torch.Tensor], Keys]:
-    """A module's results as a list, with their names if they have any."""
-    with executing():
+    """Call a module, and return its results as a list, with their names if they have any."""
+    with interpreted():
         result = module(**dict(zip(keys, tensors, strict=True))) if keys else module(*tensors)
     names = tuple(result) if isinstance(result, Mapping) else None
     results = list(result.values()) if isinstance(result, Mapping) else _flat(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,7 @@ import xarray as xr
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import inputs
 from ftorch_dask._plan.plan import Plan
-from ftorch_dask._plan.slots import lone
-from ftorch_dask._step.job import Derivative, Job, Operand
+from ftorch_dask._step.job import Derivative, Field, Job, Operand
 
 
 def plan_jacobian(plan: Plan, of: str, wrt: str) -> Plan:
@@ -22,13 +21,13 @@ def plan_jacobian(plan: Plan, of: str, wrt: str) -> Plan:
     if job.halos:
         raise ValueError(f"{job.name} has a halo, so its Jacobian spans cells. Use vjp instead.")
     output, source = _number(of, job.produced, "of"), _number(wrt, job.sources, "wrt")
-    rows, columns = _tensor_core(job, output), _core(job, job.sources[source])
+    rows, columns = job.output_fields[output].dims, _core(job, job.sources[source])
     sizes = job.core_sizes | {f"{dim}_in": job.core_sizes[dim] for dim in columns}
     core = (*rows, *(f"{dim}_in" for dim in columns))
     if len({*job.batch, *core}) < len(job.batch) + len(core):
         raise ValueError(f"The Jacobian needs the dims {core}, but one is taken. Rename it.")
     result = Operand(f"d{of}_d{wrt}", (*job.batch, *core), _floating(job.produced[output]))
-    derivative = Derivative((source,), (lone(0, core, sizes),), (result,), of=output)
+    derivative = Derivative((source,), (_field(0, core, sizes),), (result,), of=output)
     return replace(plan, job=replace(job, derivative=derivative))
 
 
@@ -60,11 +59,11 @@ def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None
     derivative = Derivative(
         wrt=sources,
         writes=tuple(
-            lone(i, _core(job, job.sources[n]), job.core_sizes) for i, n in enumerate(sources)
+            _field(i, _core(job, job.sources[n]), job.core_sizes) for i, n in enumerate(sources)
         ),
         results=tuple(_gradient(plan, job.sources[n]) for n in sources),
         cotangents=tuple(
-            lone(len(job.sources) + i, _tensor_core(job, n), job.core_sizes)
+            _field(len(job.sources) + i, job.output_fields[n].dims, job.core_sizes)
             for i, n in enumerate(paired)
         ),
         paired=paired,
@@ -87,6 +86,10 @@ def label_vjp(plan: Plan, results: Sequence[Any], archive: Archive) -> xr.Datase
     return plan.dataset(variables, archive)
 
 
+def _field(array: int, dims: Sequence[Hashable], sizes: Mapping[Hashable, int]) -> Field:
+    return Field(array, tuple(dims), tuple(sizes[dim] for dim in dims))
+
+
 def _number(name: str, operands: Sequence[Operand], role: str) -> int:
     names = [operand.name for operand in operands]
     if name not in names:
@@ -107,10 +110,6 @@ def _floating(operand: Operand) -> np.dtype:
 
 def _core(job: Job, operand: Operand) -> tuple[Hashable, ...]:
     return tuple(dim for dim in operand.dims if dim in job.core_sizes)
-
-
-def _tensor_core(job: Job, output: int) -> tuple[Hashable, ...]:
-    return next(f.dims for slot in job.outputs for f in slot.fields if f.array == output)
 
 
 def _gradient(plan: Plan, source: Operand) -> Operand:

@@ -43,11 +43,12 @@ class Levels:
 
 
 def match(spec: Spec, data: xr.Dataset, variables: Mapping[str, xr.Variable]) -> Levels:
+    """Match a spec to its input `variables`. With none, give what the spec alone says."""
     declared = spec.declared_sizes()
     sizes = {dim: n for dim, (n, _) in declared.items()}
     orders: dict[str, np.ndarray] = {}
     labels = dict(spec.coords)
-    for dim in spec.inputs.dims:
+    for dim in spec.inputs.dims if variables else ():
         name = next(var.name for var in spec.inputs.variables if dim in var.dims)
         n = variables[name].sizes[dim]
         if not n or sizes.setdefault(dim, n) != n:

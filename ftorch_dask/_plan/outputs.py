@@ -17,7 +17,8 @@ from ftorch_dask._spec.entries import Entry, Var, members, permutation
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._step import shapes
 from ftorch_dask._step.job import Job, Operand
-from ftorch_dask._trials.probe import Prober, Trial
+from ftorch_dask._trials import probe
+from ftorch_dask._trials.inspection import Trial
 
 
 def declared(spec: Spec, levels: Levels) -> bool:
@@ -30,9 +31,9 @@ def completed(
     job: Job, spec: Spec, levels: Levels, archive: Archive, order: Sequence[Hashable]
 ) -> Job:
     """`job` with its outputs, which keep the template's dim `order`."""
-    trials = [] if declared(spec, levels) else Prober(job, archive).trials()
+    trials = () if declared(spec, levels) else probe.trials(job, archive)
     if archive.original and not trials:
-        Prober(job, archive).require_faithful()
+        probe.inspected(job, archive)
     tensors = [_results(spec, trial) for trial in trials]
     if trials:
         levels = replace(levels, sizes=_inferred(spec, levels.sizes, tensors[0]))
@@ -90,18 +91,9 @@ def _dtype(spec: Spec, var: Var, result: torch.Tensor | None) -> np.dtype:
 
 def _inferred(spec: Spec, known: dict[str, int], results: list[torch.Tensor]) -> dict[str, int]:
     sizes = dict(known)
-    while unknown := [dim for dim in spec.outputs.dims if dim not in sizes]:
-        for entry, result in zip(spec.outputs.entries, results, strict=True):
-            lacking = {dim for var in members(entry) for dim in var.dims if dim not in sizes}
-            if len(lacking) == 1:
-                dim = lacking.pop()
-                sizes[dim] = _solved(spec, entry, dim, sizes, tuple(result.shape))
-                break
-        else:
-            raise ValueError(
-                f"The lengths of the new dims {unknown} cannot all be inferred from one tensor. "
-                f"Give them in sizes={{{unknown[0]!r}: ...}}."
-            )
+    for number, dim in spec.inference_order(known):
+        entry, shape = spec.outputs.entries[number], tuple(results[number].shape)
+        sizes[dim] = _solved(spec, entry, dim, sizes, shape)
     return sizes
 
 

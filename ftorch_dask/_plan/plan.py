@@ -15,7 +15,7 @@ from ftorch_dask._runtime.config import Options
 from ftorch_dask._spec import units
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._step.job import Job
-from ftorch_dask._trials.probe import Prober
+from ftorch_dask._trials import probe
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def make_plan(
     """Raises every error that can be seen without computing the data."""
     plan = plan_outputs(plan_inputs(spec, data, boundary, options), archive)
     if not outputs.declared(spec, plan.levels):
-        Prober(plan.job, archive).require_independent()
+        probe.require_independent(plan.job, archive)
     return plan
 
 

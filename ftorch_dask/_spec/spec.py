@@ -92,8 +92,27 @@ class Spec:
                 raise ValueError(f"{dim!r} has length {first} in {other} but {n} in {origin}.")
         return sizes
 
+    def inference_order(self, known: Iterable[str]) -> list[tuple[int, str]]:
+        """Pair each new dim of unknown length with the output tensor that tells it.
+
+        A tensor can tell one length, which may let another tensor tell the next.
+        """
+        done, order = set(known), []
+        while unknown := [dim for dim in self.outputs.dims if dim not in done]:
+            for number, entry in enumerate(self.outputs.entries):
+                if len(lacking := {dim for var in members(entry) for dim in var.dims} - done) == 1:
+                    order.append((number, min(lacking)))
+                    done |= lacking
+                    break
+            else:
+                raise ValueError(
+                    f"The lengths of the new dims {unknown} cannot all be inferred from one "
+                    f"tensor. Give those that cannot be inferred in sizes=."
+                )
+        return order
+
     def renamed(self, names: Mapping[str, str]) -> Spec:
-        """This spec in other words."""
+        """Return a copy with these names replaced."""
         dims = [*dict.fromkeys(self.inputs.dims + self.outputs.dims), *self.halo]
         known = {*self.inputs.names, *self.outputs.names, *dims}
         if unknown := [name for name in names if name not in known]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -25,54 +24,48 @@ class Operand:
 
 @dataclass(frozen=True)
 class Field:
-    """One variable's stretch of a tensor's features.
+    """One listing of a variable, (batch, *dims, *halo dims). `array` numbers its operand.
 
-    `array` numbers its operand. `dims` are core dims, and a Stack's may be more than the
-    operand has. The model's units are ``factor * data + offset``.
+    The model's units are ``factor * data + offset``, and `scale` is a mean and std that take this
+    in. They are in the model's order, where point i of an axis is the data's ``orders[axis][i]``.
     """
 
     array: int
     dims: tuple[Hashable, ...]
     shape: tuple[int, ...]
-    start: int = 0
     factor: float = 1.0
     offset: float = 0.0
+    scale: tuple[np.ndarray, np.ndarray] | None = None
+    orders: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def features(self) -> slice:
-        return slice(self.start, self.start + self.size)
+    def key(self) -> Hashable:
+        """Equal for fields that are packed alike."""
+        scale = tuple((each.shape, each.tobytes()) for each in self.scale or ())
+        return self.dims, self.shape, scale, self.orders
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor, (batch, *shape, *halo dims) before `permute`.
+    """One tensor, (batch, *shape, *halo dims) before `permute`. A `dtype` of None is the model's.
 
-    `mean` and `std` lie over the flattened features in the model's order, where feature i is the
-    data's feature ``order[i]``. A `dtype` of None is the model's.
+    `kind` is "var", "concat" or "stack", and `dims` are the core dims that a stack shares.
     """
 
+    kind: str
     fields: tuple[Field, ...]
+    dims: tuple[Hashable, ...]
     shape: tuple[int, ...]
     permute: tuple[int, ...] | None = None
     dtype: np.dtype | None = None
-    mean: np.ndarray | None = None
-    std: np.ndarray | None = None
-    order: np.ndarray | None = None
 
-    def part(self, batch: Any, field: Field) -> Any:
-        """A field's view, (batch, *field.shape, *halo dims), of an array or tensor of this slot."""
-        if self.shape == field.shape:
-            return batch
-        rows, halo = batch.shape[0], tuple(batch.shape[1 + len(self.shape) :])
-        flat = (
-            batch if len(self.shape) == 1 else batch.reshape((rows, math.prod(self.shape), *halo))
-        )
-        part = flat[:, field.features]
-        return part if len(field.shape) == 1 else part.reshape((rows, *field.shape, *halo))
+    @property
+    def scaled(self) -> bool:
+        return any(field.scale for field in self.fields)
 
     def permuted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(shape[axis] for axis in self.permute) if self.permute else shape
@@ -86,10 +79,10 @@ class Derivative:
     """
 
     wrt: tuple[int, ...]
-    writes: tuple[Slot, ...]
+    writes: tuple[Field, ...]
     results: tuple[Operand, ...]
     of: int | None = None
-    cotangents: tuple[Slot, ...] = ()
+    cotangents: tuple[Field, ...] = ()
     paired: tuple[int, ...] = ()
 
 
@@ -112,12 +105,22 @@ class Job:
     derivative: Derivative | None = None
 
     @property
-    def reads(self) -> tuple[Slot, ...]:
-        return self.inputs + (self.derivative.cotangents if self.derivative else ())
+    def input_fields(self) -> tuple[Field, ...]:
+        return tuple(field for slot in self.inputs for field in slot.fields)
 
     @property
-    def writes(self) -> tuple[Slot, ...]:
-        return self.derivative.writes if self.derivative else self.outputs
+    def output_fields(self) -> tuple[Field, ...]:
+        return tuple(field for slot in self.outputs for field in slot.fields)
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        """What a batch takes from `sources`."""
+        return self.input_fields + (self.derivative.cotangents if self.derivative else ())
+
+    @property
+    def writes(self) -> tuple[Field, ...]:
+        """What a batch gives to `results`."""
+        return self.derivative.writes if self.derivative else self.output_fields
 
     @property
     def results(self) -> tuple[Operand, ...]:
@@ -129,12 +132,12 @@ class Job:
 
     @property
     def core_sizes(self) -> dict[Hashable, int]:
-        fields = (field for slot in self.reads + self.writes for field in slot.fields)
+        fields = self.reads + self.output_fields + self.writes
         return {dim: n for field in fields for dim, n in zip(field.dims, field.shape, strict=True)}
 
-    def by_sample(self, slot: Slot, operands: tuple[Operand, ...]) -> bool:
+    def by_sample(self, field: Field, operands: tuple[Operand, ...]) -> bool:
         """Whether each sample's values lie together in a chunk, going by the order of its dims."""
-        dims = operands[slot.fields[0].array].dims
+        dims = operands[field.array].dims
         return bool(self.halos) or not dims or dims[-1] not in self.batch
 
     @property

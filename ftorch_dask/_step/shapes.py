@@ -30,14 +30,14 @@ def in_order(model: str, results: list[T], names: Keys, keys: Keys, count: int) 
             "entry for each tensor, with a Concat or Stack for one that holds several variables."
         )
     if names is not None and count > 1:
-        raise ValueError(f"{model} returns a dict, so make outputs a dict with keys {list(names)}.")
+        raise ValueError(f"{model} returns the keys {list(names)}, so make outputs a dict.")
     return results
 
 
 def conformed(
     job: Job, found: tuple[list[torch.Tensor], Keys], rows: int, windows: Sequence[Window]
 ) -> list[torch.Tensor]:
-    """What a call of the model `found`, as one conforming tensor for each of the job's outputs."""
+    """Turn what a call of the model `found` into one tensor for each of the job's outputs."""
     results = in_order(job.name, *found, job.output_keys, len(job.outputs))
     pairs = zip(job.outputs, results, strict=True)
     return [conform(job, slot, y, rows, windows) for slot, y in pairs]

@@ -1,24 +1,45 @@
-"""Small made-up arguments, for trying a model before there is data."""
+"""Small dummy arguments, for trying a model before there is data."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
 import torch
 
-from ftorch_dask._kernel.packing import model_dtype
+from ftorch_dask._model.calling import without_gradients
 from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._runtime.precision import arithmetic
+from ftorch_dask._spec.dtypes import torch_dtype
+from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Job
+from ftorch_dask._step.layouts import model_dtype
+
+CPU = torch.device("cpu")
+WHERE = "a trial with dummy values"
+ORDINARY = (0.25, 0.75)  # which roots and logarithms accept
+# What a model that does its own scaling meets: winds, temperatures, pressures and trace gases.
+PHYSICAL = ((-30.0, 30.0), (200.0, 320.0), (5e4, 1.05e5), (0.0, 2e-9))
 
 
-def signature(job: Job) -> tuple[object, ...]:
-    """What a job's tensors depend on, apart from their rows and windows."""
-    slots = [(slot.shape, slot.permute, str(slot.dtype), slot.mean is None) for slot in job.inputs]
-    dtypes = [job.sources[field.array].dtype for slot in job.inputs for field in slot.fields]
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run a model here without gradients, and without moving the caller's random numbers on."""
+    with without_gradients(), torch.random.fork_rng(devices=[]), arithmetic("native", CPU):
+        yield
+
+
+def signature(job: Job) -> tuple[Hashable, ...]:
+    """Give what a job's tensors depend on, apart from their rows and windows."""
+    slots = [(slot.shape, slot.permute, str(slot.dtype), slot.scaled) for slot in job.inputs]
+    dtypes = [job.sources[field.array].dtype for field in job.input_fields]
     return (*slots, *dtypes, job.input_keys, job.fixed_batch, len(job.halos))
 
 
 def windows(job: Job, cells: int, whole: bool = True) -> tuple[Window, ...]:
-    """Windows of about `cells`. Dims that are never split keep their length if `whole`."""
+    """Make windows of about `cells`. Dims that are never split keep their length if `whole`."""
     unsplit = [halo.size if whole else 32 * (1 + axis) for axis, halo in enumerate(job.halos)]
     lengths = [
         min(halo.size, unsplit[axis] if halo.width is None else cells + axis * halo.align)
@@ -28,13 +49,36 @@ def windows(job: Job, cells: int, whole: bool = True) -> tuple[Window, ...]:
 
 
 def tensors(job: Job, model: Loaded, rows: int, over: Sequence[Window]) -> list[torch.Tensor]:
-    """Values between 0.25 and 0.75, which roots and logarithms accept. Integers are 1."""
-    generator = torch.Generator().manual_seed(0)
-    made = []
+    """Make the model's arguments, of ordinary values."""
+    random, made = np.random.default_rng(rows), []
     for index, slot in enumerate(job.inputs):
         shape = slot.permuted((rows, *slot.shape, *(window.size for window in over)))
-        values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
         dtype = model_dtype(job, model, index)
-        values = 0.25 + values / 2 if dtype.is_floating_point else torch.ones_like(values)
-        made.append(values.to(model.device, dtype))
+        made.append(torch.tensor(_draw(random, shape, ORDINARY, dtype)).to(model.device, dtype))
     return made
+
+
+def variables(
+    step: Forward, rows: int, over: Sequence[Window], span: tuple[float, float] = ORDINARY
+) -> list[torch.Tensor]:
+    """Make a batch of data that packing takes to values in `span`."""
+    job, random, made = step.job, np.random.default_rng(rows), []
+    pairs = zip(job.inputs, step.model_dtypes, strict=True)
+    dtypes = [dtype for slot, dtype in pairs for _ in slot.fields]
+    dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # the cotangents
+    for field, seen, dtype in zip(job.reads, dtypes, step.dtypes, strict=True):
+        x = _draw(random, (rows, *field.shape, *(window.size for window in over)), span, seen)
+        if field.scale:
+            mean, std = (np.reshape(each, each.shape + (1,) * len(over)) for each in field.scale)
+            x = x * std + mean
+        for axis, order in field.orders:
+            x = x.take(np.argsort(order), 1 + axis)
+        made.append(torch.tensor(x).to(step.home, torch_dtype(dtype)))
+    return made
+
+
+def _draw(
+    random: np.random.Generator, shape: Sequence[int], span: tuple[float, float], dtype: torch.dtype
+) -> np.ndarray:
+    """Integers are 1, which suits an index that counts from either 0 or 1."""
+    return random.uniform(*span, shape) if dtype.is_floating_point else np.ones(shape)

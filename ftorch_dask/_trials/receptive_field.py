@@ -6,13 +6,12 @@ import torch
 
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._model import cache
-from ftorch_dask._model.calling import call
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._step import shapes
 from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Job
 from ftorch_dask._trials import dummy
-from ftorch_dask._trials.probe import CPU, unobserved
+from ftorch_dask._trials.dummy import CPU, unobserved
 
 _MARGINS = (16, 64, 256)
 
@@ -46,7 +45,7 @@ def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int
                 where = slot.permute.index(along % x.ndim) if slot.permute else along
                 x.select(where, cell - windows[axis].low).add_(jump)
         try:
-            results = call(model.module, tensors, job.input_keys)
+            results = model(tensors, job.input_keys)
         except Exception:
             if jump == 0:
                 raise

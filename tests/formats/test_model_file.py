@@ -182,13 +182,13 @@ def test_a_truncated_file_never_gives_an_older_spec(path, lost):
 
 
 def test_what_cannot_be_saved_or_loaded(tmp_path):
-    class Unscriptable(torch.nn.Module):
+    class Branches(torch.nn.Module):
         def forward(self, *xs):
-            return xs[0]
+            return xs[0] if xs[0].max() > 0 else -xs[0]
 
     path = tmp_path / "m.pt"
-    with pytest.raises(ValueError, match="cannot be saved"):
-        fd.Parameterization(Unscriptable(), "x", "y").save(path)
+    with pytest.raises(ValueError, match="cannot be saved.*branches on its data"):
+        fd.Parameterization(Branches(), "x", "y").save(path)
     with pytest.raises(TypeError, match="cannot be saved"):
         fd.Parameterization(network(), "x", fd.Var("y", attrs={"a": object()})).save(path)
     with pytest.raises(FileNotFoundError, match="no folder"):

@@ -120,7 +120,8 @@ def through_lanes(monkeypatch):
         made.append(new := LateLane(device))
         return new
 
-    def drive(chunk, step, size, threads):
+    def drive(chunk, step, path, size, threads):
+        chunk.clear()
         batches = run.tiles(chunk, size) if step.job.halos else run.columns(chunk, size, [])
         return streams.run_on_streams(batches, step)
 

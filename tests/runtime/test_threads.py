@@ -46,9 +46,9 @@ param = fd.Parameterization(net, fd.Var("u", "lev"), "y")
 u = xr.DataArray(np.ones((50_000, 4), "float32"), dims=("n", "lev"))
 for tuned in (False, True):
     with dask.config.set({"ftorch.tune_malloc": tuned}):
-        param(u, threads=1)
+        param(u, threads=1, optimize=False)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        param(u, threads=1)
+        param(u, threads=1, optimize=False)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
 

@@ -1,0 +1,1 @@
+"""What one forward pass does, as plain data: recording it, and reading it."""

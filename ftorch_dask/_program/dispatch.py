@@ -1,0 +1,113 @@
+"""Standing between a model and its ATen operations, whatever its format.
+
+This and the recorder use torch's private dispatch stack. If that fails, a model runs as saved.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Self
+
+import torch
+
+from ftorch_dask._program.program import flattened
+
+
+class Interceptor:
+    """While it is entered, this thread's operations come to `run`.
+
+    Random ones draw from a generator of its own, so a trial repeats exactly and leaves the
+    caller's random state alone. It is no TorchDispatchMode, since that imports torch's compiler,
+    which takes seconds, and sets flags that threads share.
+    """
+
+    def __init__(self) -> None:
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        defaults = _defaults(operator)
+        with torch._C.DisableTorchFunction():
+            return self.run(operator, defaults | dict(zip(defaults, args)) | (kwargs or {}))  # noqa: B905
+
+    def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        if not draws(operator, args) or args.get("generator"):
+            return operator(**args)
+        name = operator.overloadpacket.__name__
+        if seeded := operator if "generator" in args else overload(operator, name, "generator"):
+            devices = (x.device for x in flattened(args.values(), torch.Tensor))
+            device = args.get("device") or next(devices, torch.device("cpu"))
+            if device not in self._generators:
+                self._generators[device] = torch.Generator(device).manual_seed(0)
+            return seeded(**args | {"generator": self._generators[device]})
+        return operator(**args)
+
+
+class Jitter(Interceptor):
+    """Moves each new result by a few units in the last place, as other rounding would."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._noise = torch.Generator().manual_seed(seed)
+
+    def shake(self, x: torch.Tensor) -> torch.Tensor:
+        if x.is_floating_point():
+            noise = torch.rand(x.shape, generator=self._noise, dtype=x.dtype) - 0.5
+            x.mul_(1 + 32 * torch.finfo(x.dtype).eps * noise)
+        return x
+
+    def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        result = super().run(operator, args)
+        given = {storage_key(x) for x in flattened(args.values(), torch.Tensor)}
+        for x in flattened([result], torch.Tensor):
+            if given and storage_key(x) not in given:
+                self.shake(x)
+        return result
+
+
+def draws(operator: Any, args: dict[str, Any]) -> bool:
+    """Whether this call draws random numbers. Torch's tag says only that the operator may."""
+    return _may_draw(operator) and all(
+        args.get(name) not in (0, False) for name in ("dropout", "dropout_p", "train", "training")
+    )
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Identify a tensor's storage, for as long as that lives."""
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Count the writes to a tensor, or give 0 if torch will not say."""
+    return getattr(tensor, "_version", 0)
+
+
+def arguments(operator: Any) -> list[Any]:
+    return operator._schema.arguments
+
+
+@functools.cache
+def _defaults(operator: Any) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in arguments(operator)}
+    if "memory_format" in defaults:  # schemas give these as numbers
+        defaults["memory_format"] = None
+    return defaults
+
+
+@functools.cache
+def _may_draw(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+@functools.cache
+def overload(operator: Any, name: str, *more: str) -> Any:
+    """Find the operator of this name that takes `operator`'s arguments and `more`, if any does."""
+    packet, wanted = getattr(torch.ops.aten, name, None), {*_defaults(operator), *more}
+    overloads = (getattr(packet, each) for each in packet.overloads()) if packet else ()
+    return next((each for each in overloads if set(_defaults(each)) == wanted), None)

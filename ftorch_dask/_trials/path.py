@@ -1,0 +1,180 @@
+"""Choosing the backend for a job, and holding it to the model as saved."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ftorch_dask._backends import UnsupportedError
+from ftorch_dask._backends.fused import Fused
+from ftorch_dask._backends.torch_ops import TorchOps
+from ftorch_dask._model.calling import Keys
+from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._program.program import Program
+from ftorch_dask._program.recorder import generalized, record
+from ftorch_dask._step.forward import Call, Forward, Tensors
+from ftorch_dask._step.halo import Window
+from ftorch_dask._step.job import Job
+from ftorch_dask._trials import dummy
+from ftorch_dask._trials.compare import agree
+from ftorch_dask._trials.inspection import inspect, longest
+from ftorch_dask._trials.mixing import require_independent
+
+# These round alike in any layout and batch, and are as fast on a view of the chunk.
+_EXACT = set(
+    "add sub rsub mul div neg abs relu clamp where isnan gt ge lt le eq ne _to_copy clone copy cat "
+    "stack".split()
+)
+_TRIAL_BYTES = 1 << 22  # in the widest layer
+
+
+def path_for(job: Job, model: Loaded) -> Path:
+    """Give the path that this process takes for jobs like this one."""
+    slots = [
+        (x.kind, x.permute, *(field.key for field in x.fields)) for x in job.inputs + job.outputs
+    ]
+    wide = [isinstance(halo.boundary, float) for halo in job.halos], job.missing == "fill"
+    rest = repr([wide, [x.dtype for x in job.produced], job.output_keys, _why_saved(job, model)])
+    key = ("path", job.name, *dummy.signature(job), *dummy.windows(job, 32), *slots, rest)
+    return model.remember(key, functools.partial(Path, job, model))
+
+
+def _why_saved(job: Job, model: Loaded) -> str | None:
+    reasons = {
+        "optimize=False": not job.options.optimize,
+        "the tuned kernels have no gradients": job.derivative,
+        f"precision={job.options.precision!r}": job.options.precision != "native",
+        "the tuned kernels are for the CPU": model.device.type != "cpu",
+        "it was not exported for this batch_size": (
+            (job.options.batch_size or 0) > longest(job, model, 0)
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+class Path:
+    """The fused kernel, torch's operations, or the model as saved. Threads share it.
+
+    `rows` is how many samples a trial takes, and `rows_verified` how many real ones have passed.
+    """
+
+    def __init__(self, job: Job, model: Loaded) -> None:
+        self._job, self._model = replace(job, derivative=None), model
+        self.inspection = inspect(job, model)
+        self.saved = self.inspection.guard(functools.partial(model, keys=job.input_keys))
+        self._windows = self.inspection.trials[-1].windows if self.inspection.trials else ()
+        self._bytes = self.inspection.cell_bytes * math.prod(each.size for each in self._windows)
+        fitting = min(max(_TRIAL_BYTES // self._bytes, 2), 2 if job.halos else 16)
+        self.rows = job.fixed_batch or min(fitting, longest(job, model, 0))
+        self.rows_verified = 0
+        self.fused: Fused | None = None
+        self._ops: TorchOps | None = None
+        self._why = _why_saved(job, model) or self.inspection.obstacle
+        self.fallbacks: set[str] = set()
+        require_independent(self._step(self.saved), self.inspection)
+
+    def __str__(self) -> str:
+        text = f"{'tuned' if self.fused or self._ops else 'plain'}: {self._why}"
+        return "; but ".join([text, *sorted(self.fallbacks - {self._why})])
+
+    def tune(self) -> None:
+        """Build the fastest backend that takes the model and agrees with it on dummy values."""
+        if self._why is None:
+            with self._model.lock:
+                if self._why is None:
+                    self._why = self._tune()
+
+    def _tune(self) -> str:
+        program = self.inspection.program
+        assert program
+        if all(each.name in _EXACT for each in program.computing()):
+            return "it has nothing to tune"
+        reasons = []
+        for build in (self._replay,) if self._job.halos else (self._fuse, self._replay):
+            try:
+                reasons.insert(0, build(program))
+                break
+            except UnsupportedError as error:
+                reasons.insert(0, f"not {'fused' if build == self._fuse else 'replayed'} ({error})")
+            except Exception as error:  # llvmlite is absent, or private API has changed
+                gist = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                reasons.insert(0, f"not {'fused' if build == self._fuse else 'replayed'} ({gist})")
+        if self.fused or self._ops:
+            for label, data in self._dummy_data():
+                if fault := self._compare(data, self._windows, label):
+                    return fault
+        return "; ".join(reasons)
+
+    def _fuse(self, model_only: Program) -> str:
+        """Record packing together with the model, and compile them as one."""
+        step, trials = self._step(self.saved), self.inspection.trials[::-1]
+        if self._bytes * trials[0].rows > 4 * _TRIAL_BYTES:
+            raise UnsupportedError("its batches are too large")
+        first, second = (record(step, dummy.variables(step, x.rows, ()))[0] for x in trials)
+        if (program := generalized(first, second)).obstacle:
+            raise UnsupportedError("a variable is cast to integers")
+        self.fused = Fused(program, step)
+        return f"fused kernel, {self.fused.summary}"
+
+    def _replay(self, program: Program) -> str:
+        self._ops = TorchOps(program, lambda given: self._model(given, self._job.input_keys)[0])
+        return f"torch operations, {self._ops.summary}"
+
+    def _dummy_data(self) -> Iterator[tuple[str, Tensors]]:
+        if self._bytes * 2 > _TRIAL_BYTES:  # real rows will have to do
+            return
+        rows = self._job.fixed_batch or min(self.rows, 7)
+        make = functools.partial(dummy.variables, self._step(self.saved), rows, self._windows)
+        for span in (dummy.ORDINARY, *dummy.PHYSICAL):
+            yield "values from {:g} to {:g}".format(*span), make(span)
+        data = make(dummy.ORDINARY)
+        for x in (x.view(-1) for x in data if x.is_floating_point()):
+            x[0], x[len(x) // 2], x[-1] = math.nan, math.inf, -math.inf
+        yield "NaN and infinity", data
+
+    def call(self, tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
+        """Run the model on packed arguments, in torch's operations where those are tuned."""
+        if ops := self._ops:
+            try:
+                return self._through(ops)(tensors)
+            except Exception as error:
+                # Either this shape cannot be tuned, or the user needs the model's own traceback.
+                fault = type(error).__name__
+            found = self.saved(tensors)
+            self.fallbacks.add(f"plain for batches where that raised {fault}")
+            return found
+        return self.saved(tensors)
+
+    def verify(self, data: Tensors, windows: Sequence[Window]) -> None:
+        """Refuse a model that mixes these real rows, and drop a backend that is wrong on them."""
+        data = data[: len(self._job.reads)]  # without any cotangents
+        require_independent(self._step(self.saved, data[0].device), self.inspection, data, windows)
+        if self.fused or self._ops:
+            self._why = self._compare([x.cpu() for x in data], windows, "real rows") or self._why
+
+    def _compare(self, data: Tensors, windows: Sequence[Window], label: str) -> str | None:
+        saved = self._step(self.saved)
+        tuned = self.fused or functools.partial(
+            self._step(self._through(self._ops)), windows=windows
+        )
+        double = {self._model.dtype or torch.float64, *saved.model_dtypes} == {torch.float64}
+        double = double and all(each.dtype == "float64" for each in self._job.produced)
+        share, over = 1e-11 if double else 5e-5, [0, *range(-len(windows), 0)]
+        reference = functools.partial(saved, windows=windows)
+        if agree(reference, tuned, data, draws=self.inspection.draws, share=share, over=over):
+            return None
+        self.fused = self._ops = None
+        self.fallbacks.add(fault := f"the tuned model differed from the saved one on {label}")
+        return fault
+
+    def _through(self, ops: Any) -> Call:
+        names = self.inspection.trials[0].names
+        return self.inspection.guard(lambda tensors: (list(ops(tensors)), names))
+
+    def _step(self, call: Call, home: torch.device = dummy.CPU) -> Forward:
+        return Forward(self._job, self._model, home, dummy.WHERE, call)
