@@ -1,6 +1,6 @@
 """Compare ftorch_dask with hand-written recipes, end to end. Linux only.
 
-    python benchmarks/compare.py [--workloads yog cnn] [--rounds 11] [--output compare]
+    python benchmarks/compare.py [--quick] [--workloads yog cnn] [--rounds 11] [--output compare]
 
 Each contender has a fresh process. They take turns, with the others paused, so that a machine whose
 speed drifts treats them alike. This writes OUTPUT.json and OUTPUT.png.
@@ -94,7 +94,7 @@ def race(work, names, sizes, scheduler, rounds, folder):
             for name, p in running.items()
         }
         for name, got in values.items():
-            expected = values["apply_ufunc"]
+            expected = values[names[-1]]
             np.testing.assert_allclose(
                 got, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name
             )
@@ -102,7 +102,7 @@ def race(work, names, sizes, scheduler, rounds, folder):
         for turn in range(rounds):
             for name in np.roll(names, turn):  # so that none always follows the dense product
                 rows[name]["seconds"].append(running[name].ask("time"))
-            dense.append(running["xbatcher"].ask("dense"))
+            dense.append(running["onnx"].ask("dense"))
         total = work.flops() * work.chunks * math.prod(work.grid.values()) / 1e9
         for name, row in rows.items():
             row["median"] = statistics.median(row["seconds"])
@@ -111,29 +111,33 @@ def race(work, names, sizes, scheduler, rounds, folder):
         return {"dense_gflops": statistics.median(dense), "contenders": rows}
 
 
-def measure(work, schedulers, rounds, folder):
-    names, sizes = save_models(work, folder), {}
-    for name in ("batched", "onnx"):
+def measure(work, schedulers, rounds, folder, quick):
+    names, sizes = save_models(work, folder)[: 2 if quick else None], {}
+    for name in (name for name in names if name in TUNED_PEERS):
+        if name == "xbatcher" and work.horizontal:  # its own cost is nothing beside a tile's
+            sizes[name] = sizes["batched"]
+            continue
         with Process(work, name, folder) as process:
             sizes[name] = process.ask("best_size")
-    sizes["xbatcher"] = sizes["batched"] if work.horizontal else max(sizes["batched"], 4096)
     return {each: race(work, names, sizes, each, rounds, folder) for each in schedulers}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument(
-        "--schedulers", nargs="+", choices=["threads", "cluster"], default=["threads", "cluster"]
-    )
+    parser.add_argument("--schedulers", nargs="+", choices=["threads", "cluster"])
     parser.add_argument("--rounds", type=int, default=11, help="the CNN gets at most 5")
     parser.add_argument("--output", default="compare")
+    parser.add_argument(
+        "--quick", action="store_true", help="only ONNX Runtime, on threads, in about 5 minutes"
+    )
     args = parser.parse_args()
+    schedulers = args.schedulers or (["threads"] if args.quick else ["threads", "cluster"])
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for work in map(WORKLOADS.get, args.workloads):
             rounds = min(args.rounds, 5) if work.horizontal else args.rounds
-            results[work.name] = measure(work, args.schedulers, rounds, folder)
+            results[work.name] = measure(work, schedulers, rounds, folder, args.quick)
             report.show(work.name, results[work.name])
     report.finish(results, Path(args.output))
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import math
 import os
 import sys
 import time
@@ -75,10 +76,17 @@ class Contender:
         )
         data, times = work.data(CPU_COUNT, part).persist(), {}
         seconds(self.apply(self.tiny))
-        sizes = (180, 360, 720) * 3 if work.horizontal else (256, 512, 1024, 2048, 4096, 8192) * 7
-        for self.size in sizes:
-            times.setdefault(self.size, []).append(seconds(self.apply(data)))
-        best = min(times, key=lambda size: np.median(times[size]))
+        count = math.prod(part.values())
+        sizes = (
+            [90, 120, 180, 240, 360, 720]
+            if work.horizontal
+            else [2**n for n in range(4, 18) if count / 2048 <= 2**n <= count]
+        )
+        for rounds, kept in ((1, 4), (2 if work.horizontal else 6, 1)):  # all, and then the best
+            for self.size in sizes * rounds:
+                times.setdefault(self.size, []).append(seconds(self.apply(data)))
+            sizes = sorted(sizes, key=lambda size: np.median(times[size]))[:kept]
+        (best,) = sizes
         return 1440 if work.horizontal and best == 720 else best
 
     def scratch(self, size, times=1):
@@ -93,7 +101,7 @@ class Contender:
 
     def first_task(self, optimize):
         """The seconds that a chunk of a few batches takes on a cold cache, beyond a warm one."""
-        sides = dict.fromkeys(self.work.grid, 140 if len(self.work.grid) > 1 else 2000)
+        sides = dict.fromkeys(self.work.grid, 140 if len(self.work.grid) > 1 else 480)
         with dask.config.set({"ftorch.optimize": optimize}):
             out = self.apply(self.work.data(1, sides).persist(scheduler="sync"))
         fd.clear_cache()

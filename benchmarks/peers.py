@@ -57,6 +57,8 @@ def _batches(columns, size, xbatcher):
     data = xr.Dataset({name: (("sample", f"n{x.shape[1]}"), x) for name, x in columns.items()})
     for i, batch in enumerate(BatchGenerator(data, {**data.sizes, "sample": size})):
         yield slice(i * size, (i + 1) * size), {name: batch[name].values for name in columns}
+    if left := count % size:  # which xbatcher drops
+        yield slice(-left, None), {name: x[-left:] for name, x in columns.items()}
 
 
 def _columns(*arrays, name, path, size, xbatcher):
@@ -71,12 +73,16 @@ def _columns(*arrays, name, path, size, xbatcher):
         tensors = []
         for tensor, (centre, spread) in zip(work.inputs, scales, strict=True):
             x = np.concatenate([batch[var] for var in tensor], axis=1)
-            x -= centre
-            x /= spread
+            if not work.scaled_inside:
+                x -= centre
+                x /= spread
             tensors.append(np.ascontiguousarray(x))
         y = forward(*tensors)
-        y = np.multiply(y, std, out=out[rows] if size else y)
-        y += mean
+        if not work.scaled_inside:
+            y = np.multiply(y, std, out=out[rows] if size else y)
+            y += mean
+        elif size:
+            out[rows] = y
     out = (out if size else y).reshape(*lead, -1)
     results = [
         out[..., s] if work.outputs[var] else out[..., s.start]

@@ -40,7 +40,7 @@ def finish(results, output):
     schedulers = list(next(iter(results.values())))
     for scheduler in schedulers:
         tables = [races[scheduler]["contenders"] for races in results.values()]
-        for peer in list(LABELS)[:-1]:
+        for peer in (name for name in list(LABELS)[:-1] if name in tables[0]):
             ratios = [table[peer]["median"] / table["ftorch_dask"]["median"] for table in tables]
             print(
                 f"{scheduler}: {statistics.geometric_mean(ratios):.2f}x {peer} "
@@ -61,19 +61,21 @@ def finish(results, output):
 
 
 def plot(results, schedulers, machine):
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
     axes = figure.subplots(1, len(schedulers), sharey=True, squeeze=False)[0]
     for ax, scheduler in zip(axes, schedulers, strict=True):
         tables = [races[scheduler]["contenders"] for races in results.values()]
-        for place, (name, (label, colour)) in enumerate(LABELS.items()):
+        names = [name for name in LABELS if name in tables[0]]
+        for place, name in enumerate(names):
+            label, colour = LABELS[name]
             times = [
                 (t[name]["median"], max(t[name]["seconds"]), min(t[name]["seconds"]))
                 for t in tables
             ]
-            middle, low, high = np.array(
-                [t["apply_ufunc"]["median"] for t in tables]
-            ) / np.transpose(times)
-            x = np.arange(len(tables)) + (place - 2) * 0.17
+            middle, low, high = np.array([t[names[0]]["median"] for t in tables]) / np.transpose(
+                times
+            )
+            x = np.arange(len(tables)) + (place - (len(names) - 1) / 2) * 0.17
             ax.bar(
                 x,
                 middle,
@@ -86,7 +88,7 @@ def plot(results, schedulers, machine):
         ax.set_xticks(range(len(tables)), list(results))
         ax.set_title({"threads": "Threads", "cluster": "LocalCluster"}[scheduler])
         ax.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("speed, with apply_ufunc as 1")
+    axes[0].set_ylabel(f"speed, with {names[0]} as 1")
     figure.legend(
         *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )

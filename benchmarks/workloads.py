@@ -1,8 +1,8 @@
-"""Five models, in their published shapes with random weights, and data for them."""
+"""Seven models, in their published shapes with random weights, and data for them."""
 
 import itertools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import dask.array as da
@@ -18,6 +18,33 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 HALO = 10
 
 
+class ScalesItself(nn.Module):
+    """A network with its scaling inside, as files for Fortran usually have."""
+
+    def __init__(self, network, inputs, outputs):
+        super().__init__()
+        self.network = network
+        names = ("centre", "spread", "mean", "std")
+        for name, values in zip(names, (*inputs, *outputs), strict=True):
+            self.register_buffer(name, torch.tensor(values))
+
+    def forward(self, x):
+        return self.network((x - self.centre) / self.spread) * self.std + self.mean
+
+
+class OverLevels(nn.Module):
+    """A two-way LSTM down and up the column, from some profiles to others."""
+
+    def __init__(self, taken, hidden, made):
+        super().__init__()
+        self.lstm = nn.LSTM(taken, hidden, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(2 * hidden, made)
+
+    def forward(self, x):
+        profiles = x.reshape(x.size(0), -1, 60).transpose(1, 2)
+        return self.head(self.lstm(profiles)[0]).transpose(1, 2).flatten(1)
+
+
 @dataclass(frozen=True)
 class Workload:
     """Each input tensor and the one output tensor map variables to their levels; 0 for none."""
@@ -29,6 +56,7 @@ class Workload:
     chunks: int
     widths: tuple[int, ...] = ()
     dtype: str = "float32"
+    scaled_inside: bool = False
 
     @property
     def levels(self):
@@ -44,16 +72,22 @@ class Workload:
             from published import GravityWaveDrag
 
             return GravityWaveDrag().double().eval()
+        if self.name == "lstm":
+            return OverLevels(*self.widths).eval()
         pairs = list(itertools.pairwise(self.widths))
         if self.horizontal:
             layers = [nn.Conv2d(a, b, 5 if i < 2 else 3) for i, (a, b) in enumerate(pairs)]
         else:
             layers = [nn.Linear(a, b) for a, b in pairs]
-        return nn.Sequential(*[x for layer in layers for x in (layer, nn.ReLU())][:-1]).eval()
+        net = nn.Sequential(*[x for layer in layers for x in (layer, nn.ReLU())][:-1])
+        if self.scaled_inside:
+            net = ScalesItself(net, self.scales(self.inputs[0]), self.scales(self.outputs))
+        return net.eval()
 
     def flops(self):
         """For one sample or cell, counting nothing that is computed twice."""
-        return sum(2 * w.numel() for w in self.network().parameters() if w.ndim > 1)
+        uses = 60 if self.name == "lstm" else 1
+        return sum(2 * uses * w.numel() for w in self.network().parameters() if w.ndim > 1)
 
     def scales(self, tensor):
         """The mean and std of each of a tensor's features."""
@@ -69,6 +103,8 @@ class Workload:
     def parameterization(self, model, **spec):
         def entry(tensor):
             mean, std = self.scales(tensor)
+            if self.scaled_inside:
+                mean, std = 0 * mean, 1 + 0 * std
             spans = self.spans(tensor).items()
             return fd.Concat(
                 *(fd.Var(v, dims(tensor[v]), mean=mean[s], std=std[s]) for v, s in spans)
@@ -98,17 +134,19 @@ def dims(levels):
 
 
 _SCALARS = {f"flux{i}": 0 for i in range(8)}
+_YOG = Workload(
+    "yog",
+    ({"T": 30, "q": 30, "distance": 0},),
+    {"heating": 30, "t_flux": 29, "q_flux": 29, "autoconversion": 30, "sedimentation": 30},
+    {"lat": 256, "lon": 512},
+    chunks=6,
+    widths=(61, 128, 128, 128, 128, 148),
+)
 WORKLOADS = {
     each.name: each
     for each in [
-        Workload(
-            "yog",
-            ({"T": 30, "q": 30, "distance": 0},),
-            {"heating": 30, "t_flux": 29, "q_flux": 29, "autoconversion": 30, "sedimentation": 30},
-            {"lat": 256, "lon": 512},
-            chunks=6,
-            widths=(61, 128, 128, 128, 128, 148),
-        ),
+        _YOG,
+        replace(_YOG, name="yog_inside", scaled_inside=True),
         Workload(
             "climsim",
             ({"T": 60, "q": 60, "ps": 0, "sun": 0, "latent": 0, "sensible": 0},),
@@ -132,6 +170,14 @@ WORKLOADS = {
             {"lat": 768, "lon": 1024},
             chunks=8,
             widths=(27, 32, 32, 3),
+        ),
+        Workload(
+            "lstm",
+            (dict.fromkeys(["T", "q", "cloud", "ice", "u", "v", "ozone", "p"], 60),),
+            dict.fromkeys(["heating", "moistening"], 60),
+            {"ncol": 2304},
+            chunks=4,
+            widths=(8, 128, 2),
         ),
         Workload(
             "cnn",

@@ -1,25 +1,29 @@
-"""A Program as torch operations, with its convolutions and products in oneDNN.
+"""A Program as torch operations, with its convolutions and products in faster kernels.
 
-oneDNN's operators are private API. If they fail, the model runs as saved.
+Those are our own for stacks of convolutions, and otherwise oneDNN's, which are private API. If
+they fail, the model runs as saved.
 """
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ftorch_dask._backends import UnsupportedError
+from ftorch_dask._backends.fused import ir
+from ftorch_dask._backends.fused.convolutions import ACTIVATIONS, Stack, fits
 from ftorch_dask._program.program import Operation, Program, Value, flattened
 from ftorch_dask._program.recorder import Function, record
 
 _MOST_OPERATIONS = 500  # past this, Python's cost for each outweighs what tuning saves
-_ACTIVATIONS = set("relu leaky_relu elu celu gelu silu mish tanh sigmoid hardtanh".split())
+_NORMS = {"native_batch_norm", "_native_batch_norm_legit_no_training"}
 # Anything else gets tensors as they lay when recorded: channels-last group_norm, for one, loses the
 # variance of a field with a large mean.
 _ANY_LAYOUT = set(
@@ -29,18 +33,26 @@ _ANY_LAYOUT = set(
 
 
 class TorchOps:
-    """Replays a recording of each shape that it meets, so that no length is guessed."""
+    """Replays a recording of each shape that it meets, so that no length is guessed.
+
+    `widest` is the bytes in the largest of the Program's tensors that it ever holds whole.
+    """
 
     def __init__(self, program: Program, function: Function) -> None:
-        counts = Counter(_rule(each, program) for each in program.operations)
-        counts.pop(None, None)
+        stacks = _stacks(program)
+        stacked = {each for stack in stacks for each in stack}
+        rules = ((_rule(each, program), each in stacked) for each in program.operations)
+        counts = Counter("fused convolutions" if fused else rule for rule, fused in rules if rule)
         if not counts:
             raise UnsupportedError("it has no float32 layer to tune")
         if len(program.operations) > _MOST_OPERATIONS:
             raise UnsupportedError("its operations are too many to gain from replaying")
-        if "channels-last convolutions" in counts and _needs_aliases(program):
+        if any("convolutions" in rule for rule in counts) and _needs_aliases(program):
             raise UnsupportedError("it writes through views that depend on the layout")
         self.summary = ", ".join(f"{rule} ({count})" for rule, count in counts.items())
+        inside = {each.results[0].storage for stack in stacks for each in stack}
+        inside -= {stack[-1].results[0].storage for stack in stacks}
+        self.widest = replace(program, varying=program.varying - inside).widest
         self._function, self._lock = function, threading.Lock()
         self._replays: dict[Any, _Replay] = {}
         self._packed: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -50,7 +62,7 @@ class TorchOps:
         key = tuple(x.shape for x in tensors)
         with self._lock:
             if key not in self._replays:
-                program, _ = record(self._function, tensors, convolve=False)
+                program, _ = record(self._function, tensors, {"convolution", *_NORMS, *ACTIVATIONS})
                 if program.obstacle or program.written & {x.storage for x in program.constants}:
                     raise UnsupportedError(program.obstacle or "it writes to its weights")
                 self._replays = dict(list(self._replays.items())[-15:])
@@ -90,9 +102,48 @@ def _rule(operation: Operation, program: Program) -> str | None:
     return "packed linear layers" if plain and wide else None
 
 
+def _stacks(program: Program) -> list[list[Operation]]:
+    """Find the runs of convolutions, activations and batch norms where each feeds only the next."""
+    try:
+        ir.host()
+    except (ImportError, UnsupportedError):
+        return []
+    readers = defaultdict(list, {x.storage: [None] for x in program.outputs})
+    for each in program.operations:
+        for value in flattened(each.args.values(), Value):
+            readers[value.storage].append(each)
+    fixed = {x.storage for x in program.constants}
+
+    def belongs(each: Operation) -> bool:
+        if each.name == "convolution":
+            known = _rule(each, program) and fits(each)
+        else:
+            known = each.name in ACTIVATIONS | _NORMS and "out" not in each.args
+        return bool(known and not each.args.get("training")) and fixed >= {
+            x.storage for x in each.reads[1:]
+        }
+
+    stacks, taken = [], set()
+    for first in (x for x in program.operations if x.name == "convolution" and belongs(x)):
+        stack = [first]
+        while first not in taken:
+            y = stack[-1].results[0]
+            later = [each for each in readers[y.storage] if each not in stack]
+            # An activation in place comes before the other readers, which see only its result.
+            after = (
+                later[0] if later and (len(later) == 1 or (later[0] and later[0].writes)) else None
+            )
+            if not (after and belongs(after) and after.reads[0] == y):
+                stacks.append(stack)
+                taken.update(stack)
+            else:
+                stack.append(after)
+    return stacks
+
+
 def _any_layout(operation: Operation) -> bool:
-    if operation.name == "native_batch_norm":
-        return not operation.args["training"]
+    if operation.name in _NORMS:
+        return not operation.args.get("training")
     if torch.Tag.pointwise in operation.operator.tags:
         return operation.name != "clone"
     return operation.name in _ANY_LAYOUT or not (operation.reads or operation.draws)
@@ -123,22 +174,29 @@ class _Replay:
         }
         for value in (*program.inputs, *program.outputs, *program.constants):
             last.pop(value.storage, None)
-        self._steps = []
+        self._steps, stacks = [], {each: stack for stack in _stacks(program) for each in stack}
         for each in program.operations:
-            dead = {storage for storage, user in last.items() if user is each}
-            self._steps.append((each, *self._kernel(each, dead), dead))
+            stack = stacks.get(each, [each])
+            dead = {storage for storage, user in last.items() if user in stack}
+            if each not in stacks:
+                self._steps.append((each, *self._kernel(each, dead), dead))
+            elif each is stack[0]:
+                whole = replace(each, args={"x": each.reads[0]}, results=stack[-1].results[:1])
+                self._steps.append(
+                    (whole, Stack(stack, lambda x: self._real(x).numpy()), True, dead)
+                )
+
+    def _real(self, value: Value) -> Tensor:
+        constants = self._program.constants.items()
+        return value.view(next(x for each, x in constants if each.storage == value.storage))
 
     def _kernel(self, operation: Operation, dead: set[int]) -> tuple[Callable[..., Any], bool]:
         """Choose the function for an operation, and say whether it takes any layout."""
         rule, args = _rule(operation, self._program), operation.args
         if rule:
-            value = args.get("mat2", args.get("weight"))
-            owner = next(
-                x for v, x in self._program.constants.items() if v.storage == value.storage
-            )
             make = _convolution if operation.name == "convolution" else _linear
-            return make(value.view(owner), args, self._pack), True
-        if operation.name in _ACTIVATIONS and operation.reads[0].storage in dead:
+            return make(self._real(args.get("mat2", args.get("weight"))), args, self._pack), True
+        if operation.name in ACTIVATIONS - {"softplus"} and operation.reads[0].storage in dead:
             x, (y,) = operation.reads[0], operation.results
             if x[1:] == y[1:] and not operation.writes:  # so none of its elements is repeated
                 return getattr(torch.ops.aten, f"{operation.name}_").default, True

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftorch_dask._backends.fused import Fused, Strided
+from ftorch_dask._backends.fused.columns import Fused, Strided
 from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.columns import Columns
 from ftorch_dask._kernel.tiles import Tile

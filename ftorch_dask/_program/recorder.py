@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,13 +22,13 @@ _ESCAPES = ("numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dl
 
 
 def record(
-    function: Function, tensors: Sequence[Tensor], *, convolve: bool = True
+    function: Function, tensors: Sequence[Tensor], skipped: Container[str] = ()
 ) -> tuple[Program, Sequence[Tensor]]:
     """Run `function` on copies of `tensors`, and return what it did and its results.
 
-    Without `convolve`, convolutions give zeros, which makes a large tile cheap to record.
+    The `skipped` layers give memory that is never touched, so a large tile is cheap to record.
     """
-    recorder, tensors = _Recorder(convolve), [x.clone() for x in tensors]
+    recorder, tensors = _Recorder(skipped), [x.clone() for x in tensors]
     inputs = tuple(map(recorder.made, tensors))
     recorder.varying.update(value.storage for value in inputs)
     with _Escapes(recorder), recorder:
@@ -50,13 +50,13 @@ def _has_effect(roots: set[Value], operation: Operation) -> bool:
 
 
 class _Recorder(Interceptor):
-    def __init__(self, convolve: bool) -> None:
+    def __init__(self, skipped: Container[str]) -> None:
         super().__init__()
         self.operations: list[Operation] = []
         self.constants: dict[Value, Tensor] = {}
         self.varying: set[int] = set()
         self.obstacle: str | None = None
-        self._convolve = convolve
+        self._skipped = skipped
         # A weak reference frees a storage's memory, and keeps another from taking its identity.
         self._storages: dict[StorageWeakRef, int] = {}
         self._known: set[Value] = set()
@@ -99,11 +99,7 @@ class _Recorder(Interceptor):
         if name == "lift_fresh":  # a literal, which is new at each call and may be written to
             return self.run(aten.clone.default, {"self": args["self"], "memory_format": None})
         recorded = {key: replaced(arg, Tensor, self.read) for key, arg in args.items()}
-        if name == "convolution" and not self._convolve:
-            none = operator(**args | {"input": args["input"][:0]})
-            result = none.new_zeros(len(args["input"]), *none.shape[1:])
-        else:
-            result = super().run(operator, args)
+        result = _blank(operator, args) if name in self._skipped else super().run(operator, args)
         template = name.endswith("_like") or name.startswith("new_")
         reads = () if template else tuple(flattened(recorded.values(), Value))
         if name == "native_batch_norm" and args["training"]:  # which its schema does not say
@@ -134,6 +130,18 @@ class _Recorder(Interceptor):
             masks = [x for x in flattened(args.get("indices", ()), Value) if x.dtype.itemsize == 1]
             if name != "index" or any(x.storage in self.varying for x in masks):
                 self.give_up(f"the shape that {name} gives depends on the data")
+
+
+def _blank(operator: Any, args: dict[str, Any]) -> Any:
+    """Give results of the right shapes for a layer whose first argument is a batch of images."""
+    (key, x), *_ = args.items()
+    if _describe(operator)[1] or x.ndim != 4 or args.get("training"):
+        return x if _describe(operator)[1] == (key,) else operator(**args)
+    if key == "input" and "stride" in args:  # a convolution, whose shape an empty batch tells
+        return x.new_empty(len(x), *operator(**args | {key: x[:0]}).shape[1:])
+    small = operator(**args | {key: x.new_zeros(1, x.shape[1], 1, 1)})
+    y = torch.empty_like(x, dtype=flattened([small], Tensor)[0].dtype)
+    return y if isinstance(small, Tensor) else (y, *small[1:])
 
 
 class _Escapes(TorchFunctionMode):

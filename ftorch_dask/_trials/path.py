@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ftorch_dask._backends import UnsupportedError
-from ftorch_dask._backends.fused import Fused
+from ftorch_dask._backends.fused.columns import Fused
 from ftorch_dask._backends.torch_ops import TorchOps
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.loaded import Loaded
@@ -81,6 +81,16 @@ class Path:
     def __str__(self) -> str:
         text = f"{'tuned' if self.fused or self._ops else 'plain'}: {self._why}"
         return "; but ".join([text, *sorted(self.fallbacks - {self._why})])
+
+    @property
+    def cell_bytes(self) -> int:
+        """The size of the widest layer that is held whole, for one sample or horizontal cell."""
+        ops, program = self._ops, self.inspection.program
+        return (
+            max(1, self.inspection.cell_bytes * ops.widest // program.widest)
+            if ops and program
+            else self.inspection.cell_bytes
+        )
 
     def tune(self) -> None:
         """Build the fastest backend that takes the model and agrees with it on dummy values."""

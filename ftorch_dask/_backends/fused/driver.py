@@ -16,8 +16,12 @@ from ftorch_dask._backends.fused.ir import BYTES, Function, Term, Variable, wher
 from ftorch_dask._backends.fused.steps import RECORD, VECTORS
 
 MOVE, MOVE_MISSING, NEXT, ADDRESS, FIRST_SAMPLE, ROWS, FEATURES, OFFSETS, AXES = range(9)
-BOOKKEEPING = 7  # numbers of 8 bytes that the driver needs for each sample of a block
 _MAGIC = 1.5 * 2.0**52  # adding this leaves a whole number in a double's lowest bits
+
+
+def room(block: int, lanes: int, features: int) -> int:
+    """Give the bytes that the driver needs: its lists of samples, and then the prefetch queue."""
+    return 8 * (7 * block + 2 + features * block // lanes)
 
 
 def _iota(code: Function, kind: str, lanes: int, step: int = 1) -> Term:
@@ -54,49 +58,49 @@ def mover(action: str, kind: str, lanes: int) -> Function:
     """Make the function that will "read", "write", "scan" for NaN or "blank" some samples.
 
     It takes an array's record, the samples' numbers and count, the block's rows or a scan's flags,
-    the length of a row, and room for the offsets.
+    the length of a row, room for the offsets, and the prefetch queue. That is its head, its tail,
+    and addresses, to which a read or a write adds those that the next block is likely to have.
     """
-    code = Function("ptr", "ptr", "i64", "ptr", "i64", "ptr")
-    array, numbers, count, block, pitch, places = code.arguments
+    code = Function("ptr", "ptr", "i64", "ptr", "i64", "ptr", "ptr")
+    array, numbers, count, block, pitch, places, queue = code.arguments
     with code.loop(count, lanes) as i:
         places.store(offsets := _locate(array, numbers.load("double", i, lanes)), i)
         even = offsets - _iota(code, "i64", lanes, BYTES[kind]) == places.load("i64", i)
         places.store(_all(even).convert("zext", "i64"), pitch + i)
-    address, features = array.load("ptr", ADDRESS), array.load("ptr", OFFSETS)
-    rows, every = block.at(array.load("i64", ROWS)), code.literal("i1", "true", lanes)
-    value = Variable(nan := code.literal(kind, math.nan, lanes))
-    with code.loop(array.load("i64", FEATURES)) as feature:
-        base, row = address.at(features.load("i64", feature)), rows.at(feature * pitch, kind)
-        with code.loop(count, lanes) as i:
-            if action == "write":
-                value.set(row.load(kind, i, lanes))
-            # Land is usually NaN at every level, and need be read at only one.
-            unknown = (
-                _all(block.load("i8", i, lanes) != 0) == 0
-                if action == "scan"
-                else code.literal("i1", "true")
-            )
-            with code.when(unknown):
-                even = places.load("i64", pitch + i)
-                with code.when(even != 0):
-                    first = base.at(places.load("i64", i))
-                    if action in ("read", "scan"):
-                        value.set(first.load(kind, 0, lanes))
-                    else:
-                        first.store(value.get())
-                with code.when(even == 0):
-                    each, align = base.at(places.load("i64", i, lanes)), code.literal("i32", 1)
-                    if action in ("read", "scan"):
-                        value.set(
-                            code.call("@llvm.masked.gather", each, align, every, nan, like=nan)
-                        )
-                    else:
-                        code.call("@llvm.masked.scatter", value.get(), each, align, every)
-                if action == "read":
-                    row.store(value.get(), i)
-                elif action == "scan":
-                    found = (value.get() != value.get()).convert("zext", "i8")
-                    block.store(block.load("i8", i, lanes) | found, i)
+
+    def move(base: Term, row: Term, i: Term, width: int) -> None:
+        """Move `width` samples that lie side by side, or for 0 just one."""
+        there = base.at(places.load("i64", i))
+        if action == "read":
+            row.store(there.load(kind, 0, width), i)
+        elif action == "scan":
+            x = there.load(kind, 0, width)
+            block.store(block.load("i8", i, width) | (x != x).convert("zext", "i8"), i)
+        else:
+            nan = code.literal(kind, math.nan, width)
+            there.store(row.load(kind, i, width) if action == "write" else nan)
+
+    with code.when(count > 0):
+        span = (places.load("i64", count - 1) - places.load("i64")) * count / (count - 1)
+        address, rows = array.load("ptr", ADDRESS), block.at(array.load("i64", ROWS))
+        tail = Variable(queue.load("i64", 1))
+        with code.loop(features := array.load("i64", FEATURES)) as feature:
+            base = address.at(array.load("ptr", OFFSETS).load("i64", feature))
+            row, lane = rows.at(feature * pitch, kind), feature * lanes / features
+            with code.loop(count, lanes) as i:
+                if action in ("read", "write"):
+                    queue.store(base.at(span + places.load("i64", i + lane)), tail.get())
+                    tail.set(tail.get() + 1)
+                # Land is usually NaN at every level, and need be read at only one.
+                land = _all(block.load("i8", i, lanes) != 0) if action == "scan" else count < 0
+                with code.when(land == 0):
+                    even = places.load("i64", pitch + i)
+                    with code.when(even != 0):
+                        move(base, row, i, lanes)
+                    with code.when(even == 0):  # faster than the processor's own gather
+                        for each in range(lanes):
+                            move(base, row, i + each, 0)
+        queue.store(tail.get(), 1)
     return code
 
 
@@ -106,24 +110,28 @@ def driver(lanes: int) -> Function:
     `inputs` and `outputs` are linked lists of arrays. `size` is the samples in a block.
     """
     code = Function(*["ptr"] * 6, *["i64"] * 5)
-    inputs, outputs, steps, cells, rows, room, step_count, size, start, stop, skip = code.arguments
-    numbers, land, places, flags = (room.at(size * i, "i64") for i in (0, 3, 4, 6))
+    inputs, outputs, steps, cells, rows, lists, step_count, size, start, stop, skip = code.arguments
+    numbers, land, places, flags, queue = (lists.at(size * i, "i64") for i in (0, 3, 4, 6, 7))
     tile, zero = VECTORS * lanes, code.literal("i64", 0)
 
     def move(arrays: Term, which: int, samples: Term, count: Term, block: Term) -> None:
         array, top = Variable(arrays), code.label()
         with code.when(array.get() != "null", top):
             each = array.get()
-            code.call(each.load("ptr", which), each, samples, count, block, size, places)
+            code.call(each.load("ptr", which), each, samples, count, block, size, places, queue)
             array.set(each.load("ptr", NEXT))
 
     def pad(samples: Term, count: Term) -> Term:
         """Repeat the last sample to the end of its tile, and give the new count."""
-        padded = code.emit("i64", 0, f"udiv {count + (tile - 1)}, {tile}") * tile
+        padded = (count + (tile - 1)) / tile * tile
         with code.loop(padded - count) as i:
             samples.store(samples.load("double", count - 1), count + i)
         return padded
 
+    def clear_queue() -> None:
+        queue.store(code.literal("i64", 2, 2))
+
+    clear_queue()
     following, waiting = Variable(start), Variable(zero)
     top = code.label()
     with code.when((following.get() < stop) | (waiting.get() > 0), top):
@@ -132,14 +140,12 @@ def driver(lanes: int) -> Function:
             first, fresh = following.get(), numbers.at(waiting.get(), "double")
             count = where(stop - first < size, stop - first, size)
             with code.loop(count, lanes) as i:
-                fresh.store(
-                    _iota(code, "double", lanes) + (first + i).convert("sitofp", "double"), i
-                )
+                number = (first + i).convert("sitofp", "double")
+                fresh.store(_iota(code, "double", lanes) + number, i)
                 flags.store(code.literal("i8", 0, lanes), i)
             kept = Variable(count)
             with code.when(skip != 0):
-                pad(fresh, count)
-                move(inputs, MOVE_MISSING, fresh, count, flags)
+                move(inputs, MOVE_MISSING, fresh, pad(fresh, count), flags)
                 kept.set(zero)
                 with code.loop(count) as i:
                     number = fresh.load("double", i)
@@ -152,7 +158,8 @@ def driver(lanes: int) -> Function:
         count = where(waiting.get() < size, waiting.get(), size)
         move(inputs, MOVE, numbers, padded := pad(numbers, count), rows)
         with code.loop(padded, tile) as first, code.loop(step_count * RECORD, RECORD) as at:
-            code.call(steps.load("ptr", at), steps.at(at, "i64"), cells, rows, first)
+            code.call(steps.load("ptr", at), steps.at(at, "i64"), cells, rows, first, queue)
+        clear_queue()
         move(outputs, MOVE, numbers, padded, rows)
         waiting.set(waiting.get() - count)
         with code.loop(waiting.get()) as i:

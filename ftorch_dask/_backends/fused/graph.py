@@ -46,6 +46,10 @@ class Step:
     expression: Expression | None = None
     weights: np.ndarray | None = None
 
+    @property
+    def computes(self) -> bool:
+        return self.expression is not None or self.weights is not None
+
 
 class Graph:
     def __init__(self, samples: int) -> None:

@@ -6,14 +6,17 @@ import functools
 import hashlib
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ftorch_dask._backends import UnsupportedError
 
 BYTES = {"float": 4, "double": 8, "i32": 4, "i64": 8, "i8": 1, "ptr": 8}
 _LOCK = threading.Lock()
+_ENGINES: list[Any] = []
 
 
 class Target(NamedTuple):
@@ -52,10 +55,8 @@ def optimized(text: str, target: Target) -> tuple[Any, Any]:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    passes, builder = (
-        llvm.create_new_module_pass_manager(),
-        llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)),
-    )
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+    passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
@@ -64,19 +65,14 @@ def optimized(text: str, target: Target) -> tuple[Any, Any]:
     return module, machine
 
 
-_ENGINES: dict[tuple[bytes, Target], Any] = {}
-
-
-def compiled(function: Function, target: Target) -> int:
-    """Give a function's address. All models share its code, for the life of the process."""
+@functools.cache
+def compiled(target: Target, write: Callable[..., Function], *args: Any) -> int:
+    """Give the address of what `write` writes. All models share it, for the life of the process."""
     import llvmlite.binding as llvm
 
-    text = str(function)
-    key = hashlib.sha256(text.encode()).digest(), target
     with _LOCK:
-        if key not in _ENGINES:
-            _ENGINES[key] = llvm.create_mcjit_compiler(*optimized(text, target))
-        return _ENGINES[key].get_function_address("kernel")
+        _ENGINES.append(llvm.create_mcjit_compiler(*optimized(str(write(*args)), target)))
+        return _ENGINES[-1].get_function_address("kernel")
 
 
 def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Any:
@@ -102,7 +98,7 @@ class Term:
     __add__ = __radd__ = _binary("fadd", "add")
     __mul__ = __rmul__ = _binary("fmul", "mul")
     __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swap=True)
-    __truediv__, __rtruediv__ = _binary("fdiv", ""), _binary("fdiv", "", swap=True)
+    __truediv__, __rtruediv__ = _binary("fdiv", "sdiv"), _binary("fdiv", "sdiv", swap=True)
     __and__, __or__, __xor__ = _binary("", "and"), _binary("", "or"), _binary("", "xor")
     __lshift__, __rshift__ = _binary("", "shl"), _binary("", "ashr")
     __lt__, __le__ = _binary("fcmp olt", "icmp slt"), _binary("fcmp ole", "icmp sle")
@@ -151,6 +147,12 @@ class Term:
         text = f"load {Term(self.code, kind, lanes, '').type}, {self.at(index, kind)}, align 1"
         return self.code.emit(kind, lanes, text)
 
+    def prefetch(self, cache: int) -> None:
+        """Ask for the line at this address, into the cache of this level. Any address is safe."""
+        self.code.call(
+            "@llvm.prefetch", self, *(self.code.literal("i32", n) for n in (0, 4 - cache, 1))
+        )
+
     def store(self, value: Term, index: Any = 0) -> None:
         self.code.lines.append(f"store {value}, {self.at(index, value.kind)}, align 1")
 
@@ -198,8 +200,6 @@ class Function:
 
     def literal(self, kind: str, value: Any, lanes: int = 0) -> Term:
         if kind in ("float", "double"):
-            import numpy as np
-
             with np.errstate(over="ignore"):
                 rounded = np.array(value, f"f{BYTES[kind]}").item()
             value = f"0x{struct.pack('>d', rounded).hex()}"

@@ -157,7 +157,7 @@ def _norm(do: Arithmetic, args: Args) -> Ids:
 def _reduction(name: str) -> Callable[[Arithmetic, Args], Ids]:
     def rule(do: Arithmetic, args: Args) -> Ids:
         x = do.ids(args["self"])
-        if name.startswith("logical"):
+        if name.startswith("logical") and args["self"].dtype.is_floating_point:
             x = do.graph.map("ne", "double", x, 0, result="float")
         total = do.reduce(name, x, args.get("dim"))
         return do("add", total, 0) if name == "add" else total  # torch's sum is never -0

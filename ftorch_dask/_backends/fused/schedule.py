@@ -21,7 +21,7 @@ def simplify(graph: Graph, outputs: Sequence[Step]) -> list[Step]:
     steps = []
     for step in reversed(graph.steps):
         needed = uses[step.cells].any(1)
-        if (step.expression or step.weights is not None) and needed.any():
+        if step.computes and needed.any():
             step.operands, step.cells = step.operands[needed], step.cells[needed]
             np.add.at(uses, step.operands[step.operands > 0], 1)
             steps.append(step)
@@ -29,7 +29,7 @@ def simplify(graph: Graph, outputs: Sequence[Step]) -> list[Step]:
         if step.expression:
             _merge(graph, step, uses)
             _finish_product(graph, step, uses)
-    return [step for step in reversed(steps) if uses[step.cells].any()]
+    return [step for step in reversed(steps) if step.computes and uses[step.cells].any()]
 
 
 def _rows(graph: Graph, cells: np.ndarray, uses: np.ndarray) -> tuple[Step, np.ndarray] | None:
@@ -46,18 +46,17 @@ def _merge(graph: Graph, step: Step, uses: np.ndarray) -> None:
     columns: list[np.ndarray] = []
     terms = []
     for number, cells in enumerate(step.operands.T):
-        found, left = _rows(graph, cells, uses), step.operands.shape[1] - number - 1
-        maker = found and found[0]
+        maker, places = _rows(graph, cells, uses) or (step, ())
+        room = _MOST_OPERANDS - len(columns) - (step.operands.shape[1] - number - 1)
         if (
-            found
-            and maker
+            len(places)
             and maker.expression
             and maker.weights is None
-            and len(columns) + left + maker.operands.shape[1] <= _MOST_OPERANDS
+            and maker.operands.shape[1] <= room
         ):
             fresh = [Operand(len(columns) + i) for i in range(maker.operands.shape[1])]
             terms.append(_substituted(maker.expression, fresh))
-            columns += list(maker.operands[found[1]].T)
+            columns += list(maker.operands[places].T)
             uses[cells] = 0
         else:
             terms.append(Operand(len(columns)))
@@ -74,19 +73,11 @@ def _substituted(term: Any, operands: Sequence[Any]) -> Any:
 def _finish_product(graph: Graph, step: Step, uses: np.ndarray) -> None:
     """Let a product apply a cheap activation itself, while its sums are still in registers."""
     assert step.expression
-    found = _rows(graph, step.operands[:, 0], uses) if step.operands.shape[1] == 1 else None
-    cheap = step.expression.name in ("relu", "leaky_relu") and step.expression.args[0] == Operand(0)
-    if (
-        found
-        and cheap
-        and (maker := found[0]).weights is not None
-        and maker.cells.size == step.cells.size
-        and not maker.expression
-    ):
-        maker.expression, step.expression = (
-            step.expression,
-            step.expression._replace(name="identity", args=(Operand(0),)),
-        )
+    if step.expression.name in ("relu", "leaky_relu") and step.expression.args[0] == Operand(0):
+        maker, places = _rows(graph, step.operands[:, 0], uses) or (step, ())
+        if maker.weights is not None and not maker.expression and maker.cells.size == len(places):
+            maker.cells = step.cells[np.argsort(places)].reshape(maker.cells.shape)
+            maker.expression, step.expression = step.expression, None
 
 
 def allocate(graph: Graph, steps: Sequence[Step], fixed: np.ndarray, samples: int) -> int:
