@@ -126,7 +126,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--schedulers", nargs="+", choices=["threads", "cluster"])
-    parser.add_argument("--rounds", type=int, default=11, help="the CNN gets at most 5")
+    parser.add_argument(
+        "--rounds", type=int, help="by default 11, or 7 with --quick; 5 for the CNN"
+    )
     parser.add_argument("--output", default="compare")
     parser.add_argument(
         "--quick", action="store_true", help="only ONNX Runtime, on threads, in about 5 minutes"
@@ -136,7 +138,7 @@ def main():
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for work in map(WORKLOADS.get, args.workloads):
-            rounds = min(args.rounds, 5) if work.horizontal else args.rounds
+            rounds = min(args.rounds or (7 if args.quick else 11), 5 if work.horizontal else 999)
             results[work.name] = measure(work, schedulers, rounds, folder, args.quick)
             report.show(work.name, results[work.name])
     report.finish(results, Path(args.output))

@@ -1,7 +1,5 @@
 """Fit an emulator of grey radiation, then run it over chunked data on a local cluster."""
 
-import warnings
-
 import dask.array as da
 import matplotlib.pyplot as plt
 import numpy as np
@@ -38,8 +36,8 @@ def atmosphere(times, seed):
     return xr.Dataset({"T": temperature.astype("float32").assign_attrs(units="K")})
 
 
-def fit(path):
-    """Train a small network on the scheme, save it as TorchScript, and describe its variables."""
+def fit():
+    """Train a small network on the scheme, and describe its variables."""
     x = atmosphere(1, seed=0)["T"].transpose(..., "lev").values.reshape(-1, 20)
     y = grey_heating(x.astype(float))
     inputs, targets = (torch.tensor((a - a.mean(0)) / a.std(0)).float() for a in (x, y))
@@ -52,13 +50,12 @@ def fit(path):
         nn.functional.mse_loss(network(inputs[batch]), targets[batch]).backward()
         optimizer.step()
         schedule.step()
-    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but FTorch reads it
-        torch.jit.script(network).save(path)
     return fd.Parameterization(
-        path,
+        network,
         fd.Var("T", "lev", mean=x.mean(0), std=x.std(0), units="K"),
         fd.Var("heating", "lev", mean=y.mean(0), std=y.std(0), units="K day-1"),
         coords={"lev": LEVELS},
+        name="grey_radiation",
     )
 
 
@@ -75,7 +72,8 @@ def plot(means, path):
 
 
 def main():
-    emulator = fit("grey_radiation.pt")
+    emulator = fit()
+    emulator.save("grey_radiation.pt")
     print(emulator)
     data = atmosphere(48, seed=1)
     with Client(n_workers=2, threads_per_worker=1, dashboard_address=None):

@@ -207,7 +207,7 @@ class Parameterization:
         lines = [f"<Parameterization {spec.name!r}>", f"Model:   {self.model!r}"]
         for title, side in (("Inputs:", spec.inputs), ("Outputs:", spec.outputs)):
             lines.append(title)
-            for key, entry in zip(side.keys or range(len(side.entries)), side.entries, strict=True):
+            for key, entry in zip(side.places, side.entries, strict=True):
                 lines += _described(key, entry, spec)
         sizes = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
         settings: dict[str, Any] = {

@@ -13,6 +13,8 @@ from distributed import LocalCluster
 from hypothesis import strategies as st
 from torch import nn
 
+import ftorch_dask as fd
+
 
 def mlp(*widths, activation=nn.ReLU, seed=0):
     torch.manual_seed(seed)
@@ -45,10 +47,58 @@ def quiet(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
+def script(module):
+    return quiet(torch.jit._script.script, module)
+
+
+def trace(module, *examples):
+    return quiet(torch.jit._trace.trace, module, examples, check_trace=False)
+
+
+def jit_save(module, file, extra_files=None):
+    quiet(torch.jit._serialization.save, module, file, extra_files)
+
+
+def jit_load(file, **options):
+    return quiet(torch.jit._serialization.load, file, **options)
+
+
+def path():
+    """How the latest chunk in this process ran."""
+    return fd.worker_table().path.item()
+
+
 def export(module, *examples, **keywords):
     batch = {0: torch.export.Dim.DYNAMIC}
     shapes = [batch] * (len(examples) + len(keywords))
     return quiet(torch.export.export, module, examples, keywords, dynamic_shapes=tuple(shapes))
+
+
+FORMS = {"module": lambda net, x: net, "traced": trace, "exported": export}
+
+
+def run(model, x, halo=None, **options):
+    """Apply a model of one tensor, and give its result as (sample, feature, ...)."""
+    param = fd.Parameterization(model, fd.Var("in", "lev"), fd.Var("out", "k"), halo=halo)
+    return param(x, **options).out.transpose("n", "k", ...).values
+
+
+def spoiled(**sizes):
+    x = field(**sizes)
+    x.values.flat[[1, 50, 99]] = np.nan, np.inf, -np.inf
+    return x
+
+
+class Lambda(nn.Module):
+    """A function of a tensor and some layers, as a module that TorchScript cannot compile."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+        self.eval()
+
+    def forward(self, *xs):
+        return self.function(*xs, *self.layers)
 
 
 @st.composite

@@ -9,7 +9,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
-from support import export, field, mlp, plain, quiet
+from support import export, field, jit_save, mlp, plain, quiet, script, trace
 from torch import nn
 
 import ftorch_dask as fd
@@ -28,14 +28,14 @@ class Unscriptable(nn.Module):
 
 def script_bytes(module):
     buffer = io.BytesIO()
-    quiet(torch.jit.save, quiet(torch.jit.script, module), buffer)
+    jit_save(script(module), buffer)
     return buffer.getvalue()
 
 
 FORMS = {
     "module": lambda net: net,
-    "scripted": lambda net: quiet(torch.jit.script, net),
-    "traced": lambda net: quiet(torch.jit.trace, net, torch.ones(4, 3), check_trace=False),
+    "scripted": lambda net: script(net),
+    "traced": lambda net: trace(net, torch.ones(4, 3)),
     "exported": lambda net: export(net, torch.ones(4, 3)),
     "pickled": Unscriptable,
 }
@@ -84,7 +84,7 @@ def test_files_are_told_apart_by_content(tmp_path):
 
 def test_a_frozen_module_shows_its_dtype():
     net = mlp(3, 2).double()
-    y = apply(quiet(torch.jit.freeze, quiet(torch.jit.script, net)), field(n=5, lev=3))
+    y = apply(quiet(torch.jit._freeze.freeze, script(net)), field(n=5, lev=3))
     assert y.dtype == "float64"
     np.testing.assert_allclose(y, plain(net, X.astype(float)), atol=1e-14)
 

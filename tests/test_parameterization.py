@@ -7,7 +7,16 @@ import torch
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from support import by_column, chunkings, export, field, mlp, plain, quiet
+from support import (
+    by_column,
+    chunkings,
+    export,
+    field,
+    mlp,
+    plain,
+    script,
+    trace,
+)
 from torch import nn
 
 import ftorch_dask as fd
@@ -248,7 +257,7 @@ class ThreeRows(nn.Module):
 def test_fixed_batch_pads_and_trims(rows):
     u = field(n=rows, lev=4)
     for fixed in (
-        quiet(torch.jit.trace, ThreeRows(), torch.ones(3, 4)),
+        trace(ThreeRows(), torch.ones(3, 4)),
         torch.export.export(ThreeRows(), (torch.ones(3, 4),)),
     ):
         out = fd.Parameterization(fixed, Var("u", "lev"), Var("y", "lev"), fixed_batch=3)(u)
@@ -336,7 +345,7 @@ def test_integer_outputs():
 
 
 def test_declared_outputs_need_no_load_at_call_time():
-    saved = quiet(torch.jit.script, LONE)
+    saved = script(LONE)
     param = fd.Parameterization(
         saved, Var("u", "lev"), Var("y", "k", dtype="float64"), sizes={"k": 4}
     )

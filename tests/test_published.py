@@ -4,8 +4,9 @@ import numpy as np
 import ocean_eddies
 import published
 import pytest
+import torch
 import xarray as xr
-from support import mlp, plain
+from support import jit_load, jit_save, mlp, path, plain, script
 
 import ftorch_dask as fd
 from ftorch_dask import Concat, Var
@@ -17,9 +18,10 @@ def assert_near(got, expected, share):
     np.testing.assert_allclose(got, expected, rtol=0, atol=share * np.nanmax(np.abs(expected)))
 
 
-def test_yog_matches_the_fortran_on_the_tuned_path(client):
+def test_yog_from_its_torchscript_file_matches_the_fortran(client, tmp_path):
     profiles, fortran = published.yog_profiles()
-    out = published.yog()(profiles.chunk(time=5)).compute()
+    jit_save(script(published.yog_network()), tmp_path / "yog.pt")
+    out = published.yog(tmp_path / "yog.pt")(profiles.chunk(time=5)).compute()
     for name, expected in fortran.items():
         assert_near(out[name], expected, 1e-5)
     table = fd.worker_table()
@@ -90,3 +92,47 @@ def test_eddy_stress_on_pop_has_no_seams(client):
     )[0]
     assert_near(out.to_dataarray(), np.where(np.isnan(fields).any(0), np.nan, expected), 1e-5)
     xr.testing.assert_equal(out.lat2d, ocean.lat2d)
+
+
+def climsim_arguments(folder, profiles):
+    """The first 48 columns of a ClimSim step, as Peter Ukkonen's recurrent models take them."""
+    data = xr.load_dataset(folder / "E3SM-MMF.mli.0008-01-11-01200.nc").isel(ncol=slice(48))
+    zero = 0 * data.state_t
+    levels = [data.state_t, zero + 0.5, *(data[f"state_{x}"] for x in ("q0002", "q0003", "u", "v"))]
+    levels += [zero] * 6 + [data[f"pbuf_{x}"] for x in ("ozone", "CH4", "N2O")] + [zero] * 5
+    scalars = ["state_ps", *(f"pbuf_{x}" for x in "SOLIN LHFLX SHFLX TAUX TAUY COSZRS".split())]
+    surface = "ALDIF ALDIR ASDIF ASDIR LWUP ICEFRAC LANDFRAC OCNFRAC SNOWHICE SNOWHLAND"
+    scalars = [data[name] for name in scalars + [f"cam_in_{x}" for x in surface.split()]]
+    scalars += [0 * data.state_ps + 0.8, 0 * data.state_ps + 0.6]
+    x = xr.concat(levels[:profiles], "profile").transpose("ncol", "lev", "profile")
+    return xr.Dataset({"x": x, "surface": xr.concat(scalars, "scalar").T}).astype("float32")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["v4_rnn_wrapper_constrained_huber", "v4_rnn-memory_wrapper_constrained_huber", "physrnn_8701"],
+)
+def test_climsims_recurrent_models_match_torch_with_the_same_draws(name, published_data):
+    file, physical = published_data / f"climsim-rnn/{name}.pt", name.startswith("phys")
+    data = climsim_arguments(published_data / "climsim", 20 if physical else 15)
+    inputs, outputs = [Var("x", ("lev", "profile")), Var("surface", "scalar")], [Var("y", "k")]
+    tensors = [torch.tensor(each.values) for each in data.values()]
+    if physical:  # its memory has the batch second, so each of its levels is a variable
+        data["h"] = ("ncol", "slot"), np.zeros((48, 16), "float32")
+        turned, memory = {"permute_dims": (1, 0, 2)}, [Var(f"h{i}", "slot") for i in range(50)]
+        inputs.append(fd.Stack(*[Var("h", "slot")] * 50, **turned))
+        outputs = [Var("y", ("lev", "k")), Var("fluxes", "flux"), fd.Stack(*memory, **turned)]
+        tensors.append(torch.zeros(50, 48, 16))
+    elif "memory" in name:
+        data["h"] = ("ncol", "lev", "slot"), np.zeros((48, 60, 16), "float32")
+        inputs.append(Var("h", ("lev", "slot")))
+        tensors.append(torch.zeros(48, 60, 16))
+    param, module = fd.Parameterization(file, inputs, outputs), jit_load(file)
+    torch.manual_seed(1)
+    got = param(data).y.values
+    assert ("fused kernel" in path()) != physical
+    torch.manual_seed(1)
+    with torch.no_grad():
+        expected = (module(*tensors)[0] if physical else module(*tensors)).numpy()
+    assert np.isfinite(expected).all()
+    assert (abs(got - expected) <= 2e-3 * abs(expected).max(0) + 1e-7 * abs(expected).max()).all()

@@ -108,7 +108,7 @@ def _stacks(program: Program) -> list[list[Operation]]:
         ir.host()
     except (ImportError, UnsupportedError):
         return []
-    readers = defaultdict(list, {x.storage: [None] for x in program.outputs})
+    readers: dict[int, list[Any]] = defaultdict(list, {x.storage: [None] for x in program.outputs})
     for each in program.operations:
         for value in flattened(each.args.values(), Value):
             readers[value.storage].append(each)
@@ -195,7 +195,7 @@ class _Replay:
         rule, args = _rule(operation, self._program), operation.args
         if rule:
             make = _convolution if operation.name == "convolution" else _linear
-            return make(self._real(args.get("mat2", args.get("weight"))), args, self._pack), True
+            return make(self._real(args.get("mat2") or args["weight"]), args, self._pack), True
         if operation.name in ACTIVATIONS - {"softplus"} and operation.reads[0].storage in dead:
             x, (y,) = operation.reads[0], operation.results
             if x[1:] == y[1:] and not operation.writes:  # so none of its elements is repeated

@@ -68,8 +68,14 @@ def _respell(node: fx.Node) -> None:
     # TorchScript picks overloads itself, has plain integers for sizes, and reads devices as text.
     target: Any = getattr(node.target, "overloadpacket", node.target)
     node.target = torch.ops.aten.size if target is torch.ops.aten.sym_size else target
+    if target is torch.ops.aten._assert_async:  # which TorchScript would drop
+        node.target = _require
     arguments: Any = fx.node.map_aggregate((node.args, node.kwargs), _plain)
     node.args, node.kwargs = arguments
+
+
+def _require(condition: torch.Tensor, message: str = "An assertion failed.") -> None:
+    assert bool(condition), message
 
 
 def _plain(argument: Any) -> Any:

@@ -58,7 +58,7 @@ def script(module: torch.nn.Module, forward: str | None = None) -> Any:
 
 def is_compiled(model: Any) -> bool:
     kinds = (getattr(torch.jit, name, ()) for name in ("ScriptModule", "ScriptFunction"))
-    return isinstance(model, tuple(kinds))  # type: ignore[arg-type]
+    return isinstance(model, tuple(kinds))
 
 
 def require_savable(compiled: Any, name: str) -> None:

@@ -58,8 +58,7 @@ def run(
     if not chunk.count:
         return Outcome(chunk.results(), tally)
     keep_batch_memory()
-    # A column model gets threads of our own, a batch each: torch's would change its bits.
-    with _modes(job, device, threads if job.halos else 1):
+    with _modes(job, device):
         with tally.timing("load"):
             model = cache.load(archive, device)
             path = path_for(job, model)
@@ -67,7 +66,7 @@ def run(
             kind = Gradient if job.derivative else Forward
             step = kind(job, model, _home(chunk, device), chunk, path.call)
             real_rows.verify(chunk, path, step)
-        while not _attempt(chunk, step, path, 1 if job.halos else threads, tally):
+        while not _attempt(chunk, step, path, threads, tally):
             chunk = Chunk(job, arrays, place)
     if not path.fused:
         model.check_state()
@@ -94,8 +93,8 @@ def why_packed(step: Forward, path: Path, index: int) -> str | None:
 
 
 @contextmanager
-def _modes(job: Job, device: torch.device, threads: int) -> Iterator[None]:
-    with torch_threads(threads), without_gradients(), arithmetic(job.options.precision, device):
+def _modes(job: Job, device: torch.device) -> Iterator[None]:
+    with without_gradients(), arithmetic(job.options.precision, device):
         yield
 
 
@@ -136,28 +135,27 @@ def _drive(chunk: Chunk, step: Forward, path: Path, size: sizing.Sizing, threads
     packed = [bool(why_packed(step, path, index)) for index in range(len(job.inputs))]
     batches: Iterator[Any]
     if (fused := path.fused) and chunk.xp is np:
-        rows = job.options.batch_size or fused.batch(
-            math.ceil(chunk.count / threads / 4) if threads > 1 else chunk.count
-        )
+        share = math.ceil(chunk.count / threads / 4) if threads > 1 else chunk.count
+        rows = job.options.batch_size or fused.batch(share)
         batches = cuts(range(chunk.count), rows)
         engine: Engine = partial(run_fused, chunk=chunk, step=step, fused=fused, copies=sum(packed))
     else:
         chunk.clear()
-        lone = [
-            slot.fields[0] for slot, copied in zip(job.inputs, packed, strict=True) if not copied
-        ]
+        lone = [slot.fields[0] for slot, copy in zip(job.inputs, packed, strict=True) if not copy]
         batches = tiles(chunk, size) if job.halos else columns(chunk, size, lone)
-        engine = partial(run_in_place, step=step, xp=chunk.xp, packed=packed)
+        move: Engine = partial(run_in_place, step=step, xp=chunk.xp, packed=packed)
         if chunk.xp is np and device.type == "cuda":
-            engine = partial(run_on_streams, step=step)
-    threads = min(threads, chunk.count // rows) if device.type == "cpu" else 1
+            move = partial(run_on_streams, step=step)
+        # Tiles share torch's threads. Columns get threads of our own, a batch each.
+        engine = torch_threads(threads if job.halos else 1)(move)
+    threads = min(threads, chunk.count // rows) if device.type == "cpu" and not job.halos else 1
     return _in_parallel(Shared(batches), engine, step, threads) if threads > 1 else engine(batches)
 
 
 def _in_parallel(batches: Shared, engine: Engine, step: Forward, threads: int) -> Tally:
     def lane() -> Tally:
         try:
-            with _modes(step.job, step.model.device, 1):
+            with _modes(step.job, step.model.device):
                 return engine(batches)
         finally:
             batches.abandon()

@@ -37,7 +37,7 @@ class Sizing:
 
 def size(job: Job, model: Loaded, path: Path, place: Place, halvings: int = 0) -> Sizing:
     """`halvings` counts the times that memory has run out."""
-    on_cpu, sides = model.device.type == "cpu", ()
+    on_cpu, sides = model.device.type == "cpu", tuple[int, ...]()
     cost = max(path.cell_bytes, *(4 * field.size for field in job.reads + job.writes))
     if job.halos:
         room = _TILE_BYTES if on_cpu else _GPU_BYTES * 4

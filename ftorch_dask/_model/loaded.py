@@ -25,7 +25,7 @@ class Loaded:
     def __init__(self, archive: Archive, device: torch.device) -> None:
         self.name, self.format, self.device = archive.name, archive.format, device
         opened = archive.open(device)
-        self.exported = opened if archive.format == "pt2" else None
+        self.exported: Any = opened if archive.format == "pt2" else None
         with quietly():
             self.module = opened.module() if self.exported else opened
         self.source = torchscript.Source(opened) if archive.format == "torchscript" else None
@@ -47,9 +47,10 @@ class Loaded:
         attributes = state.attributes(self.module)
         self._state = {name: state.fingerprint(value) for name, value in attributes.items()}
         # TorchScript's own objects cannot be watched, so the code must not assign to them.
-        for name, value in attributes.items() if self.source else ():
+        assigned = self.source.assigned if self.source else ()
+        for name, value in attributes.items():
             plain = isinstance(value, torch.Tensor | int | float | str | list | tuple | dict | None)
-            if not plain and any(hasattr(value, each) for each in self.source.assigned):
+            if not plain and any(hasattr(value, each) for each in assigned):
                 raise state.StatefulModelError.of(self.name, name)
 
     def __call__(

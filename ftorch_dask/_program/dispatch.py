@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from ftorch_dask._program.program import flattened
+from ftorch_dask._program.program import EXACT, flattened, replaced
 
 
 class Interceptor:
@@ -50,24 +50,35 @@ class Interceptor:
 
 
 class Jitter(Interceptor):
-    """Moves each new result by a few units in the last place, as other rounding would."""
+    """Moves what each inexact operation takes and gives, by a few units in the last place.
 
-    def __init__(self, seed: int) -> None:
+    All move one way, by the `sign`, since a model may be at the edge of a root's domain.
+    """
+
+    def __init__(self, sign: int) -> None:
         super().__init__()
-        self._noise = torch.Generator().manual_seed(seed)
+        self._sign, self._noise = sign, torch.Generator().manual_seed(0)
 
-    def shake(self, x: torch.Tensor) -> torch.Tensor:
+    def _shake(self, x: torch.Tensor) -> torch.Tensor:
         if x.is_floating_point():
-            noise = torch.rand(x.shape, generator=self._noise, dtype=x.dtype) - 0.5
-            x.mul_(1 + 32 * torch.finfo(x.dtype).eps * noise)
+            noise = torch.rand(x.shape, generator=self._noise, dtype=x.dtype)
+            noise *= (x != x.round()) | (x.abs() > 1024)  # masks and indices are exact
+            x.mul_(1 + self._sign * 16 * torch.finfo(x.dtype).eps * noise)
         return x
 
     def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        name = operator.overloadpacket.__name__
+        if operator.is_view or name.removesuffix("_") in EXACT or "unsafe" in name:
+            return super().run(operator, args)
+        if torch.Tag.pointwise not in operator.tags and not operator._schema.is_mutable:
+            # A sum rounds as its terms do, which may be far larger than it is.
+            args = {
+                k: replaced(x, torch.Tensor, lambda x: self._shake(x.clone()))
+                for k, x in args.items()
+            }
         result = super().run(operator, args)
-        given = {storage_key(x) for x in flattened(args.values(), torch.Tensor)}
         for x in flattened([result], torch.Tensor):
-            if given and storage_key(x) not in given:
-                self.shake(x)
+            self._shake(x)
         return result
 
 
@@ -76,11 +87,6 @@ def draws(operator: Any, args: dict[str, Any]) -> bool:
     return _may_draw(operator) and all(
         args.get(name) not in (0, False) for name in ("dropout", "dropout_p", "train", "training")
     )
-
-
-def storage_key(tensor: torch.Tensor) -> int:
-    """Identify a tensor's storage, for as long as that lives."""
-    return tensor.untyped_storage()._cdata
 
 
 def version(tensor: torch.Tensor) -> int:

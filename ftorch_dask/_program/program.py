@@ -9,6 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+# Operations that give the same bits in any layout, batch or kernel.
+EXACT = frozenset(
+    "add sub rsub mul div neg abs relu clamp where isnan gt ge lt le eq ne _to_copy clone copy cat "
+    "stack index_select masked_fill".split()
+)
+
 
 class Value(NamedTuple):
     """A tensor, as a view of a numbered storage. Values of one storage alias each other."""

@@ -98,6 +98,9 @@ class _Recorder(Interceptor):
         name, written = _describe(operator)
         if name == "lift_fresh":  # a literal, which is new at each call and may be written to
             return self.run(aten.clone.default, {"self": args["self"], "memory_format": None})
+        if name == "_convolution":  # tracing's form, with cuDNN's switches baked in
+            plain = {each.name: args[each.name] for each in arguments(aten.convolution.default)}
+            return self.run(aten.convolution.default, plain)
         recorded = {key: replaced(arg, Tensor, self.read) for key, arg in args.items()}
         result = _blank(operator, args) if name in self._skipped else super().run(operator, args)
         template = name.endswith("_like") or name.startswith("new_")
@@ -170,8 +173,9 @@ def generalized(first: Program, second: Program) -> Program:
     It gains an obstacle if anything but lengths differs between the two.
     """
     if [x.operator for x in first.operations] != [x.operator for x in second.operations]:
-        obstacle = "its operations change with the batch size"
-        return replace(first, obstacle=first.obstacle or obstacle)
+        return replace(
+            first, obstacle=first.obstacle or "its operations change with the batch size"
+        )
     obstacle, pairs = first.obstacle or second.obstacle, dict(zip(first.inputs, second.inputs))  # noqa: B905
     for a, b in zip(first.operations, second.operations, strict=True):
         pairs |= zip(a.results, b.results, strict=False)

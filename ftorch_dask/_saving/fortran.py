@@ -61,7 +61,7 @@ def _layouts(spec: Spec, model: Loaded) -> tuple[list[Layout], list[Layout]]:
     matched, found = levels.match(spec, None, {}), []  # type: ignore[arg-type]
     for side in (spec.inputs, spec.outputs):
         output, layouts = side is spec.outputs, []
-        for key, entry in zip(side.keys or range(len(side.entries)), side.entries, strict=True):
+        for key, entry in zip(side.places, side.entries, strict=True):
             each = slot(entry, side.names, matched, None if output else conversions)
             dtypes: list[Any] = [var.dtype if output else each.dtype for var in members(entry)]
             default = None if output else model.input_dtype(key)
@@ -74,7 +74,7 @@ def _layouts(spec: Spec, model: Loaded) -> tuple[list[Layout], list[Layout]]:
 def _bounds(spec: Spec, model: Loaded) -> list[tuple[int, list[tuple[int, int]], str]]:
     """As TorchScript, an exported program has lost its guards on shapes."""
     found = []
-    for number, key in enumerate(spec.inputs.keys or range(len(spec.inputs.entries))):
+    for number, key in enumerate(spec.inputs.places):
         if key in model.examples:
             bounds = [exported.bounds(model.exported, n) for n in model.examples[key].shape]
             message = f"{spec.name} was exported for axes whose lengths lie within {bounds}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -77,14 +78,15 @@ def _jobs(spec: Spec, model: Loaded, seen: Seen) -> list[Job]:
     # Otherwise a tensor is as wide as one of the layers, which tells the length.
     lengths = {n for weight in model.weights() for n in weight.shape}
     for one, two in zip(sized(1).inputs, sized(2).inputs, strict=True):
-        first, step = np.prod(one.shape), np.prod(two.shape) - np.prod(one.shape)
+        first, step = math.prod(one.shape), math.prod(two.shape) - math.prod(one.shape)
         lengths |= {1 + (n - first) // step for n in lengths if step and n >= first}
     found = list(itertools.islice(filter(runs, map(sized, sorted(lengths))), 2))
     return found if len(found) == 1 else []
 
 
 def _export(jobs: list[Job], archive: Archive, model: Loaded) -> torch.export.ExportedProgram:
-    job, shapes = jobs[0], torch.export.ShapesCollection()
+    job = jobs[0]
+    shapes: Any = torch.export.ShapesCollection()
     trial = inspect(job, model).trials[0]
     tensors = dummy.tensors(job, model, trial.rows, trial.windows)
     for x, slot in zip(tensors, job.inputs, strict=True):

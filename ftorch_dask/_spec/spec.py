@@ -36,6 +36,11 @@ class Side:
         return cls(tuple(Var(item) if isinstance(item, str) else item for item in items), keys)
 
     @property
+    def places(self) -> Sequence[int | str]:
+        """Each tensor's key, or its position."""
+        return self.keys or list(range(len(self.entries)))
+
+    @property
     def variables(self) -> list[Var]:
         return [variable for entry in self.entries for variable in members(entry)]
 

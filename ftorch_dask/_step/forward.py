@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -37,20 +38,28 @@ class Forward:
     ) -> None:
         self.job, self.model, self.home, self._where, self._call = job, model, home, where, call
         self.model_dtypes = [model_dtype(job, model, index) for index in range(len(job.inputs))]
-        names, halo = [repr(each.name) for each in job.sources], len(job.halos)
-        self._inputs = [
-            layout(slot, names, [dtype] * len(slot.fields), halo, home, output=False)
-            for slot, dtype in zip(job.inputs, self.model_dtypes, strict=True)
-        ]
-        names, self._outputs = [repr(each.name) for each in job.produced], []
-        for slot in job.outputs:
-            dtypes = [torch_dtype(job.produced[field.array].dtype) for field in slot.fields]
-            self._outputs.append(layout(slot, names, dtypes, halo, home, output=True))
         self._sizes = {str(dim): n for dim, n in job.core_sizes.items()}
         self.dtypes = [
             self._read_as(job.sources[field.array].dtype, storable(dtype), field.offset)
             for slot, dtype in zip(job.inputs, self.model_dtypes, strict=True)
             for field in slot.fields
+        ]
+
+    @functools.cached_property
+    def _inputs(self) -> list[packing.Layout]:
+        names, halo = [repr(each.name) for each in self.job.sources], len(self.job.halos)
+        return [
+            layout(slot, names, [dtype] * len(slot.fields), halo, self.home, output=False)
+            for slot, dtype in zip(self.job.inputs, self.model_dtypes, strict=True)
+        ]
+
+    @functools.cached_property
+    def _outputs(self) -> list[packing.Layout]:
+        names, halo = [repr(each.name) for each in self.job.produced], len(self.job.halos)
+        dtypes = (torch_dtype(each.dtype) for each in self.job.produced)
+        return [
+            layout(slot, names, [next(dtypes) for _ in slot.fields], halo, self.home, output=True)
+            for slot in self.job.outputs
         ]
 
     def _read_as(self, source: np.dtype, model: np.dtype, offset: float) -> np.dtype:

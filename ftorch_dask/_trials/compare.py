@@ -42,10 +42,9 @@ def agree(
     if all(close(a, b, share, over) for a, b in zip(expected, got, strict=True)):
         return True
     shaken = []
-    for jitter in map(Jitter, range(2)):
-        given = [jitter.shake(x.clone()) for x in tensors]
+    for jitter in map(Jitter, (-1, 1)):
         with contextlib.suppress(Exception), jitter:
-            shaken.append(reference(given))
+            shaken.append(reference([x.clone() for x in tensors]))
     results = zip(expected, got, *shaken, strict=True)
     return all(close(a, b, share, over, others) for a, b, *others in results)
 
@@ -67,7 +66,7 @@ def close(
         return torch.equal(expected, got)
 
     def largest(x: Tensor) -> Tensor:
-        return x.abs().nan_to_num(0, 0, 0).amax(over or (), keepdim=True)
+        return x.abs().nan_to_num(0, 0, 0).amax(list(over or ()), keepdim=True)
 
     tolerance = share * largest(expected) + sum(4 * largest(each - expected) for each in shaken)
     neither = ~(expected.isfinite() | got.isfinite()) & (expected != -got)

@@ -83,7 +83,8 @@ def inspect(job: Job, model: Loaded) -> Inspection:
 def longest(job: Job, model: Loaded, axis: int) -> int:
     """Give the most that an exported model takes along the batch axis, 0, or a halo's, from -1."""
     found = [sys.maxsize]
-    for key, slot in zip(job.input_keys or range(len(job.inputs)), job.inputs, strict=True):
+    for i, slot in enumerate(job.inputs):
+        key = job.input_keys[i] if job.input_keys else i
         rank, example = 1 + len(slot.shape) + len(job.halos), model.examples.get(key)
         if example is not None and example.ndim == rank:
             length = shapes.unpermuted(tuple(example.shape), slot.permute)[axis]
@@ -97,7 +98,7 @@ def _inspect(job: Job, model: Loaded) -> Inspection:
     try:
         trials = tuple(_on_any_window(job, model, rows) for rows in counts)
     except _RefusedError as error:
-        return Inspection(obstacle="it fails on dummy values", failure=error.args)  # type: ignore[arg-type]
+        return Inspection(obstacle="it fails on dummy values", failure=error.args)
     other, last = trials
     if not (other.program and last.program):
         return Inspection(trials, "its operations cannot be recorded")

@@ -15,21 +15,16 @@ from ftorch_dask._backends.fused.columns import Fused
 from ftorch_dask._backends.torch_ops import TorchOps
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.loaded import Loaded
-from ftorch_dask._program.program import Program
+from ftorch_dask._program.program import EXACT, Program
 from ftorch_dask._program.recorder import generalized, record
 from ftorch_dask._step.forward import Call, Forward, Tensors
 from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Job
 from ftorch_dask._trials import dummy
-from ftorch_dask._trials.compare import agree
+from ftorch_dask._trials.compare import agree, attempt
 from ftorch_dask._trials.inspection import inspect, longest
 from ftorch_dask._trials.mixing import require_independent
 
-# These round alike in any layout and batch, and are as fast on a view of the chunk.
-_EXACT = set(
-    "add sub rsub mul div neg abs relu clamp where isnan gt ge lt le eq ne _to_copy clone copy cat "
-    "stack".split()
-)
 _TRIAL_BYTES = 1 << 22  # in the widest layer
 
 
@@ -102,18 +97,19 @@ class Path:
     def _tune(self) -> str:
         program = self.inspection.program
         assert program
-        if all(each.name in _EXACT for each in program.computing()):
+        if all(each.name in EXACT for each in program.computing()):  # as fast on a view
             return "it has nothing to tune"
-        reasons = []
-        for build in (self._replay,) if self._job.halos else (self._fuse, self._replay):
+        reasons: list[str] = []
+        builders = {"not fused": self._fuse, "not replayed": self._replay}
+        for refusal, build in list(builders.items())[bool(self._job.halos) :]:
             try:
                 reasons.insert(0, build(program))
                 break
             except UnsupportedError as error:
-                reasons.insert(0, f"not {'fused' if build == self._fuse else 'replayed'} ({error})")
+                reasons.append(f"{refusal} ({error})")
             except Exception as error:  # llvmlite is absent, or private API has changed
-                gist = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-                reasons.insert(0, f"not {'fused' if build == self._fuse else 'replayed'} ({gist})")
+                gist = str(error).strip().partition("\n")[0]
+                reasons.append(f"{refusal} ({type(error).__name__}: {gist})")
         if self.fused or self._ops:
             for label, data in self._dummy_data():
                 if fault := self._compare(data, self._windows, label):
@@ -125,6 +121,8 @@ class Path:
         step, trials = self._step(self.saved), self.inspection.trials[::-1]
         if self._bytes * trials[0].rows > 4 * _TRIAL_BYTES:
             raise UnsupportedError("its batches are too large")
+        # Once unrecorded, to make the constants of packing.
+        attempt(step, dummy.variables(step, trials[0].rows, ()), self.inspection.draws)
         first, second = (record(step, dummy.variables(step, x.rows, ()))[0] for x in trials)
         if (program := generalized(first, second)).obstacle:
             raise UnsupportedError("a variable is cast to integers")

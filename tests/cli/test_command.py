@@ -12,7 +12,7 @@ import pytest
 import torch
 import xarray as xr
 import zarr
-from support import export, field, mlp, quiet
+from support import export, field, jit_save, mlp, quiet, script
 
 import ftorch_dask as fd
 from ftorch_dask._cli import store
@@ -410,7 +410,7 @@ def test_check(run, data):
 
 def test_inspect(run):
     assert "Var('T', ('lev',), mean=250.0" in run("inspect m.pt")
-    quiet(torch.jit.save, quiet(torch.jit.script, mlp(4, 2)), "plain.pt")
+    jit_save(script(mlp(4, 2)), "plain.pt")
     quiet(torch.export.save, export(mlp(4, 2), torch.ones(3, 4)), "plain.pt2")
     for name in ("plain.pt", "plain.pt2"):
         text = run(f"inspect {name}")

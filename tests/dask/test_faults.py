@@ -14,10 +14,9 @@ import dask
 import numpy as np
 import psutil
 import pytest
-import torch
 import xarray as xr
 from distributed import Client, futures_of, wait
-from support import by_column, field, forked_cluster, mlp, quiet
+from support import by_column, field, forked_cluster, jit_save, mlp, script
 from torch import nn
 
 import ftorch_dask as fd
@@ -191,7 +190,7 @@ def test_the_dask_commands_cluster_needs_no_model_file_and_its_threads_load_once
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    quiet(lambda: torch.jit.script(mlp(6, 16, 7)).save("net.pt"))
+    jit_save(script(mlp(6, 16, 7)), "net.pt")
     param, file = column_model("net.pt"), ("--scheduler-file", tmp_path / "scheduler.json")
     (tmp_path / "net.pt").unlink()
     with ExitStack() as stack:
@@ -220,7 +219,7 @@ def test_more_models_than_the_cache_holds(client):
 def test_two_clients_with_different_models_under_one_file_name(client, cluster, tmp_path):
     params = []
     for seed in (1, 2):
-        quiet(torch.jit.save, quiet(torch.jit.script, mlp(6, 7, seed=seed)), tmp_path / "net.pt")
+        jit_save(script(mlp(6, 7, seed=seed)), tmp_path / "net.pt")
         params.append(column_model(tmp_path / "net.pt"))
     with Client(cluster, set_as_default=False) as other:
         pairs = zip((client, other), params, strict=True)
@@ -262,7 +261,7 @@ def test_a_model_that_raises_on_one_chunk(client, make):
 
 
 def test_a_worker_whose_torch_cannot_load_the_file_says_so(client):
-    archive = fd.Model(quiet(torch.jit.script, mlp(6, 6)))._archive
+    archive = fd.Model(script(mlp(6, 6)))._archive
     # As for a file from a newer torch. Declaring the output keeps the client from loading it.
     foreign = replace(archive, data=archive.data[:-40], sha256="f" * 64, name="new.pt")
     output = fd.Var("a", "lev", dtype="float32")

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -7,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from support import export, field, mlp, plain, quiet
+from support import export, field, jit_load, jit_save, mlp, plain, quiet, script
 
 import ftorch_dask as fd
 from ftorch_dask._formats import model_file
 from ftorch_dask._spec import spec_json
 
-VERSION_1 = Path(__file__).parents[1] / "data" / "version_1.pt"
+STORED = Path(__file__).parents[1] / "data"
 MEMBER = "extra/ftorch_dask.json"
 LEVELS = [850.0, 500.0, 200.0]
 ATTRS = {
@@ -118,16 +119,16 @@ def test_torch_still_opens_it_and_runs_it_unscaled(param, path, saves):
     if param.model.format == "pt2":
         module = quiet(torch.export.load, path, extra_files=extra).module()
     else:
-        module = quiet(torch.jit.load, path, _extra_files=extra)
+        module = jit_load(path, _extra_files=extra)
     np.testing.assert_array_equal(plain(module, x), plain(network(), x))
     assert json.loads(extra["ftorch_dask.json"])["version"] == 1
 
 
 def test_other_extra_files_are_kept(tmp_path):
     path, extra = tmp_path / "m.pt", {"notes.txt": ""}
-    quiet(torch.jit.save, quiet(torch.jit.script, network()), path, {"notes.txt": "epoch 9"})
+    jit_save(script(network()), path, {"notes.txt": "epoch 9"})
     described(path).save(path)
-    quiet(torch.jit.load, path, _extra_files=extra)
+    jit_load(path, _extra_files=extra)
     assert extra["notes.txt"] == b"epoch 9"
 
 
@@ -194,17 +195,24 @@ def test_what_cannot_be_saved_or_loaded(tmp_path):
     with pytest.raises(FileNotFoundError, match="no folder"):
         described(network()).save(tmp_path / "absent" / "m.pt")
     assert not list(tmp_path.iterdir())
-    quiet(torch.jit.save, quiet(torch.jit.script, network()), path)
+    jit_save(script(network()), path)
     with pytest.raises(ValueError, match="no spec"):
         fd.load(path)
 
 
-def test_a_version_1_file_still_loads():
-    """The model is ``2 * x + 1``. Never write this file again: add one for each new version."""
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: fd.load(STORED / "version_1.pt"),
+        lambda: fd.load(STORED / "version_1.pt2"),
+        lambda: pickle.loads((STORED / "version_1.pickle").read_bytes())[0],
+    ],
+    ids=["torchscript", "pt2", "pickle"],
+)
+def test_a_version_1_file_still_loads(load):
+    """The model is ``2 * x + 1``. Never write these files again: add one for each new version."""
     temperature = (("x", "lev"), [[-13.15, 16.85]], {"units": "degC"})
-    out = fd.load(VERSION_1)(
-        xr.Dataset({"T": temperature, "ps": ("x", [3.0])}, {"lev": [500, 850]})
-    )
+    out = load()(xr.Dataset({"T": temperature, "ps": ("x", [3.0])}, {"lev": [500, 850]}))
     np.testing.assert_allclose(out.heating, [[0.5 * (2 * 2 + 1), 0.5 * (2 * 1 + 1)]], rtol=1e-6)
     np.testing.assert_allclose(out.rain, [2 * 3 + 1 - 4])
     assert out.heating.attrs == {"long_name": "heating", "units": "K s-1"}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from support import by_column, field, mlp, plain, quiet
+from support import by_column, field, mlp, plain, quiet, trace
 from torch import nn
 from torch.nn.utils import prune
 
@@ -224,7 +224,7 @@ def test_a_module_that_compiles_to_something_else_is_refused(kind, declared):
     net = kind(4, 4)
     with pytest.raises(ValueError, match="other results once TorchScript has compiled it"):
         fd.Parameterization(net, IN, Var("out", "lev", dtype=declared))(U.chunk(x=5))
-    traced = quiet(torch.jit.trace, net, torch.ones(2, 4))
+    traced = trace(net, torch.ones(2, 4))
     torch.testing.assert_close(fd.Model(traced).forward([torch.eye(4)])[0], net(torch.eye(4)))
 
 
@@ -234,7 +234,7 @@ def test_the_original_stays_in_this_process():
 
 
 def test_a_python_hook_on_a_traced_module_is_refused():
-    traced = quiet(torch.jit.trace, nn.Linear(4, 4), torch.ones(2, 4))
+    traced = trace(nn.Linear(4, 4), torch.ones(2, 4))
     traced.register_forward_hook(lambda module, given, result: result.clamp(max=50))
     with pytest.raises(ValueError, match="Python hook"):
         fd.Model(traced)

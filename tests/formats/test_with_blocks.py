@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from support import by_column, export, field, mlp, quiet
+from support import by_column, export, field, mlp, quiet, script
 from torch import nn
 
 import ftorch_dask as fd
 
 X = field(lev=4, n=40_000)  # enough for a sweep
-either_form = pytest.mark.parametrize("form", [lambda net: net, torch.jit.script])
+either_form = pytest.mark.parametrize("form", [lambda net: net, script])
 
 
 def parameterization(model):
@@ -120,4 +120,4 @@ def test_compiled_autocast_is_refused(form, wrap):
 @pytest.mark.parametrize("module", [Counts, BlockCounts])
 def test_state_that_a_block_changes_is_refused(module):
     with pytest.raises(ValueError, match="own state"):
-        parameterization(quiet(torch.jit.script, module()))(X)
+        parameterization(script(module()))(X)

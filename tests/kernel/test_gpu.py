@@ -8,7 +8,7 @@ import pytest
 import torch
 import xarray as xr
 from distributed import Client, LocalCluster
-from support import by_column, export, field, mlp, quiet
+from support import by_column, export, field, jit_save, mlp, quiet, script, trace
 from test_streams import CASES, dataset
 from torch import nn
 
@@ -100,13 +100,13 @@ def test_a_model_moves_between_devices(format, saved_on, run_on):
     if format == "pt2":
         quiet(torch.export.save, export(module, torch.ones(4, 4, device=saved_on)), file)
     else:
-        quiet(lambda: torch.jit.save(torch.jit.script(module), file))
+        jit_save(script(module), file)
     y = column_model(file.getvalue())(u, device=run_on).y
     np.testing.assert_allclose(y, by_column(mlp(4, 8, 4), u), atol=1e-5)
 
 
 def test_a_device_baked_in_by_tracing_is_explained():
-    traced = quiet(torch.jit.trace, lambda x: x + torch.ones(4, device=x.device), torch.ones(2, 4))
+    traced = trace(lambda x: x + torch.ones(4, device=x.device), torch.ones(2, 4))
     with pytest.raises(fd.ModelError, match="device seems to be baked"):
         column_model(traced)(field(x=8, lev=4), device="cuda")
 

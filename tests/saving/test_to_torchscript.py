@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from support import export, field, mlp, quiet
+from support import export, field, jit_load, mlp, quiet, trace
 from torch import nn
 
 import ftorch_dask as fd
@@ -31,7 +31,7 @@ def data():
 def fold(tmp_path):
     def fold(param):
         param.to_torchscript(tmp_path / "folded.pt")
-        return quiet(torch.jit.load, tmp_path / "folded.pt")
+        return jit_load(tmp_path / "folded.pt")
 
     return fold
 
@@ -93,6 +93,18 @@ class Writer(nn.Module):
         return x.mul_(2).view(-1, 3)
 
 
+class Nested(nn.Module):
+    def forward(self, x):
+        return x * 2, (x + 1, (x + 2,))
+
+
+class Greek(nn.Module):
+    def forward(self, x):
+        with torch.no_grad():
+            y = x * 2
+        return {"θ": y + x}
+
+
 def keyed(model):
     outputs = {"profile": Var("p", "lev", std=3), "total": Var("s")}
     return fd.Parameterization(model, {"b": "ps", "T": T}, outputs)
@@ -144,10 +156,13 @@ CASES = {
     "dicts": lambda: keyed(Named()),
     "lone dict": lambda: P(OneNamed(), T, Var("a", "lev")),
     "writes to its input": lambda: P(Writer(), Var("T", "lev"), Var("a", "lev")),
-    "traced": lambda: P(quiet(torch.jit.trace, mlp(3, 2), torch.ones(4, 3)), T, Var("a", "k")),
+    "traced": lambda: P(trace(mlp(3, 2), torch.ones(4, 3)), T, Var("a", "k")),
     "fixed batch": lambda: P(mlp(3, 1), T, "a", fixed_batch=7),
     "pt2": lambda: P(export(mlp(4, 6, 3), torch.ones(5, 4)), Concat(T, "ps"), Var("a", "lev")),
     "pt2 dicts": exported_named,
+    "nested": lambda: P(Nested(), T, [Var(name, "lev") for name in "abc"]),
+    "any key": lambda: P(Greek(), T, {"θ": Var("a", "lev")}),
+    "pt2 no_grad": lambda: P(export(Greek(), torch.ones(4, 3)), T, {"θ": Var("a", "lev")}),
 }
 
 
@@ -263,7 +278,13 @@ def test_it_loads_with_only_torch(tmp_path, data):
     torch.save([fortran(data["T"]), fortran(data.ps)], tmp_path / "x.pt")
     script = (
         "import sys; sys.modules.update(ftorch_dask=None, xarray=None, dask=None); import torch;"
-        "torch.save(torch.jit.load('m.pt')(*torch.load('x.pt')).detach(), 'y.pt')"
+        "torch.save(torch.jit._serialization.load('m.pt')(*torch.load('x.pt')).detach(), 'y.pt')"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     np.testing.assert_allclose(torch.load(tmp_path / "y.pt"), param(data).a, atol=1e-6)
+
+
+def test_labels_of_scales_are_matched_as_in_a_call(fold):
+    mean = xr.DataArray(MEAN, {"lev": [1000, 500, 200]})
+    with pytest.raises(ValueError, match="std of 'T' has 'lev' as"):
+        fold(P(nn.Identity(), Var("T", "lev", mean=mean, std=mean[::-1]), Var("a", "lev")))

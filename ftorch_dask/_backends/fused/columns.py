@@ -71,7 +71,7 @@ class Fused:
         self._records = Records(self._target, self._lanes)
         for step in work:
             self._add(step, graph, addresses, in_rows)
-        self._table = self._records.array()
+        self._table = self._records.take()
         self._run = _SIGNATURE(ir.compiled(self._target, driver.driver, self._lanes))
         self.summary = f"{len(work)} steps on {tile} samples at a time"
 
@@ -93,13 +93,11 @@ class Fused:
             )
 
         if step.weights is not None:
-            self._records.product(
-                step.weights, addresses[step.operands], addresses[step.cells], step.expression
-            )
+            offsets = addresses[step.operands], addresses[step.cells]
+            self._records.product(step.weights, *offsets, steps.VECTORS, step.expression)
         elif step.expression:
-            self._records.map(
-                step.expression, [*map(column, step.operands.T), column(step.cells[:, 0])]
-            )
+            columns = map(column, [*step.operands.T, step.cells[:, 0]])
+            self._records.map(step.expression, list(columns), steps.VECTORS)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         rows = len(tensors[0])

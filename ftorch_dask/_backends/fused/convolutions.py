@@ -27,8 +27,11 @@ ACTIVATIONS = set("relu leaky_relu elu celu gelu silu mish tanh sigmoid hardtanh
 _POINTS = {3: (0, 1, -1), 5: (0, 1, -1, 0.5, -2)}
 _LEAST_DENSITY = 24  # products for each channel read or written, below which mixing costs too much
 _LARGEST = 1e25  # past this, mixing could overflow, and it turns infinity into NaN
-_BAND = 16  # rows, for each thread
+_BAND = 12  # rows, for each thread
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 6)
+Group = Sequence[Operation]
+Real = Callable[[Value], np.ndarray]
+Shape = tuple[int, int, int]
 
 
 def fits(operation: Operation) -> bool:
@@ -43,27 +46,25 @@ def fits(operation: Operation) -> bool:
 class Stack:
     """`operations` are convolutions, each followed by any activations and batch norms."""
 
-    def __init__(
-        self, operations: Sequence[Operation], real: Callable[[Value], np.ndarray]
-    ) -> None:
+    def __init__(self, operations: Group, real: Real) -> None:
         starts = [i for i, each in enumerate(operations) if each.name == "convolution"]
         self._groups = [operations[i:j] for i, j in zip(starts, [*starts[1:], None], strict=True)]
-        self._real, self._layers = real, functools.cache(self._build)
-        self._layers(True, 1)
+        self._real, self._shape = real, operations[-1].results[0].shape
+        self._layers = functools.cache(self._build)
 
     def _build(self, winograd: bool, threads: int) -> list[_Layer]:
         """Make the layers, last first, since each writes into the rows that the next one keeps."""
-        rows, layers = threads * _BAND + 2, []
-        rows += sum(2 * group[0].args["padding"][0] for group in self._groups) + len(self._groups)
-        _, channels, _, width = self._groups[-1][0].results[0].shape
-        shape = (channels, rows, _pitch(width))
-        for group in reversed(self._groups):
-            layers.append(_Layer(group, self._real, rows, shape, winograd))
+        # At the image's end, each layer adds its padding and the row that had no pair to a band.
+        extra = np.cumsum([2 * group[0].args["padding"][0] + 1 for group in self._groups]).tolist()
+        band, layers = threads * _BAND + 2, []
+        shape = (self._shape[1], band + extra[-1], _pitch(self._shape[3]))
+        for group, more in zip(self._groups[::-1], extra[::-1], strict=True):
+            layers.append(_Layer(group, self._real, band + more, shape, winograd))
             shape = layers[-1].shape
         return layers[::-1]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        threads, result = torch.get_num_threads(), torch.empty(self._groups[-1][0].results[0].shape)
+        threads, result = torch.get_num_threads(), torch.empty(self._shape, dtype=x.dtype)
         with ThreadPoolExecutor(threads) as pool:
             for image, out in zip(x.numpy(), result.numpy(), strict=True):
                 layers = self._layers(not (abs(image) > _LARGEST).any(), threads)
@@ -72,6 +73,7 @@ class Stack:
 
 
 def _run(layers: list[_Layer], image: Any, out: Any, threads: int, each: Any) -> None:
+    """Take one image through the layers. Layer i has `counts[i]` rows waiting in `kept[i]`."""
     shapes = [layer.shape for layer in layers] + [layers[-1].target]
     kept = [aligned(4 * np.prod(shape)).view("f4").reshape(shape) for shape in shapes]
     cells = [aligned(max(layer.cell_bytes for layer in layers)) for _ in range(threads)]
@@ -82,127 +84,110 @@ def _run(layers: list[_Layer], image: Any, out: Any, threads: int, each: Any) ->
         kept[0][:, counts[0] : counts[0] + band.shape[1], left : left + band.shape[2]] = band
         counts[0] += band.shape[1]
         for i, layer in enumerate(layers):
-            ready = counts[i] - layer.span
+            source, ready = kept[i], max(counts[i] - layer.span, 0) // 2 * 2
             if start + band.shape[1] == image.shape[1]:
-                kept[i][:, counts[i] :] = 0
-                ready += pads[i][0]
-            else:
-                ready = max(ready - ready % 2, 0)
-            target, share = (
-                kept[i + 1][:, counts[i + 1] :, pads[i + 1][1] :],
-                2 * -(-ready // (2 * threads)),
-            )
-            parts = [
-                (
-                    kept[i][:, n * share :],
-                    target[:, n * share :],
-                    cells[n],
-                    min(share, ready - n * share),
-                )
-                for n in range(threads)
-            ]
-            list(each(layer.run, parts))
-            target[:, : ready + 1, layer.width :] = 0  # the last tile runs over the padding
-            counts[i], counts[i + 1] = counts[i] - ready, counts[i + 1] + ready
-            kept[i][:, : counts[i]] = kept[i][:, ready : ready + counts[i]]
+                source[:, counts[i] :], ready = 0, counts[i] + pads[i][0] - layer.span
+            target = kept[i + 1][:, counts[i + 1] :, pads[i + 1][1] :]
+            share = max(2 * -(-ready // (2 * threads)), 2)
+            firsts = range(0, ready, share)
+            views = ([x[:, first:] for first in firsts] for x in (source, target))
+            list(each(layer.run, *views, cells, [min(share, ready - first) for first in firsts]))
+            if pads[i + 1][1]:  # which the last vector has run over
+                target[:, :ready, layer.width :] = 0
+            counts[i], counts[i + 1] = max(counts[i] - ready, 0), counts[i + 1] + ready
+            source[:, : counts[i]] = source[:, ready : ready + counts[i]]
         out[:, done : done + counts[-1]] = kept[-1][:, : counts[-1], : out.shape[2]]
         done, counts[-1] = done + counts[-1], 0
 
 
 def _pitch(width: int) -> int:
-    """Give a row's length, with room for a tile and its shifts past the end."""
-    return (width // 16 + 6) // 2 * 32 + 16  # an odd number of cache lines
+    """Give a row's length, with room for a vector and its shifts past the end."""
+    return int(width // 32 + 2) * 32 + 16  # an odd number of cache lines
 
 
 class _Layer:
-    """The steps for one tile of a pair of rows: mix those that they read, multiply, and unmix."""
+    """The steps for one tile of a pair of rows: mix those that they read, multiply, and unmix.
 
-    def __init__(
-        self,
-        group: Sequence[Operation],
-        real: Callable[[Value], np.ndarray],
-        rows: int,
-        target: tuple[int, int, int],
-        winograd: bool,
-    ) -> None:
-        args, host = group[0].args, ir.host()
-        weights, lanes = real(args["weight"]), host.width // 4
+    It reads from rows of this `shape`, (channel, row, x), and writes into those of `target`.
+    """
+
+    def __init__(self, group: Group, real: Real, rows: int, target: Shape, winograd: bool) -> None:
+        args, self._group, self._real = group[0].args, group, real
+        weights, self._lanes = real(args["weight"]), ir.host().width // 4
         made, taken, height, breadth = weights.shape
-        (tall, wide), tile = (args["dilation"][0], args["dilation"][-1]), steps.VECTORS * lanes
-        self.padding, self.span = (args["padding"][0], args["padding"][-1]), tall * (height - 1)
+        self._tall, self._shifts = args["dilation"][0], args["dilation"][-1] * np.arange(breadth)
+        self.padding, self.span = (
+            (args["padding"][0], args["padding"][-1]),
+            self._tall * (height - 1),
+        )
         self.width, self.target = group[0].results[0].shape[3], target
-        self.shape = (taken, rows + self.span, _pitch(self.width + wide * (breadth - 1)))
+        self.shape = (taken, rows + self.span, _pitch(self.width + self._shifts[-1]))
         dense = weights[:, :, 0].size >= _LEAST_DENSITY * (made + taken)
-        mixed = winograd and dense and tall == 1 and height in _POINTS
-        mixing, spread, unmixing = (
-            _mixtures(height) if mixed else (np.eye(self.span + 2), None, np.eye(2))
-        )
-
-        # A cell is a tile and as many more lanes as the kernel is wide.
-        more = -(-wide * (breadth - 1) // lanes) * lanes
-        cells = 4 * (tile + more) * np.arange(len(mixing) * taken).reshape(-1, taken)
-        sums = cells.size * 4 * (tile + more) + 4 * tile * np.arange(
-            unmixing.shape[1] * made
-        ).reshape(-1, made)
-        self.cell_bytes, self._records = sums.max() + 4 * tile, Records(host, lanes)
-        sources = 4 * np.arange(np.prod(self.shape), step=self.shape[2]).reshape(self.shape[:2]).T
-        for factors, results in zip(mixing, cells, strict=True):
-            terms, columns = _sum(factors, [("row", "float", x) for x in sources])
-            self._records.map(terms, [*columns, ("cell", "float", results)], more // lanes)
+        if winograd and dense and self._tall == 1 and height in _POINTS:
+            self._mixing, spread, self._unmixing = _mixtures(height)
+            matrices = np.einsum("ik,ockw->iocw", spread, weights)
+        else:
+            self._mixing, self._unmixing = np.eye(self.span + 2), np.eye(2)
+            matrices = np.stack([weights.swapaxes(1, 2)] * 2)
         bias = np.zeros(made) if args["bias"] is None else real(args["bias"])
-        operands = cells[:, :, None] + 4 * wide * np.arange(breadth)
-        if spread is None:
-            self._weights = [
-                np.column_stack([bias, weights.swapaxes(1, 2).reshape(made, -1)]).astype("f4")
-            ]
-            pair = np.stack([operands[row : row + self.span + 1 : tall].ravel() for row in (0, 1)])
-            self._records.product(self._weights[0], pair, sums)
-        else:  # both rows take the product at the point 1 once, so that one has the bias
-            each = np.einsum("ik,ockw->iocw", spread, weights).reshape(len(spread), made, -1)
-            self._weights = [
-                np.column_stack([bias * (i == 1), x]).astype("f4") for i, x in enumerate(each)
-            ]
-            for i, matrix in enumerate(self._weights):
-                self._records.product(matrix, operands[i].reshape(1, -1), sums[i : i + 1])
-        self._reads = len(mixing)
-        for row, factors in enumerate(unmixing):
-            terms, columns = _sum(factors, [("cell", "float", x) for x in sums])
-            for operation in group[1:]:
-                terms = _then(terms, operation, columns, real)
-            targets = 4 * target[2] * (row + target[1] * np.arange(made))
-            self._records.map(terms, [*columns, ("row", "float", targets)])
-        self._table, self._code = (
-            self._records.array(),
-            _SIGNATURE(ir.compiled(host, _driver, tile)),
-        )
+        # Both rows take the product at the point 1 once, so that one has the bias.
+        self._weights = [
+            np.column_stack([bias * (i == 1 or len(matrices) == 2), x.reshape(made, -1)]).astype(
+                "f4"
+            )
+            for i, x in enumerate(matrices)
+        ]
+        self._records, self.cell_bytes = Records(ir.host(), self._lanes), 0
+        whole, rest = divmod(self.width, steps.VECTORS * self._lanes)
+        strips = (steps.VECTORS, 0, whole), (-(-rest // self._lanes), self.width - rest, rest > 0)
+        self._strips = [(self._steps(vectors), x, n) for vectors, x, n in strips if n]
+        self._code = _SIGNATURE(ir.compiled(ir.host(), _driver, steps.VECTORS * self._lanes))
 
-    def run(self, part: tuple[np.ndarray, np.ndarray, np.ndarray, int]) -> None:
-        source, target, cells, rows = part
-        pointers = (each.ctypes.data for each in (self._table, cells, source, target))
-        pitches = self.shape[2], self.target[2]
-        self._code(
-            *pointers, self._table.size, self._reads * steps.RECORD, rows, self.width, *pitches
-        )
+    def _steps(self, vectors: int) -> np.ndarray:
+        records, taken, made = self._records, self.shape[0], self.target[0]
+        # A cell is a tile, and as many more vectors as the kernel's shifts need.
+        wider = vectors + -(-self._shifts[-1] // self._lanes)
+        count = len(self._mixing) * taken
+        offsets = 4 * self._lanes * wider * np.arange(count + len(self._weights) * made + 1)
+        cells, sums = offsets[:count].reshape(-1, taken), offsets[count:-1].reshape(-1, made)
+        self.cell_bytes = max(self.cell_bytes, offsets[-1])
+        sources = 4 * np.arange(np.prod(self.shape), step=self.shape[2]).reshape(self.shape[:2]).T
+        for factors, results in zip(self._mixing, cells, strict=True):
+            terms, columns = _sum(factors, [("row", "float", x) for x in sources])
+            records.map(terms, [*columns, ("cell", "float", results)], int(wider))
+        shifted = cells[:, :, None] + 4 * self._shifts
+        for i, weights in enumerate(self._weights):
+            operands = shifted[i : i + self.span + 1 : self._tall] if len(sums) == 2 else shifted[i]
+            records.product(weights, operands.reshape(1, -1), sums[i : i + 1], vectors)
+        for row, factors in enumerate(self._unmixing):
+            terms, columns = _sum(factors, [("cell", "float", x) for x in sums])
+            for operation in self._group[1:]:
+                terms = _then(terms, operation, columns, self._real)
+            targets = 4 * self.target[2] * (row + self.target[1] * np.arange(made))
+            records.map(terms, [*columns, ("row", "float", targets)], vectors)
+        return records.take()
+
+    def run(self, source: np.ndarray, target: np.ndarray, cells: np.ndarray, rows: int) -> None:
+        for table, x, count in self._strips:
+            pointers = (
+                each.ctypes.data for each in (table, cells, source[..., x:], target[..., x:])
+            )
+            sizes = table.size, len(self._mixing) * steps.RECORD, rows, count
+            self._code(*pointers, *sizes, self.shape[2], self.target[2])
 
 
 def _driver(tile: int) -> ir.Function:
+    """Go down each strip of tiles. The first records read the source, and the rest the target."""
     code = ir.Function(*["ptr"] * 4, *["i64"] * 6)
-    table, cells, source, target, length, reads, rows, width, *pitches = code.arguments
+    table, cells, source, target, length, reads, rows, strips, *pitches = code.arguments
+    queue = table.at(3, "i64")  # an elementwise record ends in zeros, which make an empty one
     with (
-        code.loop(width, tile) as x,
+        code.loop(strips * tile, tile) as x,
         code.loop(rows, 2) as y,
         code.loop(length, steps.RECORD) as at,
     ):
         block, pitch = (ir.where(at < reads, *pair) for pair in ((source, target), pitches))
-        # The last three numbers of an elementwise record are 0, which makes an empty queue.
-        code.call(
-            table.load("ptr", at),
-            table.at(at, "i64"),
-            cells,
-            block,
-            y * pitch + x,
-            table.at(3, "i64"),
-        )
+        code.call(table.load("ptr", at), table.at(at, "i64"), cells, block, y * pitch + x, queue)
     return code
 
 
@@ -223,7 +208,7 @@ def _mixtures(height: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _sum(factors: np.ndarray, columns: Sequence[Column]) -> tuple[Expression, list[Column]]:
     """Make a weighted sum. It leaves out the zeros, through which NaN would spread."""
-    first, *others = used = np.flatnonzero(factors)
+    first, *others = used = np.flatnonzero(factors).tolist()
     total = Expression("mul", "float", "float", (Operand(0), float(factors[first])))
     for column, i in enumerate(others, 1):
         total = Expression("add", "float", "float", (total, Operand(column), float(factors[i])))
@@ -235,7 +220,7 @@ def _then(x: Expression, operation: Operation, columns: list[Column], real: Any)
     args = operation.args
     if operation.name in ACTIVATIONS:
         return Expression(operation.name, "float", "float", (x, *list(args.values())[1:]))
-    found = {key: real(x) for key, x in args.items() if isinstance(x, Value)}
+    found = {key: real(x) for key, x in args.items() if isinstance(x, Value) and key != "input"}
     factor = found.get("weight", 1) / np.sqrt(found["running_var"].astype("f8") + args["eps"])
     terms = ("sub", found["running_mean"]), ("mul", factor), ("add", found.get("bias", 0 * factor))
     for name, values in terms:

@@ -14,20 +14,22 @@ Column = tuple[str, str, np.ndarray]  # a place, a kind, and byte offsets or con
 
 
 class Records:
-    """A tile is `steps.VECTORS` vectors of `lanes`. The tables live as long as this does."""
+    """A tile is some `vectors` of `lanes`. The tables live as long as this does."""
 
     def __init__(self, target: ir.Target, lanes: int) -> None:
         self._target, self._lanes = target, lanes
         self._kept: dict[Any, np.ndarray] = {}
         self._records: list[list[int]] = []
 
-    def array(self) -> np.ndarray:
-        return np.array(self._records, "i8")
+    def take(self) -> np.ndarray:
+        """Give the records that were added since the last call."""
+        records, self._records = self._records, []
+        return np.array(records, "i8")
 
-    def map(self, expression: Expression, columns: Sequence[Column], more: int = 0) -> None:
-        """Add an elementwise step, over a tile and `more` vectors. The last column is its result."""
+    def map(self, expression: Expression, columns: Sequence[Column], vectors: int) -> None:
+        """Add an elementwise step. The last column is its result."""
         kinds = tuple(column[:2] for column in columns)
-        how = expression, kinds, self._lanes, steps.VECTORS + more
+        how = expression, kinds, self._lanes, vectors
         code = ir.compiled(self._target, steps.elementwise, *how)
         table = np.rec.fromarrays(
             [
@@ -42,6 +44,7 @@ class Records:
         weights: np.ndarray,
         operands: np.ndarray,
         results: np.ndarray,
+        vectors: int,
         then: Expression | None = None,
     ) -> None:
         """Add a product, as whole panels of weights and then the shorter one that is left."""
@@ -52,7 +55,8 @@ class Records:
                 key = (id(weights), start)  # a recurrent layer's steps share their panels
                 panels = self._kept.get(key, weights[start:stop].reshape(-1, height, width).mT)
                 table = self._keep(np.hstack([operands, results[:, start:stop]]).astype("i4"))
-                code = ir.compiled(self._target, steps.product, kind, height, then, self._lanes)
+                how = kind, height, then, self._lanes, vectors
+                code = ir.compiled(self._target, steps.product, *how)
                 sizes = len(operands), width - 1, len(panels)
                 self._records.append([code, table, *sizes, self._keep(panels, key)])
 

@@ -59,7 +59,9 @@ def elementwise(
     return code
 
 
-def product(kind: str, height: int, activation: Expression | None, lanes: int) -> Function:
+def product(
+    kind: str, height: int, activation: Expression | None, lanes: int, vectors: int
+) -> Function:
     """Make `height` cells at a time, each summed from its bias through its operands in order.
 
     The record goes on with the number of operands, that of panels, and the panels: (1 + operands,
@@ -69,7 +71,7 @@ def product(kind: str, height: int, activation: Expression | None, lanes: int) -
     record, cells, _, _, queue = code.arguments
     count, depth, panels = (record.load("i64", i) for i in (2, 3, 4))
     table, weights = record.load("ptr", 1), record.load("ptr", 5)
-    offsets = range(0, VECTORS * lanes, lanes)
+    offsets = range(0, vectors * lanes, lanes)
     with code.loop(count) as row, code.loop(panels) as panel:
         entries = table.at(row * (depth + panels * height), "i32")
         bias = weights.at(panel * (depth + 1) * height, kind)
@@ -83,12 +85,12 @@ def product(kind: str, height: int, activation: Expression | None, lanes: int) -
             cell, factors = cells.at(entries.load("i32", k)), bias.at((k + 1) * height, kind)
             factors.at(_WEIGHTS_AHEAD).prefetch(1)
             xs = [cell.load(kind, lane, lanes) for lane in offsets]
-            for i, totals in enumerate(sums):
-                factor = factors.load(kind, i).splat(lanes)
+            for n, totals in enumerate(sums):
+                factor = factors.load(kind, n).splat(lanes)
                 for x, total in zip(xs, totals, strict=True):
                     total.set(fma(factor, x, total.get()))
-        for i, totals in enumerate(sums):
-            cell = cells.at(entries.load("i32", depth + panel * height + i))
+        for n, totals in enumerate(sums):
+            cell = cells.at(entries.load("i32", depth + panel * height + n))
             for lane, total in zip(offsets, totals, strict=True):
                 cell.store(_evaluate(activation or Operand(0), [total.get()]), lane)
     return code

@@ -1,0 +1,212 @@
+"""Each kind of operation, alone and in random networks, against float64 torch."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    Lambda,
+    field,
+    path,
+    plain,
+    run,
+)
+from torch import nn
+
+
+def assert_fused(net, x):
+    expected = plain(copy.deepcopy(net).double(), x.astype("f8"))
+    rounding = abs(plain(net, x) - expected).max() + 1e-6 * abs(expected).max()
+    np.testing.assert_allclose(run(net, x), expected, rtol=0, atol=10 * rounding)
+    assert path().startswith("tuned: fused kernel")
+
+
+def assign(x):
+    y = x.new_zeros(len(x), 4, 5)
+    y[:, 1:, ::2] = x[:, :9].view(-1, 3, 3).exp()
+    row = y[:, 2]
+    row *= 3
+    y[:, 0, 0] = 7
+    y[y > 5] = -1.0
+    y[:, [3, 0], 1] = x[:, :2]
+    return y
+
+
+def overwrite(x):
+    raw = torch.empty(0, dtype=x.dtype)
+    clipped = F.hardtanh(torch.add(x, x.tanh(), alpha=2, out=raw))
+    x.data.mul_(2)
+    return raw - clipped + x
+
+
+def batch_inside(x, layer):
+    """The batch is folded into another axis, and is not its first."""
+    y = layer(x.view(-1, 4, 3).permute(1, 0, 2).reshape(-1, 3))
+    return y.view(4, len(x), -1).transpose(0, 1)
+
+
+def norm(kind, *args, **options):
+    layer = kind(*args, **options)
+    for name, each in layer.state_dict().items():
+        each.uniform_(0.5, 2) if "tracked" not in name else None
+    return layer
+
+
+def on_levels(*layers):
+    return lambda x, *layers: nn.Sequential(*layers)(x.view(-1, 4, 3)), *layers
+
+
+def recurrent(kind, **options):
+    def function(x, rnn):
+        y, state = rnn(x.view(-1, 4, 3).transpose(0, 1))
+        return torch.cat(
+            [y, *(state if isinstance(state, tuple) else [state])] if not rnn.bidirectional else [y]
+        ).transpose(0, 1)
+
+    return function, kind(3, 5, **options)
+
+
+torch.manual_seed(0)
+CASES = {
+    "assignment": (assign,),
+    "out and data": (overwrite,),
+    "batch inside": (batch_inside, nn.Linear(3, 2)),
+    "weights on the left": (
+        lambda x, f: (f.weight @ x.T).T + f.weight[0] @ x[0].new_ones(12),
+        nn.Linear(12, 5),
+    ),
+    "matrix by vector": (lambda x, f: (x @ f.weight[0])[:, None], nn.Linear(12, 5)),
+    "shared matrix": (lambda x, f: f.weight @ x.view(-1, 4, 3), nn.Linear(4, 5)),
+    "weights by level": (
+        lambda x, f: torch.einsum("bli,lio->blo", x.view(-1, 4, 3), f.weight.view(4, 3, 5)),
+        nn.Linear(12, 5),
+    ),
+    "moves": (
+        lambda x: torch.stack([x.flip(1), x.roll(2, 1), x[:, [3] * 12]], 2).repeat(1, 2, 1).tanh(),
+    ),
+    "padding": (
+        lambda x: (
+            sum(F.pad(x[:, None].exp(), (2, 1), m) for m in ("reflect", "replicate", "circular"))
+            + F.pad(x, (2, 1), value=3.0).relu()[:, None]
+        ),
+    ),
+    "reductions": (
+        lambda x: torch.stack(
+            [
+                x.sum(1),
+                x.mean(1),
+                x.amax(1),
+                x.min(1).values,
+                x.std(1),
+                x.var(1, correction=0),
+                x.norm(dim=1),
+                x.norm(1, 1),
+                x.prod(1),
+                1.0 * (x > 2).any(1),
+                1.0 * (x > -2).all(1),
+            ],
+            1,
+        ),
+    ),
+    "running": (lambda x: x.cumsum(1) + x.view(-1, 4, 3).cumprod(1).flatten(1),),
+    "softmax": (lambda x: x.softmax(1) + x.view(-1, 4, 3).log_softmax(1).flatten(1),),
+    "both precisions": (lambda x: ((x.double() - 1e-9).exp() * x).to(x.dtype),),
+    "gates": on_levels(nn.PReLU(4), nn.GLU(1), nn.Softsign(), nn.Upsample(scale_factor=2)),
+    "convolution": on_levels(
+        nn.Conv1d(4, 6, 3, padding=2, dilation=2, groups=2),
+        nn.ReLU(),
+        nn.Conv1d(6, 3, 2, 2, 1, bias=False),
+    ),
+    "batch norm": on_levels(norm(nn.BatchNorm1d, 4)),
+    "layer norm": on_levels(norm(nn.LayerNorm, (4, 3)), norm(nn.RMSNorm, 3, 1e-5)),
+    "group norm": on_levels(norm(nn.GroupNorm, 2, 4), norm(nn.InstanceNorm1d, 4, affine=True)),
+    "lstm": recurrent(nn.LSTM, num_layers=2),
+    "two-way lstm": recurrent(nn.LSTM, bidirectional=True, bias=False),
+    "gru": recurrent(nn.GRU, bidirectional=True),
+    "rnn": recurrent(nn.RNN),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("case", CASES)
+def test_each_kind_of_operation(case, dtype):
+    function, *layers = CASES[case]
+    net = Lambda(
+        lambda x, *layers: function(x, *layers).flatten(1).to(x.dtype), *copy.deepcopy(layers)
+    )
+    assert_fused(net.to(getattr(torch, dtype)), field(dtype, n=70, lev=12))
+
+
+STEPS = {
+    "linear": lambda a, b, layer: layer(a),
+    "residual": lambda a, b, layer: a + layer(b).relu(),
+    "in place": lambda a, b, layer: a.add_(b.tanh()),
+    "relu in place": lambda a, b, layer: a.relu_(),
+    "alias": lambda a, b, layer: a.view(-1, 2, 3).flatten(1),
+    "assign": lambda a, b, layer: (a[:, 1:4].copy_(b[:, :3] * 0.5), b)[1],
+    "through a view": lambda a, b, layer: (a.t()[::2].mul_(-0.5), b)[1],
+    "out": lambda a, b, layer: torch.mul(layer(b), 0.5, out=a),
+    "join": lambda a, b, layer: torch.cat([a[:, 4:], b[:, :4]], 1),
+    "gate": lambda a, b, layer: a * layer(b).sigmoid(),
+    "gelu": lambda a, b, layer: F.gelu(a),
+    "norm": lambda a, b, layer: F.layer_norm(layer(a), [6]),
+    "clip": lambda a, b, layer: torch.maximum(a, b).clamp(max=290),
+}
+
+
+def network(steps):
+    def function(x, *layers):
+        values = [x, layers[0](x)]
+        for (name, a, b), layer in zip(steps, layers[1:], strict=True):
+            values.append(STEPS[name](values[a % len(values)], values[b % len(values)], layer))
+        return torch.cat(values[1::2] + values[-1:], 1)
+
+    torch.manual_seed(0)
+    return Lambda(function, *(nn.Linear(6, 6) for _ in range(len(steps) + 1)))
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(list(STEPS)), st.integers(-3, 3), st.integers(-3, 3)), max_size=8
+    ),
+    st.sampled_from([(0, 1), (280, 20), (1e5, 1e3), (0, 1e-9)]),
+)
+def test_random_networks_with_aliases_at_physical_sizes(steps, size):
+    assert_fused(network(steps), size[0] + size[1] * field(n=50, lev=6))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda y: y.sort(1).values, "aten.sort"),
+        (lambda y: y.argmax(1, keepdim=True) * y, "aten.argmax"),
+        (lambda y: y.max(1, keepdim=True).indices * y, "aten.mul"),
+        (lambda y: y - y.max() + y.max(), "aten.max: maximum reads across samples"),
+        (lambda y: torch.stack([2 * each for each in y]), "change with the batch size"),
+        (lambda y: (y[:, :, None] @ y[:, None]).flatten(1), "aten.bmm"),
+    ],
+)
+def test_the_path_names_what_cannot_be_fused(function, reason):
+    net, x = Lambda(lambda x, layer: function(layer(x)), nn.Linear(6, 6)), field(n=99, lev=6)
+    np.testing.assert_allclose(run(net, x), plain(net, x), atol=1e-5)
+    assert "fused kernel" not in path() and reason in path()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.randn_like,
+        lambda y: torch.rand(6, len(y)).T,
+        lambda y: F.dropout(y, 0.3, True),
+        lambda y: torch.empty_like(y).normal_(3, 2),
+    ],
+)
+def test_draws_are_torchs_own_and_trials_take_none(draw):
+    net, x = Lambda(lambda x, f: f(x) + draw(f(x)), nn.Linear(6, 6)), field(n=40, lev=6)
+    results = [(torch.manual_seed(5), each(net, x))[1] for each in (run, plain)]
+    np.testing.assert_allclose(*results, atol=1e-5)
+    assert "fused kernel" in path()
