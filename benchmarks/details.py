@@ -1,21 +1,27 @@
 """Smaller measurements that need no peer. Linux only.
 
-python benchmarks/details.py
+python benchmarks/details.py [scratch tuning switched_off land bfloat16 workers]
 """
 
+import contextlib
 import statistics
+import sys
 import tempfile
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import torch
 from compare import Process, save_models
 from contender import seconds
-from workloads import WORKLOADS
+from workloads import BOUNDARY, WORKLOADS
 
 import ftorch_dask as fd
+from ftorch_dask._backends import torch_ops
+from ftorch_dask._backends.fused import convolutions, ir, steps
+from ftorch_dask._trials.path import Path
 
 
 def in_turn(runs, rounds=15):
@@ -43,6 +49,38 @@ def tuning(folder):
     for work in WORKLOADS.values():
         plain, tuned = (fresh(work, folder, "first_task", optimize) for optimize in (False, True))
         print(f"{work.name}: a first task takes {plain:.2f} s more plain, and {tuned:.2f} s tuned")
+
+
+def switched_off(folder):
+    """What each speed-up buys, against the same code without it."""
+
+    def no_fusing(path, program):
+        raise torch_ops.UnsupportedError("switched off")
+
+    no_stacks, unfused = (torch_ops, "_stacks", lambda program: []), (Path, "_fuse", no_fusing)
+    switches = [
+        ("cnn", "Winograd's forms", [], [(convolutions, "_LEAST_DENSITY", 1e9)]),
+        ("cnn", "stacks, against oneDNN", [], [no_stacks]),
+        ("cnn", "oneDNN channels-last, against as saved", [no_stacks], None),
+        ("pointwise", "prefetching the next block", [], [(steps, "_PREFETCHES", 0)]),
+        ("cgdrag", "prefetching weights", [], [(steps, "_WEIGHTS_AHEAD", 0)]),
+        ("yog", "the fused kernel, against torch's operations", [], [unfused]),
+        ("yog", "torch's operations, against as saved", [unfused], None),
+    ]
+    for name, what, *settings in switches:
+        work, runs = WORKLOADS[name], []
+        data = work.data(2, {"lat": 240, "lon": 480} if work.horizontal else None).persist()
+        for number, patches in enumerate(settings):
+            param = work.parameterization(f"{folder}/{name}.pt", name=f"{what} {number}")
+            options = {"boundary": BOUNDARY} if work.horizontal else {}
+            with contextlib.ExitStack() as stack:
+                for patch in patches or ():
+                    stack.enter_context(mock.patch.object(*patch))
+                ir.compiled.cache_clear()
+                runs.append(param(data, optimize=patches is not None, threads=1, **options))
+                seconds(runs[-1])  # which builds its path under the patches
+        with_it, without = in_turn(runs, 9)
+        print(f"{name}: {without / with_it:.2f} times as fast with {what}")
 
 
 def land(folder):
@@ -105,8 +143,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for work in WORKLOADS.values():
             save_models(work, folder)
-        for measure in (scratch, tuning, land, bfloat16, workers):
-            measure(folder)
+        for measure in (scratch, tuning, switched_off, land, bfloat16, workers):
+            if measure.__name__ in sys.argv or len(sys.argv) == 1:
+                measure(folder)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Model:
     ----------
     source : str, path, bytes, ScriptModule, nn.Module or ExportedProgram
         A file or fsspec URL holds TorchScript or a ``torch.export`` archive. An ``nn.Module`` is
-        scripted where that works and else pickled; it is never changed.
+        stored as TorchScript where that works, and else pickled. It is never changed.
 
     Examples
     --------

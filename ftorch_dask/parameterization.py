@@ -129,10 +129,27 @@ class Parameterization:
     def jacobian(
         self, data: Data, of: str, wrt: str, *, rename: Names = None, **run_options: Any
     ) -> xr.DataArray:
-        """The derivative of the output `of` by the input `wrt`, for each sample, in physical units.
+        """Differentiate one output by one input, for each sample and in physical units.
 
-        Its dims are the batch dims, the core dims of `of`, and those of `wrt` with the suffix
-        ``_in``. Both names are the data's, after `rename`.
+        Parameters
+        ----------
+        data : Dataset or DataArray
+        of, wrt : str
+            The output and the input, by the data's names.
+        rename, **run_options
+            As for a call.
+
+        Returns
+        -------
+        DataArray
+            Over the batch dims, the core dims of `of`, and those of `wrt` with the suffix ``_in``.
+
+        Examples
+        --------
+        >>> import torch
+        >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y")
+        >>> scheme.jacobian(xr.DataArray([0.0], dims="x"), of="y", wrt="u").values
+        array([1.])
         """
         plan = derivatives.plan_jacobian(self._plan(data, rename, None, run_options), of, wrt)
         return derivatives.label_jacobian(plan, self._differentiate(plan)[0], of, wrt)
@@ -160,14 +177,36 @@ class Parameterization:
     def check(
         self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
     ) -> _checks.Report:
-        """Try a small sample of the data before a big job. The report has `ok`, and a repr."""
+        """Try a small sample of the data before a big job.
+
+        Parameters
+        ----------
+        data, rename, boundary, **run_options
+            As for a call.
+
+        Returns
+        -------
+        Report
+            Print it to read its `findings`. It is `ok` unless one of those is a problem.
+
+        Examples
+        --------
+        >>> import torch
+        >>> Parameterization(torch.nn.Tanh(), "u", "y").check(xr.DataArray([0.0], dims="x")).ok
+        True
+        """
         spec, options = self._spec.renamed(rename or {}), Options.read(**run_options)
         return _checks.check(spec, self.model._archive, data, boundary, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's own archive, with the spec among its extra files, for `load`.
 
-        torch and FTorch still open the file, and run it *without* the spec's scaling.
+        torch and FTorch still open the file, and run it *without* the spec's scaling. A module that
+        TorchScript cannot compile is exported.
+
+        Parameters
+        ----------
+        path : str or path
         """
         model_file.write(path, storable(self.model._archive, self._spec, self._seen), self._spec)
 

@@ -370,3 +370,16 @@ def test_map_blocks():
     np.testing.assert_allclose(lone, plain(mlp(3, 5), a), atol=1e-6)
     with pytest.raises(ValueError, match="one length"):
         fd.map_blocks(Pair(), da.ones((3, 2, 2)), da.ones(4))
+
+
+def test_fill_grows_linearly_with_the_variables():
+    def operations(n):
+        inputs, outputs = (Concat(*(f"{side}{i}" for i in range(n))) for side in "vo")
+        param = fd.Parameterization(nn.Linear(n, n), inputs, outputs, missing="fill")
+        data = xr.Dataset({f"v{i}": field(s=5) for i in range(n)})
+        param(data, optimize=False)
+        with torch.profiler.profile() as profile:
+            param(data, optimize=False)
+        return len(profile.events())
+
+    assert operations(40) < 4.5 * operations(10)

@@ -61,14 +61,15 @@ def of_model(job: Job, few: Plan, archive: Archive) -> Iterator[Finding]:
     if random:
         yield Finding(
             "warning",
-            "The model is random: each compute gives other numbers, and its halo cannot be "
-            "checked. If that is not meant, look for dropout that was traced in training mode.",
+            "The model is random: each compute gives other numbers. If that is not meant, look for "
+            "dropout that was traced in training mode.",
         )
-        return
-    yield Finding("ok", "The model is deterministic, and treats each sample on its own.")
-    findings = list(_halos(job, archive))
+    else:
+        yield Finding("ok", "The model is deterministic, and treats each sample on its own.")
+    # Our trials hold torch's draws fixed, and cannot hold NumPy's.
+    findings = list(_halos(job, archive)) if path.inspection.draws or not random else []
     yield from findings
-    if findings and all(finding.level == "ok" for finding in findings):
+    if findings and not random and all(finding.level == "ok" for finding in findings):
         yield _seams(few, archive)
 
 
@@ -76,7 +77,8 @@ def _halos(job: Job, archive: Archive) -> Iterator[Finding]:
     for axis, halo in enumerate(job.halos):
         if halo.width is None:
             continue
-        needed = reach(job, archive, axis)
+        with unobserved():
+            needed = reach(job, cache.load(archive, CPU), axis)
         reads = f"Along {halo.dim!r} the model reads"
         if needed is None:
             advice = f"so it needs halo={{{halo.dim!r}: None}}, not {halo.width}."

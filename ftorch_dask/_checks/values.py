@@ -18,19 +18,18 @@ from ftorch_dask._spec.entries import Var
 
 _USUAL_FILLS = (-99999, -32768, -32767, -9999, -999.9, -999, 9999, 32767, 65535, 99999)
 # In units of the spec's std: how far a level's typical value, or any one value, may be.
-_TYPICAL, _RARE, _ABSURD = 10, 25, 200
+TYPICAL, _RARE, _ABSURD = 10, 25, 200
 
 
 def of_inputs(plan: Plan, few: Plan) -> Iterator[Finding]:
     for var in plan.spec.inputs.variables:
         variable = plan.data.variables[var.name]
-        label = variable.attrs.get("units")
-        yield _described(var, variable, label)
+        factor, offset = units.conversion(var.name, variable.attrs, var.units)
+        yield _described(var, variable, factor, offset)
         values = _by_sample(var, few)
         yield from _missing(var, values, plan.spec.missing)
         yield from _fill_values(var, values)
         if var.scaled:
-            factor, offset = units.conversion(var.name, label, var.units)
             yield from _against_scaling(var, values * factor + offset, few)
 
 
@@ -38,7 +37,7 @@ def of_outputs(plan: Plan, few: Plan, archive: Archive) -> Iterator[Finding]:
     with torch.random.fork_rng(devices=[]):
         results = compute(few.job, archive, None, few.arrays, few.sizes)
     sizes = plan.job.core_sizes | plan.sizes
-    for output, result in zip(plan.job.produced, map(_host, results), strict=True):
+    for output, result in zip(plan.job.produced, map(host, results), strict=True):
         finite = np.isfinite(result)
         good = result[finite]
         span = f"{good.min():.4g} to {good.max():.4g}" if good.size else "nothing but NaN"
@@ -58,12 +57,12 @@ def _tainted(few: Plan) -> xr.Variable:
     tainted = xr.Variable((), any(halo.boundary != halo.boundary for halo in job.halos))
     apart = job.batch + (job.halo_dims if job.missing == "fill" and not tainted else ())
     for source, array in zip(job.sources, few.arrays, strict=True):
-        gaps = xr.Variable(source.dims, ~np.isfinite(_host(array)))
+        gaps = xr.Variable(source.dims, ~np.isfinite(host(array)))
         tainted = tainted | gaps.any([dim for dim in source.dims if dim not in apart])
     return tainted
 
 
-def _host(array: Any) -> np.ndarray:
+def host(array: Any) -> np.ndarray:
     return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
 
 
@@ -71,20 +70,24 @@ def _shape(sizes: Any) -> str:
     return f"({', '.join(f'{dim}: {n}' for dim, n in sizes.items())})"
 
 
-def _described(var: Var, variable: Any, label: Any) -> Finding:
+def _described(var: Var, variable: Any, factor: float, offset: float) -> Finding:
+    label = variable.attrs.get("units")
     text = f"Input {var.name!r} is {variable.dtype} {_shape(variable.sizes)}"
     if var.units and not label:
         return Finding(
             "warning", f"{text} and has no units, so it is taken to be in {var.units!r}."
         )
-    converted = units.conversion(var.name, label, var.units) != (1, 0)
     text += f" in {label!r}" if label else ""
-    return Finding("ok", text + (f", converted to {var.units!r}." if converted else "."))
+    if (factor, offset) != (1, 0):
+        text += f", converted to {var.units!r} as {factor:.9g} * x" + f" {offset:+.9g}" * bool(
+            offset
+        )
+    return Finding("ok", f"{text}.")
 
 
 def _by_sample(var: Var, few: Plan) -> np.ndarray:
     """The sample as (point, *core dims), in the model's order."""
-    values = _host(few.data.variables[var.name].transpose(..., *var.dims).data)
+    values = host(few.data.variables[var.name].transpose(..., *var.dims).data)
     values = values.real.astype("float64").reshape(-1, *(few.levels.sizes[d] for d in var.dims))
     for axis, dim in enumerate(var.dims, 1):
         values = values.take(few.levels.orders[dim], axis) if dim in few.levels.orders else values
@@ -141,10 +144,10 @@ def _against_scaling(var: Var, values: np.ndarray, few: Plan) -> Iterator[Findin
             )
             return
     # Without a std, the scaling says nothing about how far is far.
-    if (std != 1).any() and (np.ma.max(typical) > _TYPICAL or z.max() > _RARE):
+    if (std != 1).any() and (np.ma.max(typical) > TYPICAL or z.max() > _RARE):
         worst = values.flat[z.argmax()]
         yield Finding(
-            "problem" if np.ma.max(typical) > _TYPICAL or z.max() > _ABSURD else "warning",
+            "problem" if np.ma.max(typical) > TYPICAL or z.max() > _ABSURD else "warning",
             f"{var.name!r} is far outside its scaling: {worst:.6g} is {z.max():.3g} std from the "
             "mean. Look at its units, its levels, and for a fill value.",
         )

@@ -6,9 +6,7 @@ repeated in every task; and unlike a worker plugin, it works on every scheduler.
 
 from __future__ import annotations
 
-import inspect
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +19,7 @@ from dask.task_spec import DataNode
 from dask.utils import format_bytes
 
 from ftorch_dask._formats.archive import Archive
+from ftorch_dask._runtime.warning import warn
 
 _LARGE = 10**7  # where Dask starts to warn of a large graph
 _HINTED: set[str] = set()
@@ -109,16 +108,7 @@ class _PersistedLayer(MaterializedLayer):
 def hint_if_large(archive: Archive) -> None:
     if len(archive.data) > _LARGE and archive.sha256 not in _HINTED and current_client():
         _HINTED.add(archive.sha256)
-        warnings.warn(
+        warn(
             f"{archive.name} is {format_bytes(len(archive.data))}, and goes to the cluster with "
             "every compute. Use fd.Model(...).persist() to send it once.",
-            stacklevel=_users_level(),
         )
-
-
-def _users_level() -> int:
-    """The `stacklevel`, for our caller, of the first frame outside this package."""
-    level, frame = 0, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("ftorch_dask."):
-        level, frame = level + 1, frame.f_back
-    return level

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import socket
 import threading
 import weakref
@@ -13,6 +14,7 @@ from typing import Any
 
 import dask.config
 import distributed
+import numpy as np
 import torch
 from dask.system import CPU_COUNT
 from distributed.metrics import context_meter
@@ -36,6 +38,7 @@ class _Record:
 
 _RECORDS: dict[str | None, _Record] = defaultdict(_Record)
 _WORKERS: dict[str, weakref.ref[distributed.Worker]] = {}
+_SEEDS: dict[int, int] = {}
 _LOCK = threading.Lock()
 
 
@@ -45,6 +48,8 @@ def execute(
     """One chunk's results. `tasks` is the number of chunks that might be running beside it."""
     worker = _current_worker()
     device = _device(job.options.device, worker)
+    if job.draw and (worker or multiprocessing.parent_process()):
+        _reseed()
     outcome = run(
         job, archive, arrays, place, device, job.options.threads or _threads(worker, tasks)
     )
@@ -74,6 +79,17 @@ def describe(dask_worker: distributed.Worker | None = None) -> dict[str, Any]:
         **{f"{activity}_seconds": seconds for activity, seconds in tally.items()},
         "path": record.path,
     }
+
+
+def _reseed() -> None:
+    """Give this process random numbers of its own, if anything else has seeded it since.
+
+    Workers that were forked, or given one seed by a start-up script, would all draw the same.
+    """
+    with _LOCK:
+        if _SEEDS.get(os.getpid()) != torch.initial_seed():
+            _SEEDS[os.getpid()] = torch.seed()
+            np.random.seed()  # noqa: NPY002 (a live module may draw from NumPy)
 
 
 def _current_worker() -> distributed.Worker | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import os
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,13 @@ from ftorch_dask._formats import exported, live, pickling, torchscript
 from ftorch_dask._formats.quiet import quietly
 
 Format = Literal["torchscript", "pt2", "pickle"]
+SPEC_MEMBER = "extra/ftorch_dask.json"
+_RANDOM = re.compile(
+    rb"(torch|aten)\.\w*(rand|dropout|bernoulli|normal_?\b|uniform|multinomial|poisson|binomial"
+    rb"|exponential|geometric|cauchy|_gamma|dirichlet|rrelu)"
+)
+# What a compressed file may inflate to, beyond 20 times its own size: the spec, and all of it.
+_MOST_SPEC_BYTES, _MOST_BYTES = 1 << 22, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,18 @@ class Archive:
                 + (_ON_GPU if self.format == "pt2" and "CUDA" in str(error) else _TOO_OLD)
             ) from error
 
+    def may_draw(self) -> bool:
+        """Whether the model's code names anything random. This does not load it."""
+        if self.format == "pickle":
+            return True
+        with (
+            contextlib.suppress(zipfile.BadZipFile),
+            zipfile.ZipFile(io.BytesIO(self.data)) as file,
+        ):
+            code = (x for x in file.namelist() if re.search(r"/code/.*\.py$|/models/.*\.json$", x))
+            return any(_RANDOM.search(file.read(name)) for name in code)
+        return True
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Archive, (self.sha256, self.data, self.format, self.name)
 
@@ -93,6 +114,7 @@ def _from_module(module: torch.nn.Module) -> Archive:
 def _identify(data: bytes, name: str) -> Format:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            _refuse_inflation(archive.infolist(), len(data))
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             inside = {path.partition("/")[2] for path in archive.namelist()}
@@ -103,6 +125,13 @@ def _identify(data: bytes, name: str) -> Format:
     if "constants.pkl" in inside:
         return "torchscript"
     raise ValueError(f"{name} {_CHECKPOINT if 'data.pkl' in inside else _NOT_A_MODEL}")
+
+
+def _refuse_inflation(members: list[zipfile.ZipInfo], size: int) -> None:
+    spec = sum(each.file_size for each in members if each.filename.endswith(SPEC_MEMBER))
+    for total, most in ((spec, _MOST_SPEC_BYTES), (sum(x.file_size for x in members), _MOST_BYTES)):
+        if total > most + 20 * size:
+            raise zipfile.BadZipFile(f"it inflates to {total:,}, past the limit for its size")
 
 
 _TOO_OLD = (

@@ -11,12 +11,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ftorch_dask._formats.archive import Archive
+from ftorch_dask._formats.archive import SPEC_MEMBER, Archive
 from ftorch_dask._spec import spec_json
 from ftorch_dask._spec.spec import Spec
 
 VERSION = 1
-_MEMBER = "extra/ftorch_dask.json"
 _END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 
 
@@ -30,10 +29,10 @@ def write(path: str | os.PathLike[str], archive: Archive, spec: Spec) -> None:
     with zipfile.ZipFile(buffer, "a") as file:
         root = file.namelist()[0].partition("/")[0]
         file.filelist = [info for info in file.filelist if not _is_spec(info)]
-        file.NameToInfo.pop(f"{root}/{_MEMBER}", None)
+        file.NameToInfo.pop(f"{root}/{SPEC_MEMBER}", None)
         # Append after the old directory, not over it: the model's bytes, and so its hash, survive.
         file.start_dir = len(archive.data)
-        file.writestr(zipfile.ZipInfo(f"{root}/{_MEMBER}"), json.dumps(record, allow_nan=False))
+        file.writestr(zipfile.ZipInfo(f"{root}/{SPEC_MEMBER}"), json.dumps(record, allow_nan=False))
     replace_file(path, buffer.getvalue())
 
 
@@ -50,8 +49,17 @@ def read(path: str | os.PathLike[str]) -> tuple[Archive, dict[str, Any]]:
     try:
         record = json.loads(text)
         if record["version"] <= VERSION:
-            return _model(whole, offset, **record["model"]), spec_json.decode(record["spec"])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+            return _model(whole, offset, **record["model"]), spec_json.decode(
+                record["spec"], len(text)
+            )
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise ValueError(
             f"The spec in {whole.name} is damaged ({error!r}). Save it again."
         ) from error
@@ -88,7 +96,7 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 def _is_spec(info: zipfile.ZipInfo) -> bool:
-    return info.filename.partition("/")[2] == _MEMBER
+    return info.filename.partition("/")[2] == SPEC_MEMBER
 
 
 def _model(whole: Archive, offset: int, name: str, sha256: str) -> Archive:

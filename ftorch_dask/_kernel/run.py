@@ -66,8 +66,10 @@ def run(
             kind = Gradient if job.derivative else Forward
             step = kind(job, model, _home(chunk, device), chunk, path.call)
             real_rows.verify(chunk, path, step)
-        while not _attempt(chunk, step, path, threads, tally):
-            chunk = Chunk(job, arrays, place)
+        # Each chunk starts at full size again, since memory that ran out once may be free now.
+        halvings = 0
+        while not _attempt(chunk, step, path, threads, halvings, tally):
+            chunk, halvings = Chunk(job, arrays, place), halvings + 1
     if not path.fused:
         model.check_state()
     tally.samples = chunk.count
@@ -105,11 +107,11 @@ def _home(chunk: Chunk, device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def _attempt(chunk: Chunk, step: Forward, path: Path, threads: int, tally: Tally) -> bool:
+def _attempt(
+    chunk: Chunk, step: Forward, path: Path, threads: int, halvings: int, tally: Tally
+) -> bool:
     """Fill the chunk's results. False if memory ran out and smaller batches are worth a try."""
     job, model = step.job, step.model
-    key = (*(field.shape for field in job.reads + job.writes), job.options)
-    halvings = model.halvings.get(key, 0)
     size = sizing.size(job, model, path, chunk.place, halvings)
     try:
         tally.add(_drive(chunk, step, path, size, threads))
@@ -117,7 +119,6 @@ def _attempt(chunk: Chunk, step: Forward, path: Path, threads: int, tally: Tally
         smaller = sizing.size(job, model, path, chunk.place, halvings + 1)
         if not _out_of_memory(error) or smaller == size:
             raise
-        model.halvings[key] = max(model.halvings.get(key, 0), halvings + 1)
         return False
     return True
 

@@ -40,7 +40,6 @@ class Loaded:
         scales = (each for each in [*weights, *self.module.buffers()] if each.ndim)
         self.partly_double = not self.exported and any(x.dtype == torch.float64 for x in scales)
         self.examples = exported.by_argument(opened) if self.exported else {}
-        self.halvings: dict[Hashable, int] = {}  # of the batch, after running out of memory
         self.lock = threading.RLock()
         self.scratch: set[str] = set()  # attributes that each call writes before it reads them
         self._known: dict[Hashable, Any] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +11,10 @@ import xarray as xr
 
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import boundaries, inputs, levels, outputs
+from ftorch_dask._plan.cautions import half_levels
 from ftorch_dask._plan.slots import slot
 from ftorch_dask._runtime.config import Options
+from ftorch_dask._runtime.warning import warn
 from ftorch_dask._spec import units
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._step.job import Job
@@ -70,7 +73,7 @@ def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: O
     sizes = inputs.spread_sizes(spec, variables)
     matched = levels.match(spec, data, variables)
     conversions = {
-        var: units.conversion(var.name, variables[var.name].attrs.get("units"), var.units)
+        var: units.conversion(var.name, variables[var.name].attrs, var.units)
         for var in spec.inputs.variables
     }
     job = Job(
@@ -104,9 +107,19 @@ def make_plan(
 ) -> Plan:
     """Raises every error that can be seen without computing the data."""
     plan = plan_outputs(plan_inputs(spec, data, boundary, options), archive)
-    if not outputs.declared(spec, plan.levels):
-        probe.require_independent(plan.job, archive)
-    return plan
+    job, cautions = plan.job, list(half_levels(plan.job, plan.levels))
+    if outputs.declared(spec, plan.levels) and not archive.original:
+        random = archive.may_draw()
+    else:
+        inspection = probe.inspected(job, archive)
+        # What cannot be recorded could draw in a branch, or from NumPy.
+        random = inspection.draws or bool(inspection.obstacle and archive.may_draw())
+        if not outputs.declared(spec, plan.levels):
+            probe.require_independent(job, archive)
+        cautions += probe.cautions(job, archive)
+    for text in cautions:
+        warn(text)
+    return replace(plan, job=replace(job, draw=uuid.uuid4().hex)) if random else plan
 
 
 def _check_call(spec: Spec, job: Job, sizes: Mapping[Hashable, int]) -> None:

@@ -16,8 +16,8 @@ from ftorch_dask._plan.plan import Plan
 _SAMPLES, _CHUNKS, _SIDE = 4096, 4, 128
 
 
-def sample(plan: Plan) -> xr.Dataset:
-    """Points spread along the batch dims, and a patch from the middle of the halo dims."""
+def sample(plan: Plan, cells: dict[Hashable, Any] | None = None) -> xr.Dataset:
+    """Read points spread along the batch dims, and these `cells` or the middle of the halo dims."""
     variables = {name: plan.data.variables[name] for name in plan.spec.inputs.names}
     chunks = variables[inputs.template(plan.spec, variables)].chunksizes
     picks: dict[Hashable, Any] = {}
@@ -32,7 +32,7 @@ def sample(plan: Plan) -> xr.Dataset:
     labels = {
         dim: plan.data.variables[dim] for dim in plan.spec.inputs.dims if dim in plan.data.coords
     }
-    return xr.Dataset(labels | variables).isel(picks).compute()
+    return xr.Dataset(labels | variables).isel(picks | (cells or {})).compute()
 
 
 def _spread(chunks: tuple[int, ...], count: int, reads: int) -> tuple[np.ndarray, int]:

@@ -31,14 +31,14 @@ def setting(name: str) -> Any:
 
 
 def whole_number(value: Any, role: str, least: int = 1) -> int:
-    """`value`, checked."""
+    """Return `value` as an int, or raise an error that names its `role`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{role} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
 
 
 def one_of(value: Any, choices: Sequence[Any], role: str) -> Any:
-    """`value`, checked."""
+    """Return `value`, or raise an error that lists the `choices`."""
     if value not in choices:
         raise ValueError(f"{role} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value

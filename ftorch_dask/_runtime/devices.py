@@ -20,7 +20,7 @@ from ftorch_dask._runtime.config import setting, whole_number
 
 
 @dataclass(frozen=True)
-class Sight:
+class Visible:
     """What a worker sees. `slot` gives its rank among the workers that share those GPUs."""
 
     gpus: int
@@ -29,20 +29,20 @@ class Sight:
     slot: Callable[[], int] = lambda: 0
 
 
-def choose(request: str, sight: Sight) -> str:
+def choose(request: str, visible: Visible) -> str:
     """The device for a request of "auto", "cuda" or "cuda:N"."""
-    if request == "auto" and not sight.gpus:
+    if request == "auto" and not visible.gpus:
         return "cpu"
-    index = int(request.partition(":")[2]) if ":" in request else sight.override
-    if not sight.gpus or (index or 0) >= sight.gpus:
+    index = int(request.partition(":")[2]) if ":" in request else visible.override
+    if not visible.gpus or (index or 0) >= visible.gpus:
         wanted = request if index is None else f"cuda:{index}"
         raise RuntimeError(
             f"The device {wanted!r} was asked for, but torch {torch.__version__} sees "
-            f"{sight.gpus} CUDA GPUs here. Use device='auto' to run on what each worker has."
+            f"{visible.gpus} CUDA GPUs here. Use device='auto' to run on what each worker has."
         )
     if index is None:
         # dask-cuda rotates CUDA_VISIBLE_DEVICES, so that each of its workers owns index 0.
-        index = 0 if sight.dask_cuda or sight.gpus == 1 else sight.slot() % sight.gpus
+        index = 0 if visible.dask_cuda or visible.gpus == 1 else visible.slot() % visible.gpus
     return f"cuda:{index}"
 
 
@@ -52,8 +52,8 @@ def resolve(request: str, worker: str | None = None, *, dask_cuda: bool = False)
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         override = setting("gpu")
         override = None if override is None else whole_number(override, "ftorch.gpu", least=0)
-        sight = Sight(gpus, override, dask_cuda, lambda: _slot(worker) if worker else 0)
-        return torch.device(choose(request, sight))
+        visible = Visible(gpus, override, dask_cuda, lambda: _slot(worker) if worker else 0)
+        return torch.device(choose(request, visible))
     device = torch.device(request)
     if device.type != "cpu" and not torch.get_device_module(device).is_available():
         raise RuntimeError(f"The device {request!r} was asked for, but torch finds none here.")

@@ -55,7 +55,7 @@ def _layouts(spec: Spec, model: Loaded) -> tuple[list[Layout], list[Layout]]:
     # A variable that is listed twice comes in the first units that it was given.
     given = {var.name: var.units for var in spec.inputs.variables[::-1] if var.units}
     conversions = {
-        var: units.conversion(var.name, given.get(var.name), var.units)
+        var: units.conversion(var.name, {"units": given.get(var.name)}, var.units)
         for var in spec.inputs.variables
     }
     matched, found = levels.match(spec, None, {}), []  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -165,6 +166,15 @@ def _check_numbers(spec: Spec) -> None:
         whole_number(size, f"sizes[{dim!r}]")
     for dim, width in spec.halo.items():
         whole_number(0 if width is None else width, f"halo[{dim!r}]", least=0)
+    # Far above any real use. Past them, even a trial on dummy values would take gigabytes.
+    window = math.prod(2 * int(x) + int(spec.align) for x in spec.halo.values() if x is not None)
+    for role, value, most in (
+        ("fixed_batch", spec.fixed_batch or 0, 1 << 24),
+        ("A width in halo", max((x or 0 for x in spec.halo.values()), default=0), 1 << 14),
+        ("The number of cells that halo and align span", max(window, spec.align), 1 << 24),
+    ):
+        if value > most:
+            raise ValueError(f"{role} is {value:,}, and the limit is {most:,}.")
     if spec.halo and spec.missing == "skip":
         raise ValueError(
             "missing='skip' drops whole samples, and with a halo a sample is a whole field. "

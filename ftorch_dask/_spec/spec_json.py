@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -11,10 +12,11 @@ from ftorch_dask._spec.entries import Concat, Entry, Stack, Var
 from ftorch_dask._spec.spec import Side, Spec
 
 _GROUPS = {group.kind: group for group in (Concat, Stack)}
+_DEEPEST, _SPARE_BYTES = 100, 1 << 24
 
 
 def encode(spec: Spec) -> dict[str, Any]:
-    return {
+    record = {
         "name": spec.name,
         "inputs": _encode_side(spec.inputs),
         "outputs": _encode_side(spec.outputs),
@@ -25,10 +27,14 @@ def encode(spec: Spec) -> dict[str, Any]:
         "align": int(spec.align),
         "fixed_batch": spec.fixed_batch and int(spec.fixed_batch),
     }
+    _array_bytes(record)  # which refuses what is too deep to be read back
+    return record
 
 
-def decode(record: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of a Parameterization."""
+def decode(record: dict[str, Any], size: int) -> dict[str, Any]:
+    """Give the keyword arguments of a Parameterization, from JSON that was `size` bytes long."""
+    if (taken := _array_bytes(record)) > _SPARE_BYTES + 16 * size:
+        raise ValueError(f"its arrays would take {taken:,} bytes")
     return {
         **{key: record[key] for key in ("name", "sizes", "missing", "align", "fixed_batch")},
         "inputs": _decode_side(record["inputs"]),
@@ -36,6 +42,18 @@ def decode(record: dict[str, Any]) -> dict[str, Any]:
         "coords": {dim: _decode_value(labels) for dim, labels in record["coords"].items()},
         "halo": dict(record["halo"]),
     }
+
+
+def _array_bytes(value: Any, depth: int = 0, itemsize: int = 0) -> int:
+    """Add up what the arrays in some JSON would take, without making them."""
+    if depth > _DEEPEST:
+        raise ValueError(f"The spec is nested over {_DEEPEST} deep.")
+    if isinstance(value, dict) and "dtype" in value and value.keys() & {"array", "scalar"}:
+        with contextlib.suppress(TypeError):  # they are the names of attrs
+            itemsize = np.dtype(value["dtype"] if isinstance(value["dtype"], str) else "").itemsize
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    nested = (each for each in items if isinstance(each, dict | list))
+    return itemsize * len(items) + sum(_array_bytes(x, depth + 1, itemsize) for x in nested)
 
 
 def _encode_side(side: Side) -> dict[str, Any]:
@@ -95,9 +113,9 @@ def _encode_value(value: Any) -> Any:
 
 def _decode_value(value: Any) -> Any:
     match value:
-        case {"array": items, "dtype": dtype}:
+        case {"array": items, "dtype": str() as dtype}:
             return np.array(_decode_value(items), dtype)
-        case {"scalar": item, "dtype": dtype}:
+        case {"scalar": item, "dtype": str() as dtype}:
             return np.array(_decode_value(item), dtype)[()]
         case {"dict": items}:
             return {key: _decode_value(item) for key, item in items.items()}

@@ -24,7 +24,7 @@ class Gradient(Forward):
         super().__init__(job, model, home, where, call)
         assert job.derivative is not None
         self._asked: Derivative = job.derivative
-        self._varied = [i for i, x in enumerate(job.input_fields) if x.array in self._asked.wrt]
+        self.varied = [i for i, x in enumerate(job.input_fields) if x.array in self._asked.wrt]
         for slot, dtype in zip(job.inputs, self.model_dtypes, strict=True):
             if not dtype.is_floating_point and any(x.array in self._asked.wrt for x in slot.fields):
                 raise TypeError(f"{job.name} takes that input as integers, which have no gradient.")
@@ -32,7 +32,7 @@ class Gradient(Forward):
 
     def __call__(self, data: Tensors, windows: Sequence[Window] = ()) -> Tensors:
         masks = self.masks(data, windows)
-        tape = _Tape(self, data, windows, self._varied)
+        tape = Tape(self, data, windows, self.varied)
         if self._asked.of is not None:
             return [self._jacobian(tape, self._asked.of, masks)]
         cotangents = zip(self._asked.paired, data[len(self.job.input_fields) :], strict=True)
@@ -45,7 +45,7 @@ class Gradient(Forward):
             for n, result in zip(self._asked.wrt, self._asked.results, strict=True)
         ]
 
-    def _jacobian(self, tape: _Tape, of: int, masks: Tensors) -> torch.Tensor:
+    def _jacobian(self, tape: Tape, of: int, masks: Tensors) -> torch.Tensor:
         y = tape.results[of].detach()
         shape = (len(y), *self._asked.writes[0].shape)
         jacobian = y.new_empty(shape, dtype=torch_dtype(self._asked.results[0].dtype))
@@ -70,7 +70,7 @@ class Gradient(Forward):
         return sum(parts[1:], parts[0])
 
 
-class _Tape:
+class Tape:
     """A recorded forward pass, to go back through any number of times."""
 
     def __init__(

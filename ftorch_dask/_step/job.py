@@ -88,7 +88,10 @@ class Derivative:
 
 @dataclass(frozen=True)
 class Job:
-    """`inputs` are packed from `sources`, and `outputs` are unpacked to `produced`."""
+    """`inputs` are packed from `sources`, and `outputs` are unpacked to `produced`.
+
+    `draw` tells two calls of a random model apart, which Dask would otherwise compute as one.
+    """
 
     name: str
     batch: tuple[Hashable, ...]
@@ -103,6 +106,7 @@ class Job:
     outputs: tuple[Slot, ...] = ()
     output_keys: tuple[str, ...] | None = None
     derivative: Derivative | None = None
+    draw: str | None = None
 
     @property
     def input_fields(self) -> tuple[Field, ...]:

@@ -105,6 +105,11 @@ def _misfit(
         lost = window.size - got
         if lost not in (0, 2 * halo.padding):
             seen = f"{message} Along {halo.dim!r} it gave {got} cells for {window.size}"
+            if got >= 1.5 * (window.size - 2 * halo.padding) and lost < -2:
+                return (
+                    f"{seen}, so it seems to refine the grid, which a halo cannot. Make the "
+                    "horizontal dims core dims, with new names for the output's."
+                )
             if lost < 0 or lost % 2:
                 return f"{seen}, which no halo explains. If the model pools, set align."
             if lost // 2 == halo.width:
@@ -113,34 +118,54 @@ def _misfit(
     return f"{message} Check the outputs' dims and sizes, and the number of levels."
 
 
-def failure(job: Job, shapes: Sequence[Sequence[int]], error: Exception, where: str) -> str:
-    """What to tell the user when the model itself raises."""
+def failure(
+    job: Job, shapes: Sequence[Sequence[int]], error: Exception, where: str, otherwise: str = ""
+) -> str:
+    """Tell the user why the model raised, and the likeliest remedy, or else `otherwise`."""
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript lists the model's source first, and anything else adds its details afterwards.
+    cause = f"{type(error).__name__}: {lines[0]}"
+    if "TorchScript interpreter" in lines[0]:
+        cause = next((x for x in lines if re.match(r"[\w.]*(Error|Exception): ", x)), lines[-1])
     pairs = zip(shapes, job.inputs, strict=True)
     given = "; ".join(f"{tuple(shape)} from {contents(slot, job.sources)}" for shape, slot in pairs)
-    hint = _hint(job, str(error))
-    return f"{job.name} failed on {where}, given {given}.{hint}\n{type(error).__name__}: {error}"
+    remedy = (
+        _remedy(job, cause, unpermuted(tuple(shapes[0]), job.inputs[0].permute)[0]) or otherwise
+    )
+    text = f"{job.name} raised {cause.rstrip('. ')}. It was given {given}, on {where}. {remedy}"
+    return text.strip()
 
 
-def _hint(job: Job, text: str) -> str:
+def _remedy(job: Job, cause: str, rows: int) -> str | None:
+    if re.search(r"(List|Tuple|Dict)\[.*' for argument", cause):
+        return "Each entry of inputs is one tensor, so wrap the model in a module that takes those."
+    if re.search(
+        rf"size \[{rows}\b.* at dimension 0|0 with size {rows}$|singleton dimension 0|list but found {rows}$",
+        cause,
+    ):
+        return "If it was traced for a fixed number of rows, say so with fixed_batch."
+    if job.halos and re.search(r"must match except in|at non-singleton dimension [2-9]", cause):
+        return "If it pools, as a U-Net does, set align to the factor by which it coarsens."
     if found := re.search(
-        r"\(\d+x(\d+) and (\d+)x\d+\)|a \((\d+)\) must match .* b \((\d+)\)", text
+        r"\(\d+x(\d+) and (\d+)x\d+\)|a \((\d+)\) must match .* b \((\d+)\)", cause
     ):
         sizes = [int(n) for n in found.groups() if n]
         ours = {math.prod(slot.shape) for slot in job.inputs}
         given, taken = sizes if sizes[0] in ours or sizes[1] not in ours else sizes[::-1]
         return (
-            f" It seems to take {taken} features where these give {given}. Select or interpolate "
-            "to the levels that the model was trained on. If it was traced for a fixed number of "
-            "rows, say so with fixed_batch."
+            f"It seems to take {taken} features where these give {given}. Select or interpolate "
+            "to the levels that the model was trained on."
         )
-    if re.search(r"same device|'CUDA' backend|NVIDIA driver|with CUDA|support for cuda", text):
+    if re.search(r"same device|'CUDA' backend|NVIDIA driver|with CUDA|support for cuda", cause):
         return (
-            " A device seems to be baked into it, as tracing does. Script the model instead, or "
+            "A device seems to be baked into it, as tracing does. Script the model instead, or "
             "run it on that device, with every output's size and dtype declared."
         )
-    if re.search(r"Guard failed|Expected input at|is invalid for input of size", text):
+    if re.search(r"Guard failed|Expected input at|is invalid for input of size", cause):
         return (
-            " It seems to be traced or exported for other shapes. If it takes a fixed number of "
+            "It seems to be traced or exported for other shapes. If it takes a fixed number of "
             "rows, say so with fixed_batch, or export it with a dynamic batch dim."
         )
-    return ""
+    if re.search(r"(?i)scalar type|dtype|boolean tensor|must be long|int32 or int64", cause):
+        return "An index or a mask needs dtype= in its Var."
+    return None

@@ -23,9 +23,8 @@ from ftorch_dask._step.job import Job
 from ftorch_dask._trials import dummy
 
 _LARGE_SAMPLE = 1 << 14  # values, past which trials take as few rows as they can
-_WAYS_ROUND = (
-    "An index or a mask needs dtype= in its Var. If the model runs only on real data, declare "
-    "every output's size and dtype, and there is no trial."
+_ONLY_REAL = (
+    "If it runs only on real data, declare every output's size and dtype to skip this trial."
 )
 
 
@@ -59,8 +58,8 @@ class Inspection:
     def require_trials(self, job: Job) -> tuple[Trial, ...]:
         """Give the trials, or raise the model's reason for refusing them."""
         if self.failure:
-            message = shapes.failure(job, *self.failure, dummy.WHERE)
-            raise ValueError(message.replace("\n", f" {_WAYS_ROUND}\n", 1)) from self.failure[1]
+            message = shapes.failure(job, *self.failure, dummy.WHERE, _ONLY_REAL)
+            raise ValueError(message) from self.failure[1]
         return self.trials
 
     def guard(self, call: Call) -> Call:

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
-from ftorch_dask._formats.archive import Archive
-from ftorch_dask._model import cache
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._step import shapes
 from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Job
 from ftorch_dask._trials import dummy
-from ftorch_dask._trials.dummy import CPU, unobserved
+from ftorch_dask._trials.compare import attempt
+from ftorch_dask._trials.inspection import inspect
 
-_MARGINS = (16, 64, 256)
 
+def reach(
+    job: Job, model: Loaded, axis: int, margins: tuple[int, ...] = (16, 64, 256)
+) -> int | None:
+    """Find the furthest that a change to one input cell spreads.
 
-def reach(job: Job, archive: Archive, axis: int) -> int | None:
-    """The furthest that a change to one input cell spreads, or None if no limit was found."""
-    halo, model = job.halos[axis], cache.load(archive, CPU)
-    for margin in _MARGINS:
+    Give None if that is past the halo by more than each of the `margins`.
+    """
+    halo = job.halos[axis]
+    for margin in margins:
         half = (halo.width or 0) + margin + halo.align
         length = 2 * half + -(2 * half + 2 * halo.padding) % halo.align
         windows = list(dummy.windows(job, 8))
         windows[axis] = Window(-halo.padding, 0, length, length + halo.padding)
-        with unobserved():
-            # A model that pools reads further from some cells of a block than from others.
-            furthest = max(
-                _spread(job, model, windows, axis, half + phase) for phase in range(halo.align)
-            )
+        # A model that pools reads further from some cells of a block than from others.
+        furthest = max(_spread(job, model, windows, axis, half + i) for i in range(halo.align))
         if furthest < half - halo.align - 1:
             return furthest
     return None
@@ -36,7 +37,11 @@ def reach(job: Job, archive: Archive, axis: int) -> int | None:
 
 def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int) -> int:
     rows, along = job.fixed_batch or 1, axis - len(windows)
-    runs = []
+    runs, draws = [], inspect(job, model).draws
+
+    def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return shapes.conformed(job, model(tensors, job.input_keys), rows, windows)
+
     # NaN passes through a weight however small; a jump passes through a model that cleans NaN.
     for jump in (0.0, 100.0, torch.nan):
         tensors = dummy.tensors(job, model, rows, windows)
@@ -44,14 +49,13 @@ def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int
             if x.is_floating_point():
                 where = slot.permute.index(along % x.ndim) if slot.permute else along
                 x.select(where, cell - windows[axis].low).add_(jump)
-        try:
-            results = model(tensors, job.input_keys)
-        except Exception:
-            if jump == 0:
-                raise
-            continue  # the model refuses such values, and the other change will do
-        runs.append(shapes.conformed(job, results, rows, windows))
-    changed = [_changed(a, b, along) for run in runs[1:] for a, b in zip(runs[0], run, strict=True)]
+        if results := attempt(run, tensors, draws):
+            runs.append(results)
+        elif jump == 0:  # for a change, the model may refuse such values, and the other will do
+            run(tensors)
+    changed = [
+        _changed(a, b, along) for each in runs[1:] for a, b in zip(runs[0], each, strict=True)
+    ]
     return max((abs(index - cell) for indices in changed for index in indices), default=0)
 
 

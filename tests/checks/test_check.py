@@ -238,3 +238,43 @@ def test_rename_and_run_options(data):
     report = param.check(renamed, rename={"T": "ta", "lev": "k"}, batch_size=7, device="cuda")
     assert_quiet(report)
     assert "one batch of 7" in repr(report)
+
+
+def on_a_grid(values, boundary, **scaling):
+    param = fd.Parameterization(
+        nn.Conv2d(1, 1, 3), Concat(Var("u", **scaling)), "out", halo={"y": 1, "x": 1}
+    )
+    return param.check(xr.DataArray(values, dims=("y", "x")).chunk(x=100), boundary=boundary)
+
+
+def test_a_constant_boundary_far_outside_the_scaling():
+    salinity = 35 + 0.1 * field(y=40, x=40).values
+    assert "boundary of 0 along 'x' is 350 std" in said(
+        on_a_grid(salinity, 0.0, mean=35, std=0.1), "warning"
+    )
+    assert_quiet(on_a_grid(salinity, 35.0, mean=35, std=0.1))
+
+
+def test_a_periodic_dim_must_meet_and_have_no_ghost_cells():
+    lon, boundary = np.radians(np.arange(360.0)), {"y": "edge", "x": "periodic"}
+    wave = np.sin(lon + np.linspace(0, 1, 20)[:, None])
+    wave[:5, -9:] = np.nan
+    assert "do not meet" not in repr(report := on_a_grid(wave, boundary)) and report.ok
+    assert "ends of 'u' along 'x' do not meet" in said(on_a_grid(wave[:, :90], boundary), "warning")
+    for widths in ((0, 1), (1, 1), (2, 2)):
+        report = on_a_grid(np.pad(wave, [(0, 0), widths], "wrap"), boundary)
+        assert f"its first {sum(widths)} cells along 'x' again" in said(report, "problem")
+
+
+def test_orca2s_own_ghost_columns(published_data):
+    data = xr.load_dataset(published_data / "orca2/ctorca.nc", decode_times=False)
+    sst = max(data.data_vars.values(), key=lambda x: (x.ndim, x.size)).values
+    sst = sst[(0,) * (sst.ndim - 2)]
+    boundary = {"y": "edge", "x": "periodic"}
+    assert "its first 2 cells" in said(on_a_grid(sst, boundary), "problem")
+    assert "along 'x'" not in said(on_a_grid(sst[:, 1:-1], boundary), "problem", "warning")
+
+
+def test_a_random_models_halo_is_measured():
+    model = nn.Sequential(convolutions(), Noisy())
+    assert "It needs 4" in said(horizontal(model, {"y": 3, "x": 2}), "problem")

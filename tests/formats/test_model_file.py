@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -216,3 +217,32 @@ def test_a_version_1_file_still_loads(load):
     np.testing.assert_allclose(out.heating, [[0.5 * (2 * 2 + 1), 0.5 * (2 * 1 + 1)]], rtol=1e-6)
     np.testing.assert_allclose(out.rain, [2 * 3 + 1 - 4])
     assert out.heating.attrs == {"long_name": "heating", "units": "K s-1"}
+
+
+def with_labels(labels):
+    return lambda text: text.replace(b'"coords": {', b'"coords": {"more": ' + labels + b", ")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text + b" " * 2**26,
+        with_labels(b'{"array": ["a", "b"], "dtype": "<U40000000"}'),
+        with_labels(b'{"scalar": "a", "dtype": "<U400000000"}'),
+        with_labels(b'{"array": [1, 2], "dtype": "(50000000,)f8"}'),
+        with_labels(b'{"array": [%s""], "dtype": "<U4000"}' % (b'"",' * 20_000)),
+        with_labels(b"[" * 300 + b"]" * 300),
+        lambda text: b"[" * 100_000 + b"]" * 100_000,
+    ],
+    ids=["inflating", "wide", "wide scalar", "subarray", "many", "deep", "deeper"],
+)
+def test_a_small_file_cannot_take_much_memory_or_stack(edit, tmp_path):
+    described(network()).save(path := tmp_path / "m.pt")
+    rezipped(path, edit)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            fd.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()

@@ -10,7 +10,7 @@ from torch import nn
 
 import ftorch_dask as fd
 
-X = field(lev=4, n=40_000)  # enough for a sweep
+X = field(lev=4, n=40_000)
 either_form = pytest.mark.parametrize("form", [lambda net: net, script])
 
 
@@ -91,7 +91,8 @@ def test_no_grad_is_not_state_and_the_model_is_tuned(form, module):
 def test_gradients_stop_at_no_grad_as_in_torch(form):
     x = X.isel(n=slice(9)).to_dataset(name="x")
     ones = x.rename(x="y") * 0 + 1
-    gradient = parameterization(quiet(form, PartlyNoGrad())).vjp(x, ones).x
+    with pytest.warns(UserWarning, match="finite difference"):
+        gradient = parameterization(quiet(form, PartlyNoGrad())).vjp(x, ones).x
     np.testing.assert_allclose(gradient, by_column(Around().net, x.x), atol=1e-6)
     with pytest.raises(fd.ModelError, match="turns gradients off"):
         parameterization(quiet(form, NoGrad())).vjp(x, ones)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from support import by_column, field, mlp
+from support import Lambda, by_column, field, mlp
 from torch import nn
 
 import ftorch_dask as fd
@@ -348,3 +348,16 @@ def test_a_nan_in_a_device_array_is_located(cupy):
     u[7, 2] = np.nan
     with pytest.raises(ValueError, match="x=7, lev=2"):
         doubling(ScriptedHungry(), missing="raise")(moved(u, None))
+
+
+def test_batches_recover_once_memory_is_free_again(tmp_path):
+    def function(x):
+        if len(x) > 1 and (tmp_path / "full").exists():
+            raise MemoryError
+        return x * 0 + len(x)
+
+    param, u = doubling(Lambda(function)), field(x=64, lev=5)
+    (tmp_path / "full").touch()
+    assert (param(u).a == 1).all()
+    (tmp_path / "full").unlink()
+    assert (param(u).a == 64).all()

@@ -21,7 +21,7 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask._dask import worker
 from ftorch_dask._runtime import devices
-from ftorch_dask._runtime.devices import Sight, choose
+from ftorch_dask._runtime.devices import Visible, choose
 
 
 def no_slot():
@@ -29,30 +29,30 @@ def no_slot():
 
 
 @pytest.mark.parametrize(
-    ("asked", "sight", "expected"),
+    ("asked", "visible", "expected"),
     [
-        ("auto", Sight(0, slot=no_slot), "cpu"),
-        ("auto", Sight(0, override=3, dask_cuda=True), "cpu"),
-        ("auto", Sight(1, slot=no_slot), "cuda:0"),
-        ("auto", Sight(4, slot=lambda: 6), "cuda:2"),
-        ("cuda", Sight(8, slot=lambda: 6), "cuda:6"),
-        ("cuda", Sight(8, dask_cuda=True, slot=no_slot), "cuda:0"),
-        ("auto", Sight(4, override=0, slot=no_slot), "cuda:0"),
-        ("cuda", Sight(4, override=3, dask_cuda=True), "cuda:3"),
-        ("cuda:1", Sight(4, override=3, slot=no_slot), "cuda:1"),
+        ("auto", Visible(0, slot=no_slot), "cpu"),
+        ("auto", Visible(0, override=3, dask_cuda=True), "cpu"),
+        ("auto", Visible(1, slot=no_slot), "cuda:0"),
+        ("auto", Visible(4, slot=lambda: 6), "cuda:2"),
+        ("cuda", Visible(8, slot=lambda: 6), "cuda:6"),
+        ("cuda", Visible(8, dask_cuda=True, slot=no_slot), "cuda:0"),
+        ("auto", Visible(4, override=0, slot=no_slot), "cuda:0"),
+        ("cuda", Visible(4, override=3, dask_cuda=True), "cuda:3"),
+        ("cuda:1", Visible(4, override=3, slot=no_slot), "cuda:1"),
     ],
 )
-def test_the_rule(asked, sight, expected):
-    assert choose(asked, sight) == expected
+def test_the_rule(asked, visible, expected):
+    assert choose(asked, visible) == expected
 
 
 @pytest.mark.parametrize(
-    ("asked", "sight"),
-    [("cuda", Sight(0)), ("cuda:0", Sight(0)), ("cuda:4", Sight(4)), ("auto", Sight(4, 4))],
+    ("asked", "visible"),
+    [("cuda", Visible(0)), ("cuda:0", Visible(0)), ("cuda:4", Visible(4)), ("auto", Visible(4, 4))],
 )
-def test_a_gpu_that_is_not_there_is_an_error(asked, sight):
-    with pytest.raises(RuntimeError, match=f"sees {sight.gpus} CUDA GPUs"):
-        choose(asked, sight)
+def test_a_gpu_that_is_not_there_is_an_error(asked, visible):
+    with pytest.raises(RuntimeError, match=f"sees {visible.gpus} CUDA GPUs"):
+        choose(asked, visible)
 
 
 @pytest.mark.parametrize("name", ["mps", "xpu"])

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ import ftorch_dask as fd
 IDENTITY = fd.Model(nn.Identity())
 
 
-def seen(value, given, wanted, **scaling):
+def seen(value, given, wanted, attrs=None, **scaling):
     """What the model is given."""
-    data = xr.DataArray([float(value)], dims="x", attrs={} if given is None else {"units": given})
+    data = xr.DataArray([float(value)], dims="x", attrs={"units": given, **(attrs or {})})
     param = fd.Parameterization(IDENTITY, fd.Var("u", units=wanted, **scaling), "out")
     return param(data).out.item()
 
@@ -38,6 +39,28 @@ def seen(value, given, wanted, **scaling):
         ("hPa", "Pa", 5000),
         ("degrees_north", "radian", np.deg2rad(50)),
         ("psu", "psu", 50),
+        ("Degrees K", "K", 50),
+        ("degrees Kelvin", "deg C", -223.15),
+        ("K", "° C", -223.15),
+        ("deg. F", "degrees_Celsius", 10),
+        ("degrees C/day", "k/s", 50 / 86400),
+        ("m degree K s-1", "K cm/s", 5000),
+        ("degrees N", "rad", np.deg2rad(50)),
+        ("deg", "degrees_east", 50),
+        ("rad/s", "s-1", 50),
+        *((label, "%", 5000) for label in ("fraction", "(0 - 1)", "~", "nondim", "unitless")),
+        ("%", "fraction", 0.5),
+        ("gpm", "km", 0.05),
+        ("m of water equivalent", "mm", 50_000),
+        ("PSU", "psu", 50),
+        ("psu", "1e-3", 50),
+        ("ppt", "psu", 50),
+        ("0.001 m/s", "PSU cm/s", 5000),
+        ("ppt", "ppb", 0.05),
+        ("ppm", "mol/mol", 5e-5),
+        ("1e-06", "ppb", 50_000),
+        ("km s-1", "m/s", 50_000),
+        ("degK", "kelvin", 50),
         (None, "K", 50),
         (" ", "K", 50),
         ("furlongs per blue moon", None, 50),
@@ -61,6 +84,17 @@ def test_conversions(given, wanted, expected):
         ("mol mol-1", "kg kg-1"),
         ("ppmv", "g/kg"),
         ("m3 m-3", "kg/kg"),
+        ("ppm", "kg/kg"),
+        ("g/kg", "ppb"),
+        ("1e-06", "kg kg-1"),
+        ("mol/mol/s", "kg kg-1 s-1"),
+        ("ppm/day", "kg/kg/s"),
+        ("ppt", "g/kg"),
+        ("1e-3", "ppt"),
+        ("psu", "1"),
+        ("degrees", "1"),
+        ("s-1", "degrees/s"),
+        ("cycles/day", "s-1"),
     ],
 )
 def test_refusals_give_both_spellings(given, wanted, capfd):
@@ -100,3 +134,40 @@ def test_pop_velocities_reach_the_model_in_si():
         np.testing.assert_allclose(out.u, pop.urot / 100, rtol=1e-6)
         np.testing.assert_allclose(out.v, pop.vrot / 100, rtol=1e-6)
         assert param.check(pop).ok
+
+
+@pytest.mark.parametrize(
+    ("given", "attribute", "wanted", "expected"),
+    [
+        ("degF", "temperature: difference", "K", 20),
+        ("degC", "temperature: on_scale", "K", 309.15),
+        ("1", "sea_water_practical_salinity", "1e-3", 36),
+        ("1", "sea_water_practical_salinity", "psu", 36),
+        ("1e-3", "sea_water_practical_salinity", "g/kg", 36),
+        ("1e-3", "sea_water_practical_salinity", "1", None),
+        ("ppt", "sea_water_salinity", "kg/kg", 0.036),
+        ("ppm", "mass_fraction_of_ozone_in_air", "g/kg", 0.036),
+        ("1", "mole_fraction_of_ozone_in_air", "kg/kg", None),
+        ("1", "specific_humidity", "mol/mol", None),
+    ],
+)
+def test_other_attributes_say_what_a_label_means(given, attribute, wanted, expected):
+    attrs = {"units_metadata" if ":" in attribute else "standard_name": attribute}
+    if expected is None:
+        with pytest.raises(ValueError, match="fraction"):
+            seen(36, given, wanted, attrs)
+    else:
+        assert seen(36, given, wanted, attrs) == pytest.approx(expected, rel=1e-9)
+
+
+def test_check_gives_the_factor_and_the_offset():
+    data = xr.DataArray([50.0], dims="x", attrs={"units": "degF"})
+    report = fd.Parameterization(IDENTITY, fd.Var("u", units="K"), "out").check(data)
+    assert "converted to 'K' as 0.555555556 * x +255.372222" in repr(report)
+
+
+def test_without_cf_units_equal_labels_work(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cf_units", None)
+    assert seen(3, "m s-1", "m s-1") == seen(3, "degrees K", "K") == 3
+    with pytest.raises(ValueError, match="'hPa'.*'Pa' without cf-units"):
+        seen(3, "hPa", "Pa")

@@ -210,3 +210,12 @@ def test_draws_are_torchs_own_and_trials_take_none(draw):
     results = [(torch.manual_seed(5), each(net, x))[1] for each in (run, plain)]
     np.testing.assert_allclose(*results, atol=1e-5)
     assert "fused kernel" in path()
+
+
+def test_a_batch_norm_over_levels_that_only_warm_values_reach():
+    net = Lambda(
+        lambda x, f, g: g(f(x[..., None])).sum(2) * (x > 273.15),
+        nn.Linear(1, 4),
+        norm(nn.BatchNorm1d, 4),
+    )
+    assert_fused(net, 280 + 20 * field(n=10, lev=4))
