@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ftorch_dask._backends import UnsupportedError
 from ftorch_dask._backends.fused import ir
-from ftorch_dask._backends.fused.convolutions import ACTIVATIONS, Stack, fits
+from ftorch_dask._backends.fused.convolutions import ACTIVATIONS, Stack, fits, pays
 from ftorch_dask._program.program import Operation, Program, Value, flattened
 from ftorch_dask._program.recorder import Function, record
 
@@ -138,7 +138,7 @@ def _stacks(program: Program) -> list[list[Operation]]:
                 taken.update(stack)
             else:
                 stack.append(after)
-    return stacks
+    return list(filter(pays, stacks))
 
 
 def _any_layout(operation: Operation) -> bool:

@@ -77,6 +77,8 @@ class Jitter(Interceptor):
                 for k, x in args.items()
             }
         result = super().run(operator, args)
+        if name.startswith("gelu"):  # torch's own cancels in the lower tail
+            result += self._sign * 4 * torch.finfo(result.dtype).eps
         for x in flattened([result], torch.Tensor):
             self._shake(x)
         return result

@@ -102,19 +102,24 @@ class _Recorder(Interceptor):
             plain = {each.name: args[each.name] for each in arguments(aten.convolution.default)}
             return self.run(aten.convolution.default, plain)
         recorded = {key: replaced(arg, Tensor, self.read) for key, arg in args.items()}
-        result = _blank(operator, args) if name in self._skipped else super().run(operator, args)
         template = name.endswith("_like") or name.startswith("new_")
         reads = () if template else tuple(flattened(recorded.values(), Value))
         if name == "native_batch_norm" and args["training"]:  # which its schema does not say
             written = ("running_mean", "running_var")
         writes = tuple(flattened([recorded[key] for key in written], Value))
+        varies = any(value.storage in self.varying for value in reads)
+        random = draws(operator, args)
+        kept = {key: args[key].clone() for key in written if self._is_constant(recorded[key])}
+        blank = name in self._skipped and reads[0].storage in self.varying
+        result = _blank(operator, args) if blank else super().run(operator, args)
+        if kept and not (varies or random) and all(_same(x, args[key]) for key, x in kept.items()):
+            return result  # tracing keeps a literal as edited, and makes the same edit each time
         results = tuple(map(self.made, flattened([result], Tensor)))
         if torch.Tag.inplace_view in operator.tags:
             if name in ("resize", "resize_as", "set"):
                 self.give_up("it resizes a tensor in place")
             operator, writes = overload(operator, name) or operator, ()
-        random = draws(operator, args)
-        if random or any(value.storage in self.varying for value in reads):
+        if random or varies:
             self.varying.update(value.storage for value in results + writes)
             self._check_independence(operator, name, recorded, result)
         if results or (result is None and name != "_assert_tensor_metadata"):
@@ -124,6 +129,9 @@ class _Recorder(Interceptor):
         if name in _EMPTY:
             self._unfilled[results[0].storage] = result.zero_()
         return result
+
+    def _is_constant(self, arg: Any) -> bool:
+        return isinstance(arg, Value) and arg.storage not in self._computed
 
     def _check_independence(self, operator: Any, name: str, args: Any, result: Any) -> None:
         """Give up where the data's values can steer Python or TorchScript."""
@@ -194,6 +202,7 @@ def generalized(first: Program, second: Program) -> Program:
 def _numbers(operation: Operation) -> str:
     """Spell the arguments that take part in the arithmetic, as lengths and indices do not."""
     names = [x.name for x in arguments(operation.operator) if "int" not in str(x.type)]
+    names = [name for name in names if (operation.name, name) != ("arange", "end")]
     args = operation.bound(lambda value: None)
     return repr([args[name] for name in names])
 

@@ -139,10 +139,8 @@ def failure(
 def _remedy(job: Job, cause: str, rows: int) -> str | None:
     if re.search(r"(List|Tuple|Dict)\[.*' for argument", cause):
         return "Each entry of inputs is one tensor, so wrap the model in a module that takes those."
-    if re.search(
-        rf"size \[{rows}\b.* at dimension 0|0 with size {rows}$|singleton dimension 0|list but found {rows}$",
-        cause,
-    ):
+    along_batch = rf"size \[{rows}\b.* at dimension 0|0 with size {rows}$|singleton dimension 0"
+    if re.search(rf"{along_batch}|list but found {rows}$", cause):
         return "If it was traced for a fixed number of rows, say so with fixed_batch."
     if job.halos and re.search(r"must match except in|at non-singleton dimension [2-9]", cause):
         return "If it pools, as a U-Net does, set align to the factor by which it coarsens."

@@ -69,5 +69,6 @@ def close(
         return x.abs().nan_to_num(0, 0, 0).amax(list(over or ()), keepdim=True)
 
     tolerance = share * largest(expected) + sum(4 * largest(each - expected) for each in shaken)
+    tolerance += 1e6 * torch.finfo(torch.float32).tiny  # where kernels underflow differently
     neither = ~(expected.isfinite() | got.isfinite()) & (expected != -got)
     return bool((((got - expected).abs() <= tolerance) | neither).all())

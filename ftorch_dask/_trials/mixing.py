@@ -28,7 +28,10 @@ def require_independent(
         trial = inspection.trials[-1 if step.job.halos else 0]
         data, windows = dummy.variables(step, trial.rows, trial.windows), trial.windows
     suspect = inspection.program and across_samples(inspection.program)
-    if (suspect and recurs(suspect)) or _mixes(step, data, windows, inspection.draws):
+    # The middle row is reached from either end. If it holds the batch's extreme, another does not.
+    rows = {len(data[0]) // 2, *([0] if suspect or inspection.obstacle else [])}
+    moves = (_mixes(step, data, windows, row, inspection.draws) for row in rows)
+    if (suspect and recurs(suspect)) or any(moves):
         step.model.check_state()  # the likelier cause, and the more useful message
         raise ValueError(
             f"{step.job.name} mixes the samples in a batch"
@@ -39,22 +42,22 @@ def require_independent(
         )
 
 
-def _mixes(step: Forward, data: Tensors, windows: Sequence[Window], draws: bool) -> bool:
+def _mixes(step: Forward, data: Tensors, windows: Sequence[Window], row: int, draws: bool) -> bool:
     """Give one row copies of itself for neighbours, which any model accepts, and compare."""
     if (rows := len(data[0])) < 2:
         return False
-    kept = rows // 2  # in the middle, which a recurrence reaches from either end
     run = functools.partial(attempt, functools.partial(step.unmasked, windows=windows), draws=draws)
-    before, after = run(data), run([x[[kept] * rows] for x in data])
-    if not (before and after and any(map(_moved, before, after))):
+    before, after = run(data), run([x[[row] * rows] for x in data])
+    moved = functools.partial(_moved, row)
+    if not (before and after and any(map(moved, before, after))):
         return False
     # What differs from run to run, as NumPy's draws would, says nothing of mixing.
-    return not any(map(_moved, before, run(data) or after))
+    return not any(map(moved, before, run(data) or after))
 
 
-def _moved(before: torch.Tensor, after: torch.Tensor) -> bool:
-    """Whether the middle row changed by more than rounding, for each feature's own spread."""
-    a, b = before[len(before) // 2], after[len(before) // 2]
+def _moved(row: int, before: torch.Tensor, after: torch.Tensor) -> bool:
+    """Whether a row changed by more than rounding, on the scale of each feature's own spread."""
+    a, b = before[row], after[row]
     if not before.is_floating_point():
         return not torch.equal(a, b)
     finite = before.nan_to_num(0, 0, 0)

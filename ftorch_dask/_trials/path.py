@@ -126,8 +126,13 @@ class Path:
         first, second = (record(step, dummy.variables(step, x.rows, ()))[0] for x in trials)
         if (program := generalized(first, second)).obstacle:
             raise UnsupportedError("a variable is cast to integers")
-        self.fused = Fused(program, step)
-        return f"fused kernel, {self.fused.summary}"
+        fused = Fused(program, step)
+        if not (self._model.exported or self._job.fixed_batch):  # which cannot branch on it
+            many = dummy.variables(step, min(max(_TRIAL_BYTES // self._bytes, 8), 1 << 14), ())
+            if obstacle := generalized(first, record(step, many)[0]).obstacle:
+                raise UnsupportedError(obstacle)
+        self.fused = fused
+        return f"fused kernel, {fused.summary}"
 
     def _replay(self, program: Program) -> str:
         self._ops = TorchOps(program, lambda given: self._model(given, self._job.input_keys)[0])

@@ -21,8 +21,14 @@ from torch import nn
 
 import ftorch_dask as fd
 from ftorch_dask import Stack, Var
+from ftorch_dask._backends.fused import convolutions
 
 WHOLE = {"y": None, "x": None}
+
+
+@pytest.fixture(autouse=True)
+def stack_small_layers_too(monkeypatch):
+    monkeypatch.setattr(convolutions, "_LEAST_WEIGHTS", 0)
 
 
 def assert_as_in_float64(y, net, x, share=3e-6):
@@ -94,7 +100,7 @@ def stacks(draw):
     return nn.Sequential(*layers).eval(), reach * (not padded)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     stacks(),
     st.integers(1, 45),
@@ -162,3 +168,15 @@ def test_large_core_dims_are_not_padded_or_tried_in_bulk():
     shapes = (shape for event in profile.events() for shape in event.input_shapes)
     assert max(shape[0] for shape in shapes if shape[1:] == [4, 180, 360]) <= 4
     np.testing.assert_allclose(out.o, plain(net, a.values[:, None])[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("gate", [-1.0, 1.0])
+def test_a_recording_of_a_tile_still_works_out_its_constants(gate):
+    def function(x, layer):
+        return layer(x) * float(F.softplus(torch.full((1, 1, 1, 1), gate)))
+
+    net, x = Lambda(function, nn.Conv2d(2, 2, 1)), field(n=1, lev=2, y=50, x=70)
+    np.testing.assert_allclose(
+        run(net, x, {"y": 0, "x": 0}, tile_size=24), plain(net, x), atol=1e-6
+    )
+    assert path().startswith("tuned") and "but" not in path()

@@ -199,3 +199,19 @@ def test_a_sparse_buffer():
     net = Lambda(lambda x, f: torch.sparse.mm(f.matrix, x.T).T, nn.Identity())
     net.layers[0].register_buffer("matrix", quiet((2 * torch.eye(4)).to_sparse_csr))
     np.testing.assert_array_equal(run(net, X), 2 * X)
+
+
+def test_a_traced_edit_that_changes_nothing_is_no_state():
+    def function(x):
+        keep = torch.tensor([1.0] * 4)
+        keep[:2] = 0
+        return x.sqrt() * keep
+
+    np.testing.assert_allclose(run(trace(function, torch.ones(2, 4)), X), plain(function, X), 1e-6)
+
+
+@pytest.mark.parametrize("channels", range(1, 7))
+def test_the_batchs_extreme_is_mixing_whichever_row_holds_it(channels):
+    net = Lambda(lambda x, f: f(x / x.max()), nn.Conv2d(channels, 1, 1))
+    with pytest.raises(ValueError, match="mixes the samples in a batch, in aten.max"):
+        run(net, field(n=1, lev=channels, y=9, x=9), {"y": None, "x": None})

@@ -79,8 +79,8 @@ def test_without_llvmlite_torch_runs(monkeypatch):
     net, x = mlp(6, 8, 3), spoiled(n=100, lev=6)
     np.testing.assert_allclose(run(net, x), plain(net, x), atol=1e-6)
     assert "not fused (ModuleNotFoundError" in path()
-    net, x = nn.Conv2d(6, 3, 1), spoiled(n=2, lev=6, y=9, x=40)
-    np.testing.assert_allclose(run(net, x, {"y": 0, "x": 0}), plain(net, x), atol=1e-6)
+    net, x = nn.Conv2d(99, 99, 1), spoiled(n=2, lev=99, y=9, x=40)
+    np.testing.assert_allclose(run(net, x, {"y": 0, "x": 0}), plain(net, x), atol=1e-5)
     assert path() == "tuned: torch operations, channels-last convolutions (1)"
 
 
@@ -249,3 +249,15 @@ def test_what_a_call_does_besides_forward_is_kept(make, nested, form):
     x = 1000 * field(n=100, lev=6)
     reference = model.module() if form == "exported" else model
     np.testing.assert_allclose(run(model, x), plain(reference, x), rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("last", [nn.GELU(), nn.GELU("tanh"), nn.Softplus(), nn.Sigmoid()])
+def test_an_activations_tail_is_no_disagreement(last):
+    run(nn.Sequential(mlp(6, 40, 40), last), field(n=50, lev=6))
+    assert path().startswith("tuned: fused kernel")
+
+
+def test_a_branch_on_the_batch_size_is_not_frozen():
+    net = Lambda(lambda x, f: f(x).tanh() if len(x) > 100 else f(x), nn.Linear(6, 6))
+    np.testing.assert_allclose(run(net, x := field(n=301, lev=6)), plain(net, x), atol=1e-6)
+    assert "not fused (its operations change with the batch size)" in path()

@@ -43,7 +43,11 @@ class Fused:
     """Runs a Program whose inputs and outputs each have the batch as their first axis."""
 
     def __init__(self, program: Program, function: Function) -> None:
-        if program.widest > _MOST_SAMPLE_BYTES * program.inputs[0].shape[0]:
+        rows, moved = (
+            program.inputs[0].shape[0],
+            sum(x.nbytes for x in program.inputs + program.outputs),
+        )
+        if max(program.widest, 8 * moved) > _MOST_SAMPLE_BYTES * rows:
             raise UnsupportedError("one sample is too large")
         if sum({x.storage: x.nbytes for x in program.constants}.values()) > _MOST_WEIGHT_BYTES:
             raise UnsupportedError("its weights are too large")

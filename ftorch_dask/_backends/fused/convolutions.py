@@ -26,6 +26,7 @@ ACTIVATIONS = set("relu leaky_relu elu celu gelu silu mish tanh sigmoid hardtanh
 # Where the polynomials are evaluated, besides infinity. These round least, of those tried.
 _POINTS = {3: (0, 1, -1), 5: (0, 1, -1, 0.5, -2)}
 _LEAST_DENSITY = 24  # products for each channel read or written, below which mixing costs too much
+_LEAST_WEIGHTS = 8192  # in the average layer
 _LARGEST = 1e25  # past this, mixing could overflow, and it turns infinity into NaN
 _BAND = 12  # rows, for each thread
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 6)
@@ -41,6 +42,13 @@ def fits(operation: Operation) -> bool:
         kernel[2:]
     ) * max(args["dilation"])
     return plain and operation.results[0].shape[3] >= 30 and args["dilation"][-1] * kernel[3] <= 13
+
+
+def pays(operations: Group) -> bool:
+    """Whether a stack's work on each band hides the Python around it."""
+    weights = [x.args["weight"].nbytes // 4 for x in operations if x.name == "convolution"]
+    images, _, height, width = operations[-1].results[0].shape
+    return sum(weights) >= _LEAST_WEIGHTS * len(weights) and (images < 4 or height * width > 4096)
 
 
 class Stack:

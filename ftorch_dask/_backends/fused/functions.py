@@ -229,6 +229,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "rsub": lambda a, b, alpha: fma(a, -alpha, b),
     "div": operator.truediv,
     "addcmul": lambda x, a, b, value: x + value * a * b,
+    "addcdiv": lambda x, a, b, value: x + value * a / b,
     "abs": _abs,
     "round": _intrinsic("roundeven"),
     "reciprocal": lambda x: 1 / x,

@@ -80,11 +80,19 @@ def _matmul(do: Arithmetic, args: Args) -> Ids:
 
 def _convolution(do: Arithmetic, args: Args) -> Ids:
     weights, bias, groups = do.real(args["weight"]), do.real(args["bias"]), args["groups"]
-    if weights.ndim != 3 or args["transposed"]:
-        raise UnsupportedError("only plain ones in one dim are fused")
+    if weights.ndim != 3:
+        raise UnsupportedError("only those in one dim are fused")
     (stride,), (padding,), (dilation,) = args["stride"], args["padding"], args["dilation"]
-    x = np.pad(do.ids(args["input"]), [(0, 0), (0, 0), (padding, padding)])  # the id of 0 is 0
-    x = sliding_window_view(x, dilation * (weights.shape[2] - 1) + 1, 2)[:, :, ::stride, ::dilation]
+    x, span = do.ids(args["input"]), dilation * (weights.shape[2] - 1)
+    if args["transposed"]:  # which is a plain one over the input spread out with zeros
+        spread = np.zeros((*x.shape[:2], (x.shape[2] - 1) * stride + 1), "i8")
+        spread[:, :, ::stride], stride = x, 1
+        x = np.pad(spread, [(0, 0), (0, 0), (span, span + args["output_padding"][0])])
+        x = x[:, :, padding : x.shape[2] - padding]
+        weights = np.concatenate([w.swapaxes(0, 1)[:, :, ::-1] for w in np.split(weights, groups)])
+    else:
+        x = np.pad(x, [(0, 0), (0, 0), (padding, padding)])  # the id of 0 is 0
+    x = sliding_window_view(x, span + 1, 2)[:, :, ::stride, ::dilation]
     biases = [None] * groups if bias is None else np.split(bias, groups)
     parts = [
         do.product(part.swapaxes(1, 2).reshape(len(x), x.shape[2], -1), w.reshape(len(w), -1), b)
@@ -93,6 +101,17 @@ def _convolution(do: Arithmetic, args: Args) -> Ids:
         )
     ]
     return np.concatenate(parts, 2).swapaxes(1, 2)
+
+
+def _pool(do: Arithmetic, args: Args) -> Ids:
+    """Lower the average or the maximum over whole windows. Torch's 1-D pools are 2-D ones."""
+    plain = not (args["ceil_mode"] or any(args["padding"]) or args.get("divisor_override"))
+    if not plain or max(args.get("dilation", [1])) > 1:
+        raise UnsupportedError("only pools over whole windows are fused")
+    kernel, stride = args["kernel_size"], args["stride"] or args["kernel_size"]
+    x = sliding_window_view(do.ids(args["self"]), (kernel[0], kernel[-1]), (-2, -1))
+    x = x[..., :: stride[0], :: stride[-1], :, :]
+    return do.reduce("maximum", x, [-2, -1]) if "dilation" in args else do.mean(x, [-2, -1])
 
 
 def _lstm(do: Arithmetic, args: Args) -> tuple[Ids, Ids, Ids]:
@@ -184,6 +203,7 @@ RULES: dict[str, Callable[[Arithmetic, Args], Any]] = {
     **dict.fromkeys(["native_batch_norm", "_native_batch_norm_legit_no_training"], _batch_norm),
     **dict.fromkeys(["amax", "max"], _reduction("maximum")),
     **dict.fromkeys(["amin", "min"], _reduction("minimum")),
+    **dict.fromkeys(["avg_pool2d", "max_pool2d_with_indices"], _pool),
     "convolution": _convolution,
     "mkldnn_rnn_layer": _lstm,
     "native_layer_norm": _layer_norm,

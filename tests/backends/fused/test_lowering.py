@@ -121,6 +121,11 @@ CASES = {
         nn.ReLU(),
         nn.Conv1d(6, 3, 2, 2, 1, bias=False),
     ),
+    "transposed convolution": on_levels(nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, groups=2, dilation=2)),
+    "pools": on_levels(nn.Upsample(scale_factor=3), nn.Tanh(), nn.MaxPool1d(2), nn.AvgPool1d(2, 1)),
+    "index by row": (
+        lambda x: x.exp()[torch.arange(len(x)), 3, None].addcdiv(x[:, :1], x[:, 1:2].exp()),
+    ),
     "batch norm": on_levels(norm(nn.BatchNorm1d, 4)),
     "layer norm": on_levels(norm(nn.LayerNorm, (4, 3)), norm(nn.RMSNorm, 3, 1e-5)),
     "group norm": on_levels(norm(nn.GroupNorm, 2, 4), norm(nn.InstanceNorm1d, 4, affine=True)),
