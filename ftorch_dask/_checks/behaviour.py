@@ -21,7 +21,7 @@ from ftorch_dask._program.mixing import across_samples
 from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.job import Job
 from ftorch_dask._trials import dummy
-from ftorch_dask._trials.compare import attempt, close
+from ftorch_dask._trials.compare import agree, close
 from ftorch_dask._trials.dummy import CPU, unobserved
 from ftorch_dask._trials.path import path_for
 from ftorch_dask._trials.receptive_field import reach
@@ -39,14 +39,7 @@ def of_model(job: Job, few: Plan, archive: Archive) -> Iterator[Finding]:
         for trial in path.inspection.trials[-1:]:  # NumPy's draws are in no recording
             run = functools.partial(step.unmasked, windows=trial.windows)
             data = dummy.variables(step, trial.rows, trial.windows)
-            random = random or not all(
-                map(
-                    close,
-                    attempt(run, data, False) or (),
-                    attempt(run, data, False) or (),
-                    [1e-5] * len(job.produced),
-                )
-            )
+            random = random or not agree(run, run, data, draws=False, share=1e-5)
     yield Finding("warning" if path.fallbacks else "ok", f"On a CPU the model runs {path}.")
     if program and program.writes_input:
         yield Finding(

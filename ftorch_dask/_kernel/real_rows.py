@@ -24,15 +24,14 @@ def verify(chunk: Chunk, path: Path, step: Forward, *, again: bool = False) -> N
     wanted = min(path.rows, chunk.count, 16)
     if path.rows_verified >= wanted and not again:
         return
+    least = 1 if chunk.job.halos else 2  # as in any batch, for a model that squeezes
     with step.model.lock:
         for batch in _batches(chunk, path) if path.rows_verified < wanted or again else ():
             data, _ = tensors_of(batch, step, Scratch(chunk.xp))
             finite = torch.cat([x.isfinite().reshape(len(x), -1).cpu() for x in data], 1)
             partly = chunk.job.halos or chunk.job.missing == "fill"
             if usable := (finite.any(1) if partly else finite.all(1)).nonzero()[:, 0].tolist():
-                count = chunk.job.fixed_batch or min(
-                    path.rows, max(len(usable), 2 - bool(partly and chunk.job.halos))
-                )
+                count = chunk.job.fixed_batch or min(path.rows, max(len(usable), least))
                 picks = [usable[i * len(usable) // count] for i in range(count)]
                 path.verify([x[picks].to(step.home) for x in data], batch.windows)
                 path.rows_verified = wanted if len(usable) > 1 else max(path.rows_verified, 1)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ftorch_dask._program.dispatch import Interceptor, Jitter
-
-Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+from ftorch_dask._program.recorder import Function
 
 
 def attempt(function: Function, tensors: Sequence[Tensor], draws: bool) -> Sequence[Tensor] | None:

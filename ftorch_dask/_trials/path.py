@@ -6,17 +6,16 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from ftorch_dask._backends import UnsupportedError
+from ftorch_dask._backends import Backend, UnsupportedError
 from ftorch_dask._backends.fused.columns import Fused
 from ftorch_dask._backends.torch_ops import TorchOps
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._program.program import EXACT, Program
-from ftorch_dask._program.recorder import generalized, record
+from ftorch_dask._program.recorder import Function, generalized, record
 from ftorch_dask._step.forward import Call, Forward, Tensors
 from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Job
@@ -80,12 +79,9 @@ class Path:
     @property
     def cell_bytes(self) -> int:
         """The size of the widest layer that is held whole, for one sample or horizontal cell."""
-        ops, program = self._ops, self.inspection.program
-        return (
-            max(1, self.inspection.cell_bytes * ops.widest // program.widest)
-            if ops and program
-            else self.inspection.cell_bytes
-        )
+        if self._ops and (program := self.inspection.program):
+            return max(1, self.inspection.cell_bytes * self._ops.widest // program.widest)
+        return self.inspection.cell_bytes
 
     def tune(self) -> None:
         """Build the fastest backend that takes the model and agrees with it on dummy values."""
@@ -172,9 +168,10 @@ class Path:
 
     def _compare(self, data: Tensors, windows: Sequence[Window], label: str) -> str | None:
         saved = self._step(self.saved)
-        tuned = self.fused or functools.partial(
-            self._step(self._through(self._ops)), windows=windows
-        )
+        tuned: Backend | Function | None = self.fused
+        if self._ops:
+            tuned = functools.partial(self._step(self._through(self._ops)), windows=windows)
+        assert tuned
         double = {self._model.dtype or torch.float64, *saved.model_dtypes} == {torch.float64}
         double = double and all(each.dtype == "float64" for each in self._job.produced)
         share, over = 1e-11 if double else 5e-5, [0, *range(-len(windows), 0)]
@@ -185,7 +182,7 @@ class Path:
         self.fallbacks.add(fault := f"the tuned model differed from the saved one on {label}")
         return fault
 
-    def _through(self, ops: Any) -> Call:
+    def _through(self, ops: Backend) -> Call:
         names = self.inspection.trials[0].names
         return self.inspection.guard(lambda tensors: (list(ops(tensors)), names))
 

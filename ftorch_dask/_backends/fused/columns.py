@@ -25,6 +25,7 @@ from ftorch_dask._program.program import Program
 from ftorch_dask._program.recorder import Function
 
 _MOST_SAMPLE_BYTES = 1 << 19  # in one tensor. A tile of more would not stay near the processor
+_MOST_CELL_BYTES = 1 << 26  # in all that a tile holds at once
 _MOST_WEIGHT_BYTES = 1 << 25  # each tile reads them all, so they must fit in the last cache
 _BLOCK_BYTES, _MOST_TILES = 1 << 17, 6
 _RUN_FLOPS, _RUN_BYTES = 1 << 33, 1 << 24
@@ -69,6 +70,8 @@ class Fused:
             pitch = self._block * ir.BYTES[step.kind]
             addresses[step.cells[:, 0]] = start + pitch * np.arange(len(step.cells))
         in_rows, cells = addresses >= 0, schedule.allocate(graph, work, addresses, tile)
+        if cells > _MOST_CELL_BYTES:
+            raise UnsupportedError("one sample is too large")
         room = driver.room(self._block, self._lanes, self._bytes // 4)
         self._memory = np.cumsum([0, cells, self._rows[-1], room]).tolist()
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ftorch_dask._backends import UnsupportedError
 from ftorch_dask._backends.fused import ir, steps
 from ftorch_dask._backends.fused.graph import Expression, Operand
 from ftorch_dask._backends.fused.records import Column, Records, aligned
@@ -64,11 +65,13 @@ class Stack:
         """Make the layers, last first, since each writes into the rows that the next one keeps."""
         # At the image's end, each layer adds its padding and the row that had no pair to a band.
         extra = np.cumsum([2 * group[0].args["padding"][0] + 1 for group in self._groups]).tolist()
-        band, layers = threads * _BAND + 2, []
+        band, layers = min(threads * _BAND, self._groups[0][0].reads[0].shape[2]) + 2, []
         shape = (self._shape[1], band + extra[-1], _pitch(self._shape[3]))
         for group, more in zip(self._groups[::-1], extra[::-1], strict=True):
             layers.append(_Layer(group, self._real, band + more, shape, winograd))
             shape = layers[-1].shape
+            if max(np.prod(shape), np.prod(layers[-1].target)) >= 1 << 29:
+                raise UnsupportedError("a band is too large for the tables' offsets")
         return layers[::-1]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
