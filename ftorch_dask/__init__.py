@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 # These add .ftorch to xarray, old module names to pickle, and our defaults to Dask's config.
 from ftorch_dask import _accessor, _old_pickles  # noqa: F401
 from ftorch_dask._runtime import config as _config  # noqa: F401
+from ftorch_dask._runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ftorch_dask._benchmark.timing import benchmark
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from ftorch_dask.parameterization import Parameterization, load
     from ftorch_dask.tensors import from_array, from_blob
 
-__version__ = "0.1.0"
 __all__ = [
     "Concat",
     "Model",

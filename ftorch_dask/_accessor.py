@@ -1,4 +1,4 @@
-"""``.ftorch`` on Datasets and DataArrays."""
+"""``.ftorch`` on Datasets, DataArrays and DataTrees."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ if TYPE_CHECKING:
 
 @xr.register_dataset_accessor("ftorch")
 @xr.register_dataarray_accessor("ftorch")
+@xr.register_datatree_accessor("ftorch")
 class Accessor:
-    def __init__(self, data: xr.Dataset | xr.DataArray) -> None:
+    def __init__(self, data: xr.Dataset | xr.DataArray | xr.DataTree) -> None:
         self._data = data
 
-    def apply(self, parameterization: Parameterization, **call_options: Any) -> xr.Dataset:
+    def apply(self, parameterization: Parameterization, **call_options: Any) -> Any:
         """The same as ``parameterization(data, **call_options)``, for method chains."""
         if not hasattr(parameterization, "jacobian"):
             raise TypeError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import xarray as xr
@@ -12,13 +12,18 @@ import xarray as xr
 from ftorch_dask import _checks
 from ftorch_dask._dask.layers import compute
 from ftorch_dask._formats import model_file
+from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import derivatives
 from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.outputs import declared
 from ftorch_dask._plan.plan import Plan, make_plan
+from ftorch_dask._plan.trees import map_nodes
 from ftorch_dask._runtime.config import Options
+from ftorch_dask._runtime.location import Location
+from ftorch_dask._runtime.version import __version__
 from ftorch_dask._saving.fortran import folded
 from ftorch_dask._saving.storable import Seen, storable
+from ftorch_dask._spec import spec_json
 from ftorch_dask._spec.entries import Entry, members, permutation, tensor_dims
 from ftorch_dask._spec.spec import Entries, Side, Spec
 from ftorch_dask._trials.probe import try_gradient
@@ -26,6 +31,7 @@ from ftorch_dask.model import Model
 
 Data = xr.Dataset | xr.DataArray
 Names = Mapping[str, str] | None
+StorageOptions = Mapping[str, Any] | None
 
 
 class Parameterization:
@@ -104,16 +110,37 @@ class Parameterization:
     def name(self) -> str:
         return self._spec.name
 
+    @overload
     def __call__(
         self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
-    ) -> xr.Dataset:
+    ) -> xr.Dataset: ...
+
+    @overload
+    def __call__(
+        self,
+        data: xr.DataTree,
+        *,
+        rename: Names = None,
+        boundary: Boundary = None,
+        **run_options: Any,
+    ) -> xr.DataTree: ...
+
+    def __call__(
+        self,
+        data: Data | xr.DataTree,
+        *,
+        rename: Names = None,
+        boundary: Boundary = None,
+        **run_options: Any,
+    ) -> xr.Dataset | xr.DataTree:
         """Apply the model. Dask in gives Dask out, with nothing computed.
 
         Compute or write the outputs together: each separate compute runs the model again.
 
         Parameters
         ----------
-        data : Dataset, or DataArray for a model of one variable
+        data : Dataset, DataTree, or DataArray for a model of one variable
+            A tree gives a tree, with a result at each node that has the inputs.
         rename : dict, optional
             From the spec's names, of inputs, outputs and dims, to those wanted here.
         boundary : dict, optional
@@ -123,8 +150,13 @@ class Parameterization:
             `device`, `batch_size`, `optimize`, `precision`, `threads` and `tile_size`. Their
             defaults are in Dask's config, under ``ftorch.``.
         """
-        plan = self._plan(data, rename, boundary, run_options)
-        return plan.labelled(self._compute(plan), self.model._archive)
+
+        def call(node: Data) -> xr.Dataset:
+            return self._labelled(self._plan(node, rename, boundary, run_options))
+
+        if isinstance(data, xr.DataTree):
+            return map_nodes(data, self._spec.renamed(rename or {}).inputs.names, call)
+        return call(data)
 
     def jacobian(
         self, data: Data, of: str, wrt: str, *, rename: Names = None, **run_options: Any
@@ -172,7 +204,9 @@ class Parameterization:
         plan = derivatives.plan_vjp(
             self._plan(data, rename, boundary, run_options), cotangents, wrt
         )
-        return derivatives.label_vjp(plan, self._differentiate(plan), self.model._archive)
+        return derivatives.label_vjp(
+            plan, self._differentiate(plan), self._provenance("gradients of")
+        )
 
     def check(
         self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
@@ -198,7 +232,7 @@ class Parameterization:
         spec, options = self._spec.renamed(rename or {}), Options.read(**run_options)
         return _checks.check(spec, self.model._archive, data, boundary, options)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write the model's own archive, with the spec among its extra files, for `load`.
 
         torch and FTorch still open the file, and run it *without* the spec's scaling. A module that
@@ -207,17 +241,23 @@ class Parameterization:
         Parameters
         ----------
         path : str or path
+            A local path or an fsspec URL.
+        storage_options : dict, optional
+            For the URL's filesystem.
         """
-        model_file.write(path, storable(self.model._archive, self._spec, self._seen), self._spec)
+        archive = storable(self.model._archive, self._spec, self._seen)
+        Location.of(path, storage_options).replace(model_file.with_spec(archive, self._spec))
 
-    def to_torchscript(self, path: str | os.PathLike[str]) -> None:
+    def to_torchscript(
+        self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None
+    ) -> None:
         """Write plain TorchScript, for FTorch, with packing and scaling folded in.
 
         It takes and gives one tensor for each variable, (batch, *core dims, *halo dims), in the
         spec's order and in physical units.
         """
         archive = storable(self.model._archive, self._spec, self._seen)
-        model_file.replace_file(path, folded(archive, self._spec))
+        Location.of(path, storage_options).replace(folded(archive, self._spec))
 
     def _plan(self, data: Data, rename: Names, boundary: Boundary, options: dict[str, Any]) -> Plan:
         spec = self._spec.renamed(rename) if rename else self._spec
@@ -230,6 +270,18 @@ class Parameterization:
             {var.name: plan.job.sources[field.array].dtype for var, field in dtypes},
         )
         return plan
+
+    def _labelled(self, plan: Plan, keep: Sequence[str] | None = None) -> xr.Dataset:
+        return plan.labelled(self._compute(plan), self._provenance("results of"), keep)
+
+    def _provenance(self, what: str) -> dict[str, str]:
+        # With no date, so that two calls give identical results.
+        return {
+            "ftorch_model": self.name,
+            "ftorch_model_sha256": self.model.sha256,
+            "ftorch_spec_sha256": spec_json.sha256(self._spec),
+            "history": f"ftorch_dask {__version__}: {what} {self.name}",
+        }
 
     def _compute(self, plan: Plan) -> list[Any]:
         return compute(
@@ -270,7 +322,21 @@ def _described(key: object, entry: Entry, spec: Spec) -> list[str]:
     return [f"    {key}: ({', '.join(axes)})", *(f"        {var!r}" for var in members(entry))]
 
 
-def load(path: str | os.PathLike[str]) -> Parameterization:
-    """Read a file that `Parameterization.save` wrote. Loading any model can run code."""
-    archive, arguments = model_file.read(path)
+def load(
+    path: str | os.PathLike[str], *, storage_options: StorageOptions = None
+) -> Parameterization:
+    """Read a file that `Parameterization.save` wrote. Loading any model can run code.
+
+    Parameters
+    ----------
+    path : str or path
+        A local path or an fsspec URL.
+    storage_options : dict, optional
+        For the URL's filesystem.
+
+    Returns
+    -------
+    Parameterization
+    """
+    archive, arguments = model_file.read(Archive.read(path, storage_options))
     return Parameterization(archive, **arguments)

@@ -233,8 +233,10 @@ def test_labels_attrs_and_renaming():
     assert set(out.variables) == {"flux", "t", "day", "run", "face"}
     assert list(out.face.values) == list("abcd") and isinstance(out.flux.data, np.ndarray)
     assert out.flux.attrs == {"long_name": "why", "units": "K"}
+    assert len(out.attrs.pop("ftorch_spec_sha256")) == 64
     assert out.attrs == {
         "title": "test",
+        "history": f"ftorch_dask {fd.__version__}: results of lone",
         "ftorch_model": "lone",
         "ftorch_model_sha256": param.model.sha256,
     }

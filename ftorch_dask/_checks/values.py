@@ -12,6 +12,7 @@ import xarray as xr
 from ftorch_dask._checks.report import Finding
 from ftorch_dask._dask.layers import compute
 from ftorch_dask._formats.archive import Archive
+from ftorch_dask._plan.metadata import valid_range
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._spec import units
 from ftorch_dask._spec.entries import Var
@@ -29,6 +30,7 @@ def of_inputs(plan: Plan, few: Plan) -> Iterator[Finding]:
         values = _by_sample(var, few)
         yield from _missing(var, values, plan.spec.missing)
         yield from _fill_values(var, values)
+        yield from _against_valid_range(var, values, valid_range(variable))
         if var.scaled:
             yield from _against_scaling(var, values * factor + offset, few)
 
@@ -123,6 +125,27 @@ def _fill_values(var: Var, values: np.ndarray) -> Iterator[Finding]:
                 f"{var.name!r} has the value {value:.6g}, which looks like an undeclared fill "
                 "value. Turn it into NaN with .where().",
             )
+
+
+def _against_valid_range(
+    var: Var, values: np.ndarray, limits: tuple[float, float] | None
+) -> Iterator[Finding]:
+    """Real files often have a wrong range, so it is reported, and nothing is masked by it."""
+    if limits is None:
+        return
+    (low, high), span = limits, "{:.6g} to {:.6g}".format(*limits)
+    # Unpacking rounds the values, and not the limits.
+    slack = 1e-6 * max(abs(each) for each in limits if np.isfinite(each))
+    outside = values[(values < low - slack) | (values > high + slack)]
+    if low > high:
+        yield Finding("ok", f"The valid range of {var.name!r}, {span}, is empty, and is ignored.")
+    elif outside.size:
+        yield Finding(
+            "warning",
+            f"{outside.size / values.size:.2%} of the sample of {var.name!r} is outside its valid "
+            f"range of {span}, such as {outside[0]:.6g}, and goes to the model. If those are "
+            "flags, turn them into NaN with .where().",
+        )
 
 
 def _against_scaling(var: Var, values: np.ndarray, few: Plan) -> Iterator[Finding]:

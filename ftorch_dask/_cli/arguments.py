@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import json
+import multiprocessing
 import signal
 import sys
 import warnings
@@ -13,11 +15,14 @@ from typing import Any, NoReturn
 
 from ftorch_dask._runtime.config import PRECISIONS
 
+CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
+_MANY: dict[str, Any] = {"action": "extend", "default": []}
 _EXTRA = "The command needs its extra: pip install 'ftorch-dask[cli]'."
 # By words in an error that was written for Python, what to do on the command line.
 _HINTS = {
     "rename={": "Here, that is --rename SPEC=DATA.",
     "boundary={": "Here, that is --boundary DIM=RULE.",
+    "correct the 'units' attribute": "Here, that is --units NAME=UNITS.",
     "No module named": _EXTRA,
     "unrecognized engine": _EXTRA,
 }
@@ -46,6 +51,20 @@ def _valued_pairs(text: str) -> list[tuple[str, Any]]:
     return [(key, _number_or_word(value)) for key, value in _pairs(text)]
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def storage_options(text: str) -> list[tuple[str, Any]]:
+    try:
+        if text.lstrip().startswith("{"):
+            return list(json.loads(text).items())
+        flags = {"true": True, "false": False}
+        return [(key, flags.get(value.lower(), value)) for key, value in _pairs(text)]
+    except (ValueError, argparse.ArgumentTypeError):  # whose text would show a secret key
+        raise argparse.ArgumentTypeError("it takes KEY=VALUE pairs, or a JSON object") from None
+
+
 def counts(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
@@ -53,12 +72,14 @@ def counts(text: str) -> list[int]:
 def _add_data(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a file that Parameterization.save wrote")
-    add("inputs", metavar="INPUT", nargs="+", help="NetCDF files, globs or Zarr stores")
-    many: dict[str, Any] = {"action": "extend", "default": []}
-    add("--chunks", type=_valued_pairs, metavar="DIM=N", help="such as time=4,lat=-1", **many)
-    add("--rename", type=_pairs, metavar="SPEC=DATA", help="the data's word for a name", **many)
+    add("inputs", metavar="INPUT", nargs="+", help="NetCDF files, Zarr stores, globs or URLs")
+    add("--group", metavar="NAME", help="read this NetCDF or Zarr group")
+    add("--sel", type=_pairs, metavar="DIM=LABELS", help="as time=2000-01:2000-12,lev=500", **_MANY)
+    add("--units", type=_pairs, metavar="NAME=UNITS", help="override a wrong label", **_MANY)
+    add("--chunks", type=_valued_pairs, metavar="DIM=N", help="such as time=4,lat=-1", **_MANY)
+    add("--rename", type=_pairs, metavar="SPEC=DATA", help="the data's word for a name", **_MANY)
     rules = "periodic, edge, reflect, symmetric, none or a number"
-    add("--boundary", type=_valued_pairs, metavar="DIM=RULE", help=rules, **many)
+    add("--boundary", type=_valued_pairs, metavar="DIM=RULE", help=rules, **_MANY)
     add("--concat-dim", metavar="DIM", help="join inputs along this dim, in the order given")
     add = parser.add_argument_group("run options").add_argument
     add("--device", help="auto, cpu, cuda, cuda:N, mps or xpu")
@@ -71,10 +92,18 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
 
 def _add_apply(parser: argparse.ArgumentParser) -> None:
     _add_data(parser)
-    parser.add_argument("-o", "--output", required=True, help="a path that ends in .zarr or .nc")
-    add = parser.add_mutually_exclusive_group().add_argument
+    group = parser.add_argument_group("output options")
+    add = group.add_argument
+    add("-o", "--output", required=True, help="a path or URL that ends in .zarr or .nc")
+    add("--keep", type=_names, metavar="NAME,NAME", help="carry these variables over", **_MANY)
+    add("--mean", type=_names, metavar="DIM,DIM", help="write only this unweighted mean", **_MANY)
+    add("--each", action="store_true", help="OUTPUT is a folder, with an output for each input")
+    add("--append", metavar="DIM", help="add the new steps to a finished Zarr store")
+    add("--zarr-format", type=int, choices=(2, 3), help="default 2")
+    add("--compress", action="store_true", help="compress NetCDF, as Zarr always is")
+    add = group.add_mutually_exclusive_group().add_argument
     add("--overwrite", action="store_true", help="replace the output, once the new one is whole")
-    add("--resume", action="store_true", help="compute only the Zarr chunks that are missing")
+    add("--resume", action="store_true", help="compute only the chunks or files that are missing")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--scheduler", metavar="ADDRESS", help="run on a cluster (default: threads here)")
     add("--scheduler-file", metavar="FILE", help="the same, from the scheduler's file")
@@ -107,12 +136,17 @@ def parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         add(command)
+        command.add_argument(
+            "--storage-options", type=storage_options, metavar="KEY=VALUE", help="for URLs", **_MANY
+        )
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return top
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    if args.command == "apply" and args.workers and CAN_FORK:
+        _start_fork_server()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -125,6 +159,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("ftorch-dask: error:", _one_line(error), file=sys.stderr)
         return 1
+
+
+def _start_fork_server() -> None:
+    """Import torch once for all local workers, and beside this process's own import."""
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(["ftorch_dask._dask.layers", "ftorch_dask._cli.applying"])
+    forkserver.ensure_running()
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:

@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,33 @@ import distributed
 from dask.diagnostics import ProgressBar
 from dask.system import CPU_COUNT
 
+from ftorch_dask._cli.arguments import CAN_FORK
 from ftorch_dask._runtime.config import whole_number
 
 Run = Callable[[Any, list[Any]], None]
 
 
+@dataclass(frozen=True)
+class Scheduler:
+    """`run` computes the given keys of a graph, and `threads` counts those that share the work."""
+
+    run: Run
+    threads: Callable[[], int]
+
+
 @contextlib.contextmanager
-def scheduler(args: Namespace) -> Iterator[Run]:
-    """A function that computes the given keys of a graph."""
+def scheduler(args: Namespace) -> Iterator[Scheduler]:
     if not (args.scheduler or args.scheduler_file or args.workers is not None):
-        yield on_threads
+        yield Scheduler(on_threads, _local_threads)
         return
-    with _client(args) as client:
-        yield functools.partial(_on_cluster, client)
+    forked = {"distributed.worker.multiprocessing-method": "forkserver"}
+    with dask.config.set(forked if args.workers and CAN_FORK else {}), _client(args) as client:
+        run = functools.partial(_on_cluster, client)
+        yield Scheduler(run, lambda: sum(client.nthreads().values()) or _local_threads())
+
+
+def _local_threads() -> int:
+    return dask.config.get("num_workers", None) or CPU_COUNT
 
 
 def _client(args: Namespace) -> distributed.Client:
@@ -52,7 +67,7 @@ def _client(args: Namespace) -> distributed.Client:
 def on_threads(graph: Any, keys: list[Any]) -> None:
     bar = ProgressBar(out=sys.stderr) if sys.stderr.isatty() else contextlib.nullcontext()
     # A pool of our own, so that no task is still writing once an error has been reported.
-    with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool, bar:
+    with ThreadPoolExecutor(_local_threads()) as pool, bar:
         dask.threaded.get(graph, keys, pool=pool)
 
 

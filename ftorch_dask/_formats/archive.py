@@ -9,6 +9,7 @@ import os
 import re
 import zipfile
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, Literal
@@ -47,10 +48,10 @@ class Archive:
         return cls(hashlib.sha256(data).hexdigest(), data, format or _identify(data, name), name)
 
     @classmethod
-    def read(cls, source: Any) -> Archive:
+    def read(cls, source: Any, storage_options: Mapping[str, Any] | None = None) -> Archive:
         """Take a copy of a model, so that later changes to its source do not reach it."""
         if isinstance(source, str | os.PathLike):
-            with fsspec.open(str(source), "rb", expand=False) as file:
+            with fsspec.open(str(source), "rb", expand=False, **(storage_options or {})) as file:
                 return cls.of(file.read(), PurePath(str(source).split("?")[0]).name)
         if isinstance(source, bytes | bytearray | memoryview):
             return cls.of(bytes(source), "model")

@@ -5,10 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-import os
-import uuid
 import zipfile
-from pathlib import Path
 from typing import Any
 
 from ftorch_dask._formats.archive import SPEC_MEMBER, Archive
@@ -19,7 +16,8 @@ VERSION = 1
 _END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 
 
-def write(path: str | os.PathLike[str], archive: Archive, spec: Spec) -> None:
+def with_spec(archive: Archive, spec: Spec) -> bytes:
+    """Make a model file."""
     record = {
         "version": VERSION,
         "model": {"name": archive.name, "sha256": archive.sha256},
@@ -32,13 +30,12 @@ def write(path: str | os.PathLike[str], archive: Archive, spec: Spec) -> None:
         file.NameToInfo.pop(f"{root}/{SPEC_MEMBER}", None)
         # Append after the old directory, not over it: the model's bytes, and so its hash, survive.
         file.start_dir = len(archive.data)
-        file.writestr(zipfile.ZipInfo(f"{root}/{SPEC_MEMBER}"), json.dumps(record, allow_nan=False))
-    replace_file(path, buffer.getvalue())
+        file.writestr(zipfile.ZipInfo(f"{root}/{SPEC_MEMBER}"), spec_json.dumps(record))
+    return buffer.getvalue()
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Archive, dict[str, Any]]:
+def read(whole: Archive) -> tuple[Archive, dict[str, Any]]:
     """The model, and the other arguments of its Parameterization."""
-    whole = Archive.read(path)
     found = find_spec(whole)
     if found is None:
         raise ValueError(
@@ -77,22 +74,6 @@ def find_spec(archive: Archive) -> tuple[bytes, int] | None:
             raise ValueError(f"{archive.name} is truncated or damaged. Copy or save it again.")
         info = next(filter(_is_spec, file.infolist()), None)
         return (file.read(info), info.header_offset) if info else None
-
-
-def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
-    """Write all of `data` to `path`, or leave what was there."""
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _is_spec(info: zipfile.ZipInfo) -> bool:

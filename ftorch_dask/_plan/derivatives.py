@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._formats.archive import Archive
-from ftorch_dask._plan import inputs
+from ftorch_dask._plan import inputs, metadata
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._step.job import Derivative, Field, Job, Operand
 
@@ -34,15 +33,14 @@ def plan_jacobian(plan: Plan, of: str, wrt: str) -> Plan:
 def label_jacobian(plan: Plan, values: Any, of: str, wrt: str) -> xr.DataArray:
     (result,) = plan.job.results
     columns = _core(plan.job, plan.job.sources[_number(wrt, plan.job.sources, "wrt")])
-    coords = plan.coords(result.dims[: len(result.dims) - len(columns)])
     top = next(var.units for var in plan.spec.outputs.variables if var.name == of)
     bottom = _units(plan, wrt)
     attrs = {"units": f"({top})/({bottom})"} if top and bottom else {}
-    jacobian = xr.DataArray(values, coords, result.dims, result.name, attrs)
+    own = [f"{dim}_in" for dim in columns]
+    out = plan.dataset({result.name: xr.Variable(result.dims, values, attrs)}, {"history": ""}, own)
     labelled = {dim: plan.data.variables[dim] for dim in columns if dim in plan.data.coords}
-    return jacobian.assign_coords(
-        {f"{dim}_in": (f"{dim}_in", coord.values, coord.attrs) for dim, coord in labelled.items()}
-    )
+    labels = {f"{dim}_in": (f"{dim}_in", x.values, x.attrs) for dim, x in labelled.items()}
+    return metadata.without_absent(out.assign_coords(labels))[result.name]
 
 
 def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None) -> Plan:
@@ -73,7 +71,7 @@ def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None
     return replace(plan, job=replace(job, sources=operands, derivative=derivative), arrays=arrays)
 
 
-def label_vjp(plan: Plan, results: Sequence[Any], archive: Archive) -> xr.Dataset:
+def label_vjp(plan: Plan, results: Sequence[Any], provenance: Mapping[str, str]) -> xr.Dataset:
     """An input that was broadcast gets the sum over the dims that it lacks."""
     variables = {}
     for result, values in zip(plan.job.results, results, strict=True):
@@ -83,7 +81,7 @@ def label_vjp(plan: Plan, results: Sequence[Any], archive: Archive) -> xr.Datase
         gradient = gradient.sum(lacking, skipna=False) if lacking else gradient
         # A coordinate's gradient cannot take the name that its dim's labels have.
         variables[f"{result.name}_gradient" if result.name in own else result.name] = gradient
-    return plan.dataset(variables, archive)
+    return plan.dataset(variables, provenance)
 
 
 def _field(array: int, dims: Sequence[Hashable], sizes: Mapping[Hashable, int]) -> Field:

@@ -21,6 +21,8 @@ _ENCODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsi
 def as_dataset(data: Any, spec: Spec) -> xr.Dataset:
     if isinstance(data, xr.Dataset):
         return data
+    if isinstance(data, xr.DataTree):
+        raise TypeError("Only a call takes a DataTree. Pass one node, as tree[path].to_dataset().")
     if not isinstance(data, xr.DataArray):
         raise TypeError(
             f"Expected a Dataset or a DataArray, not {type(data).__name__}. For bare Dask arrays, "

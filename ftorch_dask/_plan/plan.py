@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import xarray as xr
 
 from ftorch_dask._formats.archive import Archive
-from ftorch_dask._plan import boundaries, inputs, levels, outputs
+from ftorch_dask._plan import boundaries, inputs, levels, metadata, outputs
 from ftorch_dask._plan.cautions import half_levels
 from ftorch_dask._plan.slots import slot
 from ftorch_dask._runtime.config import Options
@@ -46,15 +46,24 @@ class Plan:
         stated: Mapping[Any, Any] = self.spec.coords
         return kept.assign_coords({dim: stated[dim] for dim in new if dim in stated}).coords
 
-    def dataset(self, variables: Mapping[str, xr.Variable], archive: Archive) -> xr.Dataset:
-        dims = list(dict.fromkeys(dim for each in variables.values() for dim in each.dims))
-        provenance = {"ftorch_model": self.spec.name, "ftorch_model_sha256": archive.sha256}
-        return xr.Dataset(
-            variables, self.coords(dims, list(variables)), self.data.attrs | provenance
-        )
+    def dataset(
+        self,
+        variables: Mapping[str, xr.Variable],
+        provenance: Mapping[str, str],
+        own: Collection[Hashable] = (),
+        keep: Sequence[str] | None = None,
+    ) -> xr.Dataset:
+        """Label results with all that the data says of their dims, but for dims of their `own`."""
+        dims = dict.fromkeys(dim for x in variables.values() for dim in x.dims if dim not in own)
+        attrs = metadata.result_attrs(self.data.attrs, provenance)
+        out = xr.Dataset(variables, self.coords(list(dims), list(variables)), attrs)
+        shared = [dim for dim in dims if dim in self.sizes or dim in self.spec.inputs.dims]
+        return metadata.located(out, self.data, self.spec.inputs.names, shared, keep)
 
-    def labelled(self, results: Sequence[Any], archive: Archive) -> xr.Dataset:
-        """The model's outputs as a Dataset."""
+    def labelled(
+        self, results: Sequence[Any], provenance: Mapping[str, str], keep: Sequence[str] | None
+    ) -> xr.Dataset:
+        """Give the model's outputs as a Dataset. A file has a list of variables to `keep`."""
         triples = zip(self.spec.outputs.variables, self.job.produced, results, strict=True)
         variables = {
             var.name: xr.Variable(
@@ -62,7 +71,7 @@ class Plan:
             )
             for var, operand, values in triples
         }
-        return self.dataset(variables, archive)
+        return self.dataset(variables, provenance, keep=keep)
 
 
 def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: Options) -> Plan:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,8 +18,31 @@ _GROUPS = {group.kind: group for group in (Concat, Stack)}
 _DEEPEST, _SPARE_BYTES = 100, 1 << 24
 
 
+@dataclass(frozen=True)
+class _Unsavable:
+    """A value that a call can carry, and a file cannot."""
+
+    value: Any
+
+    def refuse(self) -> None:
+        raise TypeError(
+            f"{self.value!r} cannot be saved. Attrs and labels must be text, numbers or arrays."
+        )
+
+
+def dumps(record: dict[str, Any]) -> str:
+    _array_bytes(record.get("spec"))  # which refuses what is too deep to be read back
+    return json.dumps(record, allow_nan=False, default=_Unsavable.refuse)
+
+
+def sha256(spec: Spec) -> str:
+    """Hash all of a spec but its name."""
+    text = json.dumps(encode(spec) | {"name": None}, sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def encode(spec: Spec) -> dict[str, Any]:
-    record = {
+    return {
         "name": spec.name,
         "inputs": _encode_side(spec.inputs),
         "outputs": _encode_side(spec.outputs),
@@ -27,8 +53,6 @@ def encode(spec: Spec) -> dict[str, Any]:
         "align": int(spec.align),
         "fixed_batch": spec.fixed_batch and int(spec.fixed_batch),
     }
-    _array_bytes(record)  # which refuses what is too deep to be read back
-    return record
 
 
 def decode(record: dict[str, Any], size: int) -> dict[str, Any]:
@@ -106,9 +130,7 @@ def _encode_value(value: Any) -> Any:
         return [_encode_value(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
-    if isinstance(value, str | int | float | None):
-        return value
-    raise TypeError(f"{value!r} cannot be saved. Attrs and labels must be text, numbers or arrays.")
+    return value if isinstance(value, str | int | float | None) else _Unsavable(value)
 
 
 def _decode_value(value: Any) -> Any:

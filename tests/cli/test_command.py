@@ -1,4 +1,3 @@
-import errno
 import json
 import os
 import signal
@@ -12,89 +11,13 @@ import pytest
 import torch
 import xarray as xr
 import zarr
-from support import export, field, jit_save, mlp, quiet, script
+from commands import CHUNKED, INPUTS, OUTPUTS, PARAM, STALLING, assert_written, chunk_files
+from support import export, jit_save, mlp, quiet, script
 
 import ftorch_dask as fd
-from ftorch_dask._cli import store
 from ftorch_dask._cli.arguments import main
+from ftorch_dask._cli.outputs import chunks
 from ftorch_dask._dask import layers
-
-INPUTS = fd.Concat(fd.Var("T", "lev", mean=250, std=10, units="K"), "ps")
-OUTPUTS = fd.Concat(fd.Var("heating", "lev", std=1e-5, units="K s-1"), "rain")
-PARAM = fd.Parameterization(mlp(4, 8, 4), INPUTS, OUTPUTS)
-CHUNKED = "apply m.pt in.nc -o out.zarr --chunks time=1"
-
-
-@pytest.fixture(autouse=True)
-def data(tmp_path, monkeypatch):
-    """In a folder with m.pt and in.nc."""
-    monkeypatch.chdir(tmp_path)
-    temperature = (250 + 10 * field(time=6, lev=3, x=5)).assign_attrs(units="K")
-    coords = {"time": xr.date_range("2000", periods=6, freq="7h"), "x": np.arange(5.0)}
-    data = xr.Dataset({"T": temperature, "ps": field(time=6, x=5)}, coords, {"title": "run"})
-    data["ps"][2] = np.nan
-    data.to_netcdf("in.nc")
-    PARAM.save("m.pt")
-    return data
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line, status=0):
-        got = main(line.split())
-        captured = capsys.readouterr()
-        assert (got, captured.err) == (status, "")
-        return captured.out
-
-    return run
-
-
-@pytest.fixture
-def refused(capsys):
-    def refused(line, words):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        (message,) = capsys.readouterr().err.splitlines()
-        assert status != 0
-        assert words in message
-
-    return refused
-
-
-@pytest.fixture
-def interrupted(refused, monkeypatch):
-    """Leave an unfinished store, as a disk that fills at the last time step does."""
-    put = store._put
-
-    def until_full(block, cells, target):
-        if cells[0].start == 5:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        put(block, cells, target)
-
-    def interrupted(line=CHUNKED):
-        with monkeypatch.context() as patch:
-            patch.setattr(store, "_put", until_full)
-            refused(line, "No space left on device What was written is kept in out.zarr.partial")
-
-    return interrupted
-
-
-def assert_written(path, data, param=PARAM, **options):
-    written = xr.load_dataset(path)
-    written.attrs.pop("ftorch_run", None)
-    xr.testing.assert_identical(written, param(data, **options))
-    assert not list(Path().glob(f"{path}.*"))
-    return written
-
-
-def chunk_files(folder):
-    return {
-        str(file.relative_to(folder)): file.stat().st_mtime_ns
-        for name in ("heating", "rain")
-        for file in Path(folder, name).glob("[0-9]*[0-9]")
-    }
 
 
 @pytest.mark.parametrize("output", ["out.zarr", "out.nc"])
@@ -123,8 +46,8 @@ def test_uneven_packed_files_with_a_model_calendar(run, data, output):
         data.isel(time=steps).to_netcdf(f"part_{name}.nc", encoding={"T": packed, "time": when})
     run(f"apply m.pt part_*.nc -o {output}")
     joined = xr.concat([xr.load_dataset(f"part_{name}.nc") for name in "cab"], "time")
-    del joined.time.attrs["bounds"]
-    written = assert_written(output, joined)
+    written = xr.load_dataset(output)
+    xr.testing.assert_equal(written, PARAM(joined).assign(time_bnds=joined.time_bnds))
     assert written.time.encoding["calendar"] == "noleap"
     assert written.heating.encoding["dtype"] == "float32"
     assert not {"scale_factor", "add_offset"} & set(written.heating.encoding)
@@ -209,7 +132,7 @@ def test_on_a_cluster(run, data, client, output):
 
 
 def test_workers_that_write_to_another_disk(refused, monkeypatch):
-    monkeypatch.setattr(store, "_put", lambda *args: None)
+    monkeypatch.setattr(chunks, "_put", lambda *args: None)
     refused(CHUNKED, "Every worker must see that folder")
     assert not Path("out.zarr").exists()
 
@@ -316,22 +239,6 @@ def test_resume_refuses_a_different_run(refused, interrupted, data, change):
     option = {"chunks": "--chunks x=2", "precision": "--precision bfloat16"}.get(change, "")
     what = "options" if option else "inputs" if change == "data" else "model"
     refused(f"{CHUNKED} --resume {option}", f"the {what} changed")
-
-
-STALLING = """
-import sys, time, dask
-from ftorch_dask._cli import arguments
-from ftorch_dask._cli import store
-put, done = store._put, []
-def stall(*args):
-    if len(done) == 5:
-        open("stalled", "w").close()
-        time.sleep(200)
-    done.append(put(*args))
-store._put = stall
-dask.config.set(num_workers=1)
-arguments.main(sys.argv[1:])
-"""
 
 
 def test_resume_after_sigkill_computes_only_what_is_missing(run, refused, data, monkeypatch):

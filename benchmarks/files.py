@@ -1,0 +1,133 @@
+"""YOG from file to file: the command, beside apply_ufunc and a plain copy. Linux only.
+
+python benchmarks/files.py [steps, default 12]
+
+Each contender is a fresh process. It is timed from when its imports are done.
+"""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CONTENDERS = ("command", "apply_ufunc", "copy", "kernel")
+ROUNDS = 3
+
+
+def prepare(folder, steps):
+    import torch
+    from workloads import WORKLOADS
+
+    work = WORKLOADS["yog"]
+    torch.jit.save(torch.jit.script(work.network()), f"{folder}/network.pt")
+    work.parameterization(f"{folder}/network.pt").save(f"{folder}/yog.pt")
+    work.data(steps).to_zarr(f"{folder}/in.zarr", zarr_format=2)
+    work.data(steps).to_netcdf(f"{folder}/in.nc")
+
+
+def contender(name, folder, suffix):
+    """Do a contender's imports and preparation, and give what is to be timed."""
+    import peers
+    import xarray as xr
+    from workloads import WORKLOADS
+
+    import ftorch_dask as fd
+    from ftorch_dask._cli import applying, arguments, commands  # noqa: F401
+
+    work, source, target = WORKLOADS["yog"], f"{folder}/in.{suffix}", f"{folder}/out.{suffix}"
+
+    def read():
+        return xr.open_dataset(source, chunks={"time": 1})
+
+    def write(out):
+        out = out.drop_encoding()
+        out.to_zarr(target, zarr_format=2) if suffix == "zarr" else out.to_netcdf(target)
+
+    def copy():
+        """Read the inputs, and write as many bytes of them as the results have."""
+        data = read()
+        like = {
+            x: data["Tq"[i % 2]].isel(lev30=slice(n))
+            for i, (x, n) in enumerate(work.outputs.items())
+        }
+        like = {x: y.rename(lev30=f"lev{y.sizes['lev30']}") for x, y in like.items()}
+        write(xr.Dataset(like))
+
+    if name == "kernel":  # on chunks in memory, with the results dropped
+        from contender import seconds
+
+        out, steps = (
+            fd.load(f"{folder}/yog.pt")(read().head(time=4).persist()),
+            read().sizes["time"],
+        )
+        seconds(out)
+        return lambda: seconds(out) * steps / 4
+    run = {
+        "command": lambda: arguments.main(["apply", f"{folder}/yog.pt", source, "-o", target]),
+        "apply_ufunc": lambda: write(peers.apply_ufunc(work, read(), f"{folder}/network.pt", 2048)),
+        "copy": copy,
+    }[name]
+
+    def timed():
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    return timed
+
+
+def in_a_process(folder, suffix, *command):
+    """Give a process's last line of output, and its whole time."""
+    target, start = Path(folder, f"out.{suffix}"), time.perf_counter()
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
+    whole = time.perf_counter() - start
+    shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
+    return done.stdout.splitlines()[-1], whole
+
+
+def main(steps):
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-Wignore", __file__, "prepare", folder, steps], check=True)
+        for suffix in ("zarr", "nc"):
+            found = {name: [] for name in CONTENDERS}
+            for _ in range(ROUNDS):
+                for name in CONTENDERS:
+                    line = (sys.executable, __file__, name, folder, suffix)
+                    found[name].append(json.loads(in_a_process(folder, suffix, *line)[0]))
+            medians = {
+                name: [statistics.median(each) for each in zip(*runs, strict=True)]
+                for name, runs in found.items()
+            }
+            for name, (taken, peak) in medians.items():
+                print(f"{suffix}, {name}: {taken:.2f} s in {peak / 1e9:.2f} GB")
+            bound = medians["kernel"][0] + medians["copy"][0]
+            print(f"{suffix}: {medians['command'][0] / bound:.2f} times the kernel plus the copy")
+        program = Path(sys.executable).with_name("ftorch-dask")
+        line = (
+            program,
+            "apply",
+            f"{folder}/yog.pt",
+            f"{folder}/in.zarr",
+            "-o",
+            f"{folder}/out.zarr",
+        )
+        for more in ((), ("--workers", "2")):
+            times = [in_a_process(folder, "zarr", *line, *more)[1] for _ in range(ROUNDS)]
+            print(f"zarr, with start-up {' '.join(more)}: {statistics.median(times):.1f} s")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["prepare", folder, steps]:
+            prepare(folder, int(steps))
+        case [name, folder, suffix]:
+            taken = contender(name, folder, suffix)()
+            from contender import peak_bytes
+
+            print(json.dumps([taken, peak_bytes()]))
+        case steps:
+            main(steps[0] if steps else "12")

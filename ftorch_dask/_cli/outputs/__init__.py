@@ -1,0 +1,1 @@
+"""Writing the command's result, so that no output looks whole before it is."""

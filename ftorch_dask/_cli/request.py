@@ -1,0 +1,76 @@
+"""The command's arguments, as a model, its options and lazy data."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from argparse import Namespace
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import xarray as xr
+
+from ftorch_dask._cli import inputs
+from ftorch_dask._cli.inputs import chunking, selecting
+from ftorch_dask._cli.inputs.joining import Files
+from ftorch_dask._plan import plan as plans
+from ftorch_dask._runtime.config import Options
+from ftorch_dask.parameterization import load
+
+
+class Request:
+    """What `apply`, `check` and `bench` share. `options` are those of a call."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.args, self.storage = args, dict(args.storage_options)
+        self.locations = inputs.expand(args.inputs, self.storage)
+        self.param = load(args.model, storage_options=self.storage if "://" in args.model else None)
+        given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+        self.run_options = {name: value for name, value in given.items() if value is not None}
+        self.rename, self.boundary = dict(args.rename), dict(args.boundary) or None
+        names = {"rename": self.rename, "boundary": self.boundary}
+        self.options: dict[str, Any] = self.run_options | names
+        self.spec = self.param._spec.renamed(self.rename)
+        # Cells beside a region must come from the data, and not from a boundary rule.
+        later = {*self.spec.halo, *self.spec.outputs.dims} - set(self.spec.inputs.dims)
+        self.of_result = {dim: text for dim, text in args.sel if dim in later}
+        self._of_inputs = {dim: text for dim, text in args.sel if dim not in later}
+
+    def files(self) -> Files:
+        return inputs.open_all(self.locations, self.spec, self.args.group, dict(self.args.units))
+
+    def data(self, files: Files, keep: list[str]) -> xr.Dataset:
+        """Join and select, with no chunks yet."""
+        data = inputs.combined(files, self.spec, keep, self.args.concat_dim)
+        chunking.requested(dict(self.args.chunks), data)
+        kept = [*self.spec.inputs.dims, *dict(self.args.chunks), getattr(self.args, "append", None)]
+        return selecting.selected(data, self._of_inputs, kept)
+
+    def outline(self, data: xr.Dataset) -> plans.Plan:
+        """Plan the call on `data` in one chunk, for its errors and its sizes."""
+        with warnings.catch_warnings(action="ignore"):  # the call itself gives them
+            return self.plan(chunking.chunked(data, {}))
+
+    def plan(self, data: xr.Dataset) -> plans.Plan:
+        return self.param._plan(data, self.rename, self.boundary, self.run_options)
+
+    def lengths(self, outline: plans.Plan, threads: int) -> Mapping[Hashable, int]:
+        """Choose the chunks' lengths, where ``--chunks`` does not."""
+        fixed = chunking.requested(dict(self.args.chunks), outline.data)
+        return fixed | chunking.choose(outline, fixed, threads)
+
+    def chunked(self, threads: int) -> xr.Dataset:
+        """Give all the data in chunks. If it does not fit the model, a call will say why."""
+        data = self.data(self.files(), [])
+        try:
+            return chunking.chunked(data, self.lengths(self.outline(data), threads))
+        except (ValueError, TypeError, RuntimeError):
+            return chunking.chunked(data, chunking.requested(dict(self.args.chunks), data))
+
+    def settled(self) -> dict[str, Any]:
+        """Give `apply`'s options with Dask's config filled in, since that can change too."""
+        args = self.args
+        pairs = {name: dict(getattr(args, name)) for name in ("chunks", "sel", "units")}
+        plain = ("concat_dim", "group", "keep", "mean", "zarr_format")
+        run = dataclasses.asdict(Options.read(**self.run_options))
+        return self.options | run | pairs | {name: getattr(args, name) for name in plain}
