@@ -19,7 +19,17 @@ _ANN = (
     "m2lines/ANN-momentum-mesoscale/63152fc892c4f698365a43c033b70b8d9545b20e/CM26_ML_models/"
     "ocean3d/subfilter/FGR3/hidden-layer-{}/seed-default/model/Tall.nc"
 )
+_CLIMSIM = "leap-stc/ClimSim/32ece32db0a85deeafdab188fb27297c819cd70c"
 _FILES = {
+    "climsim/ClimSim_low-res_grid-info.nc": (
+        f"{_CLIMSIM}/grid_info/ClimSim_low-res_grid-info.nc",
+        "8a2e6eb80a1b003a9277e0986c5c48134747c2486ec72f27bec435f30b16d18f",
+    ),
+    "climsim-rnn/v4_rnn_wrapper_constrained_huber.pt": (
+        "peterukk/ClimSim/80ebe19916ea125e639737ecf58c7dd896cafd92/rnn/"
+        "v4_rnn_wrapper_constrained_huber.pt",
+        "e0fa4fb0a4e5c7f12b51c2da01dd9b302a09dc883379777037cee1766257f289",
+    ),
     "yog/NN_weights_YOG_convection.nc": (
         f"{_YOG}/a968db954169729cdb8cacd5333bb60dd7e737ac/YOG_convection/"
         "NN_weights_YOG_convection.nc",

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ftorch_dask._dask.table import worker_table
     from ftorch_dask._map_blocks import map_blocks
     from ftorch_dask._model.cache import cache_info, clear_cache
-    from ftorch_dask._spec.entries import Concat, Stack, Var
+    from ftorch_dask._spec.entries import Concat, Stack
+    from ftorch_dask._spec.signature import Const
+    from ftorch_dask._spec.variables import Derived, Var
     from ftorch_dask._step.forward import ModelError
     from ftorch_dask.model import Model
     from ftorch_dask.parameterization import Parameterization, load
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Concat",
+    "Const",
+    "Derived",
     "Model",
     "ModelError",
     "Parameterization",
@@ -38,7 +42,9 @@ __all__ = [
 
 # Names are imported on first use, so that the command's --help does not wait for torch.
 _HOMES = {
-    "_spec.entries": ("Concat", "Stack", "Var"),
+    "_spec.entries": ("Concat", "Stack"),
+    "_spec.signature": ("Const",),
+    "_spec.variables": ("Derived", "Var"),
     "tensors": ("from_array", "from_blob"),
     "_map_blocks": ("map_blocks",),
     "model": ("Model",),

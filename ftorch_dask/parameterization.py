@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
+import torch
 import xarray as xr
 
 from ftorch_dask import _checks
@@ -22,10 +24,13 @@ from ftorch_dask._runtime.config import Options
 from ftorch_dask._runtime.location import Location
 from ftorch_dask._runtime.version import __version__
 from ftorch_dask._saving.fortran import folded
-from ftorch_dask._saving.storable import Seen, storable
-from ftorch_dask._spec import spec_json
-from ftorch_dask._spec.entries import Entry, members, permutation, tensor_dims
-from ftorch_dask._spec.spec import Entries, Side, Spec
+from ftorch_dask._saving.functions import with_stored_functions
+from ftorch_dask._saving.storable import Seen, storable, suited
+from ftorch_dask._spec import describing, spec_json
+from ftorch_dask._spec.side import Entries, Side
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._training import fitting, ranges
+from ftorch_dask._training.batches import Batches
 from ftorch_dask._trials.probe import try_gradient
 from ftorch_dask.model import Model
 
@@ -41,10 +46,12 @@ class Parameterization:
 
     Parameters
     ----------
-    model : Model, or any source that Model takes
+    model : Model, any source that Model takes, or None
+        With None it is a spec to train with, and `replace` gives it its model later.
     inputs, outputs : Var, Concat, Stack or str, or a list or dict of them
         One entry for each argument of ``forward``, and one for each result. Dicts are for keyword
-        arguments and dict results.
+        arguments and dict results. An input may also be a Derived, a Const, or a list of entries
+        for an argument that is a list of tensors.
     sizes : dict, optional
         Lengths of core dims. One unknown length in each output tensor is inferred.
     coords : dict, optional
@@ -63,6 +70,10 @@ class Parameterization:
     name : str, optional
         For errors, task names and the result's attrs. By default, the model's.
 
+    Notes
+    -----
+    Each argument can be read back, as the attribute of its name.
+
     Examples
     --------
     >>> import torch
@@ -74,6 +85,7 @@ class Parameterization:
     """
 
     _seen: Seen = ({}, {})  # for exporting a module whose spec leaves some lengths open
+    _named = True
 
     def __init__(
         self,
@@ -93,9 +105,10 @@ class Parameterization:
             raise TypeError(
                 f"halo gives a width for each dim, as in {{'y': 1, 'x': 1}}, not {halo!r}."
             )
-        self.model = Model(model)
+        self.model = None if model is None else Model(model)
+        self._named = bool(name)
         self._spec = Spec(
-            name=name or self.model.name,
+            name=name or (self.model.name if self.model else "parameterization"),
             inputs=Side.parse(inputs, "inputs"),
             outputs=Side.parse(outputs, "outputs"),
             sizes=dict(sizes or {}),
@@ -105,10 +118,42 @@ class Parameterization:
             align=align,
             fixed_batch=fixed_batch,
         )
+        if self.model and self._spec.inputs.arguments:
+            archive = suited(self.model._archive, self._spec.inputs.signature)
+            self.model = self.model if archive is self.model._archive else Model(archive)
 
-    @property
-    def name(self) -> str:
-        return self._spec.name
+    name = property(lambda self: self._spec.name)
+    inputs = property(lambda self: self._spec.inputs.given())
+    outputs = property(lambda self: self._spec.outputs.given())
+    sizes = property(lambda self: dict(self._spec.sizes))
+    coords = property(lambda self: {dim: x.copy() for dim, x in self._spec.coords.items()})
+    missing = property(lambda self: self._spec.missing)
+    halo = property(lambda self: dict(self._spec.halo))
+    align = property(lambda self: self._spec.align)
+    fixed_batch = property(lambda self: self._spec.fixed_batch)
+
+    def replace(self, **arguments: Any) -> Parameterization:
+        """Return a copy with other values for some of its arguments.
+
+        Parameters
+        ----------
+        **arguments
+            Any of those of `Parameterization`.
+
+        Returns
+        -------
+        Parameterization
+
+        Examples
+        --------
+        >>> Parameterization(None, "u", "y").replace(model=torch.nn.Tanh(), missing="skip").name
+        'Tanh'
+        """
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(Spec)}
+        own |= {"model": self.model, "name": self.name if self._named else None}
+        new = Parameterization(**own | arguments)
+        new._seen = new._seen if "inputs" in arguments else self._seen
+        return new
 
     @overload
     def __call__(
@@ -158,33 +203,67 @@ class Parameterization:
             return map_nodes(data, self._spec.renamed(rename or {}).inputs.names, call)
         return call(data)
 
+    @overload
     def jacobian(
         self, data: Data, of: str, wrt: str, *, rename: Names = None, **run_options: Any
-    ) -> xr.DataArray:
-        """Differentiate one output by one input, for each sample and in physical units.
+    ) -> xr.DataArray: ...
+
+    @overload
+    def jacobian(
+        self,
+        data: Data,
+        of: Sequence[str],
+        wrt: Sequence[str],
+        *,
+        rename: Names = None,
+        **run_options: Any,
+    ) -> xr.Dataset: ...
+
+    def jacobian(
+        self,
+        data: Data,
+        of: Sequence[str],
+        wrt: Sequence[str],
+        *,
+        rename: Names = None,
+        **run_options: Any,
+    ) -> Data:
+        """Differentiate outputs by inputs, for each sample and in physical units.
 
         Parameters
         ----------
         data : Dataset or DataArray
-        of, wrt : str
-            The output and the input, by the data's names.
+        of, wrt : str or list of str
+            The outputs and the inputs, by the data's names.
         rename, **run_options
             As for a call.
 
         Returns
         -------
-        DataArray
-            Over the batch dims, the core dims of `of`, and those of `wrt` with the suffix ``_in``.
+        DataArray or Dataset
+            A block lies over the batch dims, the core dims of its output, and those of its input
+            with the suffix ``_in``. Two names give that block. A list gives a Dataset of them, with
+            names like ``heating_by_T``.
+
+        See Also
+        --------
+        vjp
 
         Examples
         --------
-        >>> import torch
         >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y")
         >>> scheme.jacobian(xr.DataArray([0.0], dims="x"), of="y", wrt="u").values
         array([1.])
+        >>> list(scheme.jacobian(xr.DataArray([0.0], dims="x"), of=["y"], wrt=["u"]))
+        ['y_by_u']
         """
-        plan = derivatives.plan_jacobian(self._plan(data, rename, None, run_options), of, wrt)
-        return derivatives.label_jacobian(plan, self._differentiate(plan)[0], of, wrt)
+        names = ([x] if isinstance(x, str) else list(x) for x in (of, wrt))
+        plan = derivatives.plan_jacobian(self._plan(data, rename, None, run_options), *names)
+        provenance = self._provenance("Jacobians of")
+        out = derivatives.label_jacobian(plan, self._differentiate(plan), provenance)
+        if isinstance(of, str) and isinstance(wrt, str):
+            return out[f"{of}_by_{wrt}"].rename(f"d{of}_d{wrt}")
+        return out
 
     def vjp(
         self,
@@ -230,13 +309,135 @@ class Parameterization:
         True
         """
         spec, options = self._spec.renamed(rename or {}), Options.read(**run_options)
-        return _checks.check(spec, self.model._archive, data, boundary, options)
+        return _checks.check(spec, self._archive, data, boundary, options)
+
+    def out_of_range(self, data: Data, *, rename: Names = None) -> xr.Dataset:
+        """Flag the values that lie outside their input's `training_range`. The model is not run.
+
+        Parameters
+        ----------
+        data, rename
+            As for a call.
+
+        Returns
+        -------
+        Dataset
+            Booleans for each input with a range, over the batch dims and its core dims, and lazy
+            if the data is. NaN, and levels that the model does not see, are False.
+
+        See Also
+        --------
+        fit_scaling, check
+
+        Examples
+        --------
+        >>> from ftorch_dask import Var
+        >>> spec = Parameterization(None, Var("T", training_range=(180, 320)), "y")
+        >>> spec.out_of_range(xr.DataArray([15.0, 288.0], dims="x"))["T"].values
+        array([ True, False])
+        """
+        spec = self._spec.renamed(rename or {})
+        return ranges.out_of_range(spec, data, self._provenance("inputs out of the range of"))
+
+    def fit_scaling(
+        self, data: Data, method: str = "standard", *, rename: Names = None
+    ) -> Parameterization:
+        """Fit scaling and training ranges, level by level, in one pass over the data.
+
+        It works in float64, and skips NaN.
+
+        Parameters
+        ----------
+        data : Dataset or DataArray
+            The inputs, and any outputs that are to be fitted.
+        method : {"standard", "range"}
+            Whether `std` is the standard deviation, with ``ddof=0``, or the maximum less the
+            minimum.
+        rename : dict, optional
+            As for a call.
+
+        Returns
+        -------
+        Parameterization
+            Each variable that had neither `mean` nor `std` has both, of its values after any
+            transform, unless its `dtype` is an integer. Each input has a `training_range`.
+
+        See Also
+        --------
+        batches, out_of_range
+
+        Examples
+        --------
+        >>> Parameterization(None, "T", "y").fit_scaling(xr.DataArray([280, 290], dims="x")).inputs
+        Var('T', mean=285.0, std=5.0, training_range=(280.0, 290.0))
+        """
+        spec = fitting.fitted(self._spec, rename or {}, data, method)
+        return self.replace(inputs=spec.inputs.given(), outputs=spec.outputs.given())
+
+    def batches(
+        self,
+        data: xr.Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        buffer: int | str = "256 MiB",
+        rename: Names = None,
+        boundary: Boundary = None,
+    ) -> torch.utils.data.IterableDataset:
+        """Give training data as the tensors that the model takes, and those that it should return.
+
+        Parameters
+        ----------
+        data : Dataset
+            With every input and output. It may be larger than memory.
+        batch_size : int
+            Samples in a batch. The last, of each DataLoader worker, may have fewer.
+        shuffle : bool, default False
+            Give each epoch another order.
+        seed : int, optional
+            Makes the orders repeat from run to run.
+        buffer : int or str, default "256 MiB"
+            The memory in which samples are mixed, for all of a DataLoader's workers together.
+        rename, boundary
+            As for a call.
+
+        Returns
+        -------
+        IterableDataset
+            Of ``(inputs, targets)``, two tuples. Each pass over it has every sample once. Give a
+            DataLoader ``batch_size=None``.
+
+        See Also
+        --------
+        fit_scaling, replace
+
+        Examples
+        --------
+        >>> data = xr.Dataset({"u": ("x", [1.0, 2, 3]), "y": ("x", [4.0, 5, 6])})
+        >>> list(Parameterization(None, "u", "y").batches(data, 2))[0]
+        ((tensor([1., 2.]),), (tensor([4., 5.]),))
+        """
+        spec, archive = (
+            self._spec.renamed(rename or {}),
+            self.model._archive if self.model else None,
+        )
+        return Batches(
+            spec,
+            archive,
+            data,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            buffer=buffer,
+            boundary=boundary,
+        )
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write the model's own archive, with the spec among its extra files, for `load`.
 
         torch and FTorch still open the file, and run it *without* the spec's scaling. A module that
-        TorchScript cannot compile is exported.
+        TorchScript cannot compile is exported, and so is each of the spec's functions.
 
         Parameters
         ----------
@@ -245,25 +446,57 @@ class Parameterization:
         storage_options : dict, optional
             For the URL's filesystem.
         """
-        archive = storable(self.model._archive, self._spec, self._seen)
-        Location.of(path, storage_options).replace(model_file.with_spec(archive, self._spec))
+        archive = storable(self._archive, self._spec, self._seen)
+        spec = with_stored_functions(
+            self._spec, self._seen[0], ("function", "transform", "inverse")
+        )
+        Location.of(path, storage_options).replace(model_file.with_spec(archive, spec))
 
     def to_torchscript(
-        self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        packed: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
-        """Write plain TorchScript, for FTorch, with packing and scaling folded in.
+        """Write plain TorchScript, for FTorch, with all of the spec folded in.
 
-        It takes and gives one tensor for each variable, (batch, *core dims, *halo dims), in the
-        spec's order and in physical units.
+        It takes each of the data's variables once, in the order first named, and gives each output.
+        They are (batch, *core dims, *halo dims), whole and in the spec's units. ``ftorch-dask
+        inspect`` lists them.
+
+        Parameters
+        ----------
+        path : str or path
+            A local path or an fsspec URL.
+        packed : bool, default False
+            Take one (batch, features) tensor and give one, with those variables flattened and
+            joined.
+        storage_options : dict, optional
+            For the URL's filesystem.
+
+        See Also
+        --------
+        save
         """
-        archive = storable(self.model._archive, self._spec, self._seen)
-        Location.of(path, storage_options).replace(folded(archive, self._spec))
+        archive = storable(self._archive, self._spec, self._seen)
+        Location.of(path, storage_options).replace(
+            folded(archive, self._spec, self._seen[0], packed)
+        )
+
+    @property
+    def _archive(self) -> Archive:
+        if self.model is None:
+            raise ValueError(
+                "This Parameterization has no model. Give it one with .replace(model=...)."
+            )
+        return self.model._archive
 
     def _plan(self, data: Data, rename: Names, boundary: Boundary, options: dict[str, Any]) -> Plan:
         spec = self._spec.renamed(rename) if rename else self._spec
-        plan = make_plan(spec, self.model._archive, data, boundary, Options.read(**options))
+        plan = make_plan(spec, self._archive, data, boundary, Options.read(**options))
         own, lengths = self._spec, plan.sizes | plan.job.core_sizes
-        dims = zip([*own.inputs.dims, *own.halo], [*spec.inputs.dims, *spec.halo], strict=True)
+        dims = zip([*own.core_dims, *own.halo], [*spec.core_dims, *spec.halo], strict=True)
         dtypes = zip(own.inputs.variables, plan.job.input_fields, strict=True)
         self._seen = (
             {dim: lengths[theirs] for dim, theirs in dims},
@@ -278,48 +511,25 @@ class Parameterization:
         # With no date, so that two calls give identical results.
         return {
             "ftorch_model": self.name,
-            "ftorch_model_sha256": self.model.sha256,
+            **({"ftorch_model_sha256": self.model.sha256} if self.model else {}),
             "ftorch_spec_sha256": spec_json.sha256(self._spec),
             "history": f"ftorch_dask {__version__}: {what} {self.name}",
         }
 
     def _compute(self, plan: Plan) -> list[Any]:
-        return compute(
-            plan.job, self.model._archive, self.model._on_cluster(), plan.arrays, plan.sizes
-        )
+        persisted = self.model._on_cluster() if self.model else None
+        return compute(plan.job, self._archive, persisted, plan.arrays, plan.sizes)
 
     def _differentiate(self, plan: Plan) -> list[Any]:
         if not declared(plan.spec, plan.levels):
-            try_gradient(plan.job, self.model._archive)
+            try_gradient(plan.job, self._archive)
         return self._compute(plan)
 
     def __repr__(self) -> str:
-        spec = self._spec
-        lines = [f"<Parameterization {spec.name!r}>", f"Model:   {self.model!r}"]
-        for title, side in (("Inputs:", spec.inputs), ("Outputs:", spec.outputs)):
-            lines.append(title)
-            for key, entry in zip(side.places, side.entries, strict=True):
-                lines += _described(key, entry, spec)
-        sizes = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
-        settings: dict[str, Any] = {
-            "Sizes": sizes,
-            "Coords": list(spec.coords),
-            "Missing": spec.missing,
-        }
-        settings |= {
-            "Halo": spec.halo,
-            "Align": spec.align * (spec.align > 1),
-            "Fixed batch": spec.fixed_batch,
-        }
-        return "\n".join(
-            lines + [f"{key + ':':8} {value}" for key, value in settings.items() if value]
-        )
+        return describing.as_text(self._spec, repr(self.model))
 
-
-def _described(key: object, entry: Entry, spec: Spec) -> list[str]:
-    axes = ["batch", *tensor_dims(entry), *spec.halo]
-    axes = [axes[axis] for axis in permutation(entry) or range(len(axes))]
-    return [f"    {key}: ({', '.join(axes)})", *(f"        {var!r}" for var in members(entry))]
+    def _repr_html_(self) -> str:
+        return describing.as_html(self._spec, repr(self.model))
 
 
 def load(

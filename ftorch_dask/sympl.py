@@ -14,7 +14,7 @@ from ftorch_dask._dask.layers import compute
 from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.plan import Plan, make_plan
 from ftorch_dask._runtime.config import Options
-from ftorch_dask._spec.entries import Var
+from ftorch_dask._spec.variables import Var
 from ftorch_dask.parameterization import Parameterization
 
 __all__ = ["TendencyComponent"]
@@ -52,14 +52,15 @@ class TendencyComponent(sympl.TendencyComponent):
         **run_options: Any,
     ) -> None:
         names = dict(rename or {})
-        self._spec, self._archive = param._spec.renamed(names), param.model._archive
+        self._spec, self._archive = param._spec.renamed(names), param._archive
         self._boundary, self._options = boundary, Options.read(**run_options)
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._labels: dict[str, Any] = {}
         self._quantities = {names.get(key, key): value for key, value in (tendencies or {}).items()}
         self._check_tendencies()
-        # A variable that is listed twice comes from sympl as its first listing has it.
-        self._inputs = {var.name: var for var in reversed(self._spec.inputs.variables)}
+        # A variable that is listed twice comes from sympl as its first listing with units has it.
+        listings = sorted(self._spec.inputs.variables, key=lambda var: not var.units)
+        self._inputs = {var.name: var for var in reversed(listings)}
         outputs = self._spec.outputs.variables
         self.input_properties = {name: self._properties(var) for name, var in self._inputs.items()}
         self.tendency_properties = {

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import dask
+import numpy as np
 import pytest
+import xarray as xr
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,7 +53,7 @@ def test_quickstart(tmp_path):
     [
         ("yog", "sedimentation: differs"),
         ("cgdrag", "'drag'"),
-        ("yog_response", "Saved"),
+        ("yog_response", "Leading eigenvalues"),
         ("ocean_eddies", "Saved"),
     ],
 )
@@ -61,3 +63,24 @@ def test_published_example(name, printed, published_data, client, tmp_path, monk
     monkeypatch.setattr(example, "Client", lambda **options: client.as_current())
     example.main()
     assert printed in capsys.readouterr().out
+
+
+def test_the_climsim_examples(published_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    __import__("climsim_lstm").main()
+    __import__("climsim_training").main()
+    r2 = dict(re.findall(r"^(\w+) .* (\S+) +\S+$", capsys.readouterr().out, re.M))
+    assert float(r2["ptend_t"]) > 0.3
+    assert float(r2["cam_out_NETSW"]) > 0.9
+    # The model is random, so the file and a call agree only as two of its draws do.
+    climsim, stored = __import__("climsim"), xr.load_dataset("climsim_lstm.nc").ptend_t
+    assert xr.corr(climsim.lstm()(climsim.open_steps()).ptend_t, stored) > 0.99
+
+
+def test_the_response_examples_tendencies_are_the_fortrans(published_data):
+    published, example = __import__("published"), __import__("yog_response")
+    out = published.yog()(published.yog_profiles()[0])
+    fortran = published.open_file("yog/NN_test_output.nc")
+    _, moistening = example.tendencies({name: x.values.T for name, x in out.items()})
+    expected = (fortran.DQ_ADV + fortran.DQ_AUTO + fortran.DQ_SED).values.T
+    assert np.isclose(example.STEP * moistening, expected, 1e-2, 1e-9).mean() > 0.9

@@ -75,11 +75,11 @@ def benchmark(
     rows = {}
     with _connected(cluster) as (cluster, client):
         param = copy.copy(param)
-        param.model = param.model.persist()  # so that no timing includes sending it
+        param.model = model = Model(param.model).persist()  # so that no timing includes sending it
         for count, share in shares.items():
             addresses = _scaled(cluster, client, count, timeout)
             few = _planned(param, sample(plan), call_options)  # reading it needs a worker
-            _warm(client, addresses, param.model, few, timeout)
+            _warm(client, addresses, model, few, timeout)
             samples = math.prod(share.sizes[dim] for dim in plan.job.batch)
             out = param(share, **call_options)
             rows[len(addresses)] = (samples, *_timed(client, addresses, out))

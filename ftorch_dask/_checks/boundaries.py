@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ftorch_dask._checks.plausibility import TYPICAL
 from ftorch_dask._checks.report import Finding
-from ftorch_dask._checks.values import TYPICAL, host
+from ftorch_dask._checks.values import host
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._plan.sample import sample
+from ftorch_dask._spec.variables import Derived
 
 _ENDS = 4  # cells to read at each end, which is the most ghost cells that can be seen
 
@@ -23,7 +25,9 @@ def of_boundaries(plan: Plan) -> Iterator[Finding]:
 
 
 def _constant(plan: Plan, dim: str, value: float) -> Iterator[Finding]:
-    for var in plan.spec.inputs.variables:
+    for var in plan.spec.inputs.members:
+        if isinstance(var, Derived) or var.transform is not None:  # its scaling is of other values
+            continue
         mean, std = (plan.levels.scale(var, role) for role in ("mean", "std"))
         distance = np.max(abs(value - mean) / np.where(std == 0, np.inf, abs(std)))
         if (std != 1).any() and distance > TYPICAL:

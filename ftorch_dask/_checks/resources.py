@@ -28,7 +28,7 @@ from ftorch_dask._trials.path import Path, path_for
 def copies(plan: Plan, archive: Archive) -> Iterator[Finding]:
     job, place, (step, path, size) = plan.job, _largest(plan), _prepared(plan, archive)
     for index, slot in enumerate(job.inputs):
-        names = ", ".join(repr(job.sources[field.array].name) for field in slot.fields)
+        names = ", ".join(repr(field.name) for field in slot.fields)
         if not (reason := why_packed(step, path, index)):
             arrays = [_block(*pair, plan) for pair in zip(job.sources, plan.arrays, strict=True)]
             chunk = Chunk(replace(job, produced=()), arrays, place)

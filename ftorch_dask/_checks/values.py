@@ -9,30 +9,82 @@ import numpy as np
 import torch
 import xarray as xr
 
+from ftorch_dask._checks import plausibility
 from ftorch_dask._checks.report import Finding
 from ftorch_dask._dask.layers import compute
 from ftorch_dask._formats.archive import Archive
+from ftorch_dask._plan import features
 from ftorch_dask._plan.metadata import valid_range
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._spec import units
-from ftorch_dask._spec.entries import Var
+from ftorch_dask._spec.variables import Derived, Var
 
 _USUAL_FILLS = (-99999, -32768, -32767, -9999, -999.9, -999, 9999, 32767, 65535, 99999)
-# In units of the spec's std: how far a level's typical value, or any one value, may be.
-TYPICAL, _RARE, _ABSURD = 10, 25, 200
 
 
 def of_inputs(plan: Plan, few: Plan) -> Iterator[Finding]:
-    for var in plan.spec.inputs.variables:
+    seen, said = plan.spec.inputs.members, set()
+    for var in plan.spec.inputs.everything:
+        for finding in _of_input(var, var in seen, plan, few):
+            if finding not in said:  # of a variable that is listed twice
+                said.add(finding)
+                yield finding
+
+
+def _of_input(var: Var, seen: bool, plan: Plan, few: Plan) -> Iterator[Finding]:
+    """Judge a variable. Unless the model has `seen` it, it is only a function's argument."""
+    if isinstance(var, Derived):
+        values, *given = _computed([features.physical(x) for x in (var, *var.of)], few)
+        whole = np.all([np.isfinite(x).reshape(len(x), -1).all(1) for x in given], 0)
+        yield from _not_finite(var, "function", values[whole], seen and var.transform is None, few)
+    else:
         variable = plan.data.variables[var.name]
         factor, offset = units.conversion(var.name, variable.attrs, var.units)
         yield _described(var, variable, factor, offset)
-        values = _by_sample(var, few)
-        yield from _missing(var, values, plan.spec.missing)
-        yield from _fill_values(var, values)
-        yield from _against_valid_range(var, values, valid_range(variable))
-        if var.scaled:
-            yield from _against_scaling(var, values * factor + offset, few)
+        raw = _by_sample(var, few)
+        values = raw * factor + offset
+        yield from _missing(var, raw, plan.spec.missing)
+        listings = (
+            x
+            for x in plan.spec.inputs.variables
+            if (x.name, x.dims, x.levels, x.units) == (var.name, var.dims, var.levels, var.units)
+        )
+        known = np.any([plausibility.inside_range(x, values, few.levels) for x in listings], 0)
+        yield from _fill_values(var, raw, known)
+        yield from _against_valid_range(var, raw, valid_range(variable))
+    transformed = values
+    if seen and var.transform is not None:
+        values, transformed = _computed([features.physical(var), features.unscaled(var)], few)
+        yield from _not_finite(
+            var, "transform", np.where(np.isfinite(values), transformed, 0), True, few
+        )
+    if var.training_range:
+        yield from plausibility.against_range(var, values, few.levels)
+    elif seen and var.scaled:
+        yield from plausibility.against_scaling(var, transformed, few.levels)
+
+
+def _computed(variables: list[Var], few: Plan) -> list[np.ndarray]:
+    """Give the sample of each variable as (point, *core dims), as packing works it out."""
+    flat, parts = features.features(
+        features.by_cell(few.spec, few.spec.inputs.members, few.data), variables
+    )
+    rows, pairs = host(flat.data).reshape(-1, flat.shape[-1]), zip(variables, parts, strict=True)
+    return [rows[:, part].reshape(-1, *var.shape(few.levels.sizes)) for var, part in pairs]
+
+
+def _not_finite(
+    var: Var, role: str, values: np.ndarray, last: bool, few: Plan
+) -> Iterator[Finding]:
+    """Report NaN or infinity from finite data. After the `last` function, a clip may bound it."""
+    if last and var.clip:
+        values = (values * np.sign(few.levels.scale(var, "std"))).clip(*var.clip)
+    if bad := (~np.isfinite(values)).sum():
+        yield Finding(
+            "problem",
+            f"The {role} of {var.name!r} gives NaN or infinity on finite data, as the log of 0 "
+            f"does, for {bad:,} values of the sample.",
+        )
 
 
 def of_outputs(plan: Plan, few: Plan, archive: Archive) -> Iterator[Finding]:
@@ -58,8 +110,10 @@ def _tainted(few: Plan) -> xr.Variable:
     job = few.job
     tainted = xr.Variable((), any(halo.boundary != halo.boundary for halo in job.halos))
     apart = job.batch + (job.halo_dims if job.missing == "fill" and not tainted else ())
-    for source, array in zip(job.sources, few.arrays, strict=True):
-        gaps = xr.Variable(source.dims, ~np.isfinite(host(array)))
+    for field in job.input_fields:
+        source = job.sources[field.array]
+        gaps = xr.Variable(source.dims, ~np.isfinite(host(few.arrays[field.array])))
+        gaps = gaps.isel({field.dims[0]: list(field.levels.cells)}) if field.levels else gaps
         tainted = tainted | gaps.any([dim for dim in source.dims if dim not in apart])
     return tainted
 
@@ -93,7 +147,7 @@ def _by_sample(var: Var, few: Plan) -> np.ndarray:
     values = values.real.astype("float64").reshape(-1, *(few.levels.sizes[d] for d in var.dims))
     for axis, dim in enumerate(var.dims, 1):
         values = values.take(few.levels.orders[dim], axis) if dim in few.levels.orders else values
-    return values
+    return values[:, var.levels] if var.levels else values
 
 
 def _missing(var: Var, values: np.ndarray, missing: str) -> Iterator[Finding]:
@@ -112,10 +166,11 @@ def _missing(var: Var, values: np.ndarray, missing: str) -> Iterator[Finding]:
         )
 
 
-def _fill_values(var: Var, values: np.ndarray) -> Iterator[Finding]:
+def _fill_values(var: Var, values: np.ndarray, known: np.ndarray) -> Iterator[Finding]:
+    """Look for fill values, but not among those that are `known` from training."""
     rounded = values.clip(-1e19, 1e19).astype("float32")
     usual = np.isin(rounded, np.array(_USUAL_FILLS, "float32"))
-    distinct = np.unique(values[usual | (abs(values) >= 1e19)])
+    distinct = np.unique(values[~known & (usual | (abs(values) >= 1e19))])
     # A quantity that is simply huge has many such values, and one that passes 99999 has neighbours.
     for value in distinct if len(distinct) <= 3 else ():
         others = values[np.isfinite(values) & (values != value)]
@@ -145,32 +200,4 @@ def _against_valid_range(
             f"{outside.size / values.size:.2%} of the sample of {var.name!r} is outside its valid "
             f"range of {span}, such as {outside[0]:.6g}, and goes to the model. If those are "
             "flags, turn them into NaN with .where().",
-        )
-
-
-def _against_scaling(var: Var, values: np.ndarray, few: Plan) -> Iterator[Finding]:
-    mean, std = (few.levels.scale(var, role) for role in ("mean", "std"))
-
-    def distance(x: np.ndarray) -> np.ma.MaskedArray:
-        return abs(np.ma.masked_invalid(x) - mean) / np.ma.masked_equal(abs(std), 0)
-
-    if not (z := distance(values)).count():
-        return
-    typical = np.ma.median(z, axis=0)
-    for axis, dim in enumerate(var.dims, 1):
-        flipped = np.ma.median(distance(np.flip(values, axis)), axis=0)
-        if np.ma.mean(typical) > max(0.5, 3 * np.ma.mean(flipped)):
-            advice = "Reverse it, or give the model's labels in coords."
-            yield Finding(
-                "problem",
-                f"{var.name!r} fits its scaling far better reversed along {dim!r}. {advice}",
-            )
-            return
-    # Without a std, the scaling says nothing about how far is far.
-    if (std != 1).any() and (np.ma.max(typical) > TYPICAL or z.max() > _RARE):
-        worst = values.flat[z.argmax()]
-        yield Finding(
-            "problem" if np.ma.max(typical) > TYPICAL or z.max() > _ABSURD else "warning",
-            f"{var.name!r} is far outside its scaling: {worst:.6g} is {z.max():.3g} std from the "
-            "mean. Look at its units, its levels, and for a fill value.",
         )

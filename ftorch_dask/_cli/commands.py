@@ -13,6 +13,7 @@ from ftorch_dask._cli.request import Request
 from ftorch_dask._formats import exported, model_file, torchscript
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._model import cache
+from ftorch_dask._saving import interface
 from ftorch_dask.model import Model
 from ftorch_dask.parameterization import Parameterization
 
@@ -48,7 +49,11 @@ def inspect(args: Namespace) -> int:
         archive, arguments = model_file.read(model._archive)
         print(Parameterization(archive, **arguments))
     else:
-        print(f"{model!r}\nNo spec: this is a plain model file.")
+        print(
+            repr(model),
+            interface.text(model._archive) or "No spec: this is a plain model file.",
+            sep="\n",
+        )
     loaded = cache.load(model._archive, torch.device("cpu"))
     count = sum(weight.numel() for weight in loaded.weights())
     format, opened = (

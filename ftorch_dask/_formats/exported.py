@@ -38,6 +38,9 @@ def scriptable(program: torch.export.ExportedProgram) -> fx.GraphModule:
         elif node.op == "call_function":
             _respell(node)
         node.type = None
+    inputs = zip(graph.find_nodes(op="placeholder"), examples(program).values(), strict=True)
+    for node in (node for node, x in inputs if not isinstance(x, torch.Tensor)):
+        graph.erase_node(node)  # a constant, which is baked in
     return fx.GraphModule(module, graph).eval()
 
 
@@ -82,16 +85,18 @@ def _plain(argument: Any) -> Any:
     return str(argument) if isinstance(argument, torch.device) else argument
 
 
-def examples(program: torch.export.ExportedProgram) -> list[Any]:
-    """Give each argument's dtype and shape, as a fake tensor."""
-    inputs = program.graph_signature.user_inputs
-    return [node.meta["val"] for node in program.graph.nodes if node.name in inputs]
+def examples(program: torch.export.ExportedProgram) -> dict[str, Any]:
+    """Give each argument's dtype and shape as a fake tensor, or the constant that it was."""
+    specs = program.graph_signature.input_specs
+    nodes = zip(specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    given = ((spec.arg, node) for spec, node in nodes if spec.kind.name == "USER_INPUT")
+    return {node.name: getattr(arg, "value", node.meta.get("val")) for arg, node in given}
 
 
 def bounds(program: torch.export.ExportedProgram, length: Any) -> tuple[int, int]:
     """Give the least and the most that an axis was exported for."""
-    if isinstance(length, int):
-        return length, length
+    if str(length).isdigit():  # a symbol may have turned out to be a constant
+        return int(length), int(length)
     ranges = {str(symbol): each for symbol, each in program.range_constraints.items()}
     if (found := ranges.get(str(length))) is None:
         return 0, sys.maxsize
@@ -100,16 +105,19 @@ def bounds(program: torch.export.ExportedProgram, length: Any) -> tuple[int, int
 
 
 def signature(program: torch.export.ExportedProgram) -> str:
-    pairs = zip(program.graph_signature.user_inputs, examples(program), strict=False)
     shown = [
-        f"{name}: {x.dtype} {list(x.shape)}" for name, x in pairs if isinstance(x, torch.Tensor)
+        f"{name}: {x.dtype} {list(x.shape)}" if isinstance(x, torch.Tensor) else f"{name}={x!r}"
+        for name, x in examples(program).items()
     ]
     return f"({', '.join(shown)}) -> {len(program.graph_signature.user_outputs)} tensors"
 
 
-def by_argument(program: torch.export.ExportedProgram) -> dict[int | str, Any]:
-    """Give each tensor argument's example, by position and by name."""
+def by_argument(program: torch.export.ExportedProgram) -> dict[Any, Any]:
+    """Give each argument's example, in order, by its position or name and its index in a list."""
     # The graph's own names for keywords are in lower case, so ask the call's structure.
-    positional, named = program.call_spec.in_spec.unflatten(examples(program))
-    found = dict(enumerate(positional)) | named
-    return {key: x for key, x in found.items() if isinstance(x, torch.Tensor)}
+    positional, named = program.call_spec.in_spec.unflatten(list(examples(program).values()))
+    found: dict[Any, Any] = {}
+    for key, x in (dict(enumerate(positional)) | named).items():
+        listed = isinstance(x, list | tuple)
+        found |= {(key, i): item for i, item in enumerate(x)} if listed else {key: x}
+    return found

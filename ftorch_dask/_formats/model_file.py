@@ -12,16 +12,17 @@ from ftorch_dask._formats.archive import SPEC_MEMBER, Archive
 from ftorch_dask._spec import spec_json
 from ftorch_dask._spec.spec import Spec
 
-VERSION = 1
+VERSION = 2
 _END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 
 
 def with_spec(archive: Archive, spec: Spec) -> bytes:
-    """Make a model file."""
+    """Make a model file, in the earliest format that holds it. Its functions must be stored."""
+    encoded = spec_json.encode(spec)
     record = {
-        "version": VERSION,
+        "version": spec_json.version(encoded),
         "model": {"name": archive.name, "sha256": archive.sha256},
-        "spec": spec_json.encode(spec),
+        "spec": encoded,
     }
     buffer = io.BytesIO(archive.data)
     with zipfile.ZipFile(buffer, "a") as file:
@@ -51,7 +52,7 @@ def read(whole: Archive) -> tuple[Archive, dict[str, Any]]:
             )
     except (
         ValueError,
-        KeyError,
+        LookupError,
         TypeError,
         AttributeError,
         OverflowError,

@@ -40,10 +40,10 @@ def read(data: bytes, device: torch.device) -> Any:
         return _function("load")(io.BytesIO(data), map_location=device).eval()
 
 
-def write(module: Any) -> bytes:
+def write(module: Any, extra_files: dict[str, str] | None = None) -> bytes:
     buffer = io.BytesIO()
     with quietly():
-        _function("save")(module, buffer)
+        _function("save")(module, buffer, extra_files)
     return buffer.getvalue()
 
 
@@ -106,6 +106,12 @@ class Source:
 
 def signature(module: Any) -> str:
     return re.sub(r"^forward\(\S+ \w+(, )?", "(", str(module.forward.schema))
+
+
+def argument_types(module: Any) -> dict[int | str, str]:
+    """Give the type of each argument of `forward`, by its position and by its name."""
+    given = list(enumerate(module.forward.schema.arguments[1:]))
+    return {key: str(each.type) for i, each in given for key in (i, each.name)}
 
 
 def attributes(module: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ftorch_dask._kernel.samples import Samples, namespace
-from ftorch_dask._step.job import Field, Job, Operand
+from ftorch_dask._step.job import Chosen, Field, Job, Operand
 from ftorch_dask.tensors import unmask
 
 Place = Mapping[Hashable, range]
@@ -22,9 +22,12 @@ class Chunk:
 
     A source that spans chunks of a halo dim comes as a list: one array for each combination of
     `Halo.pieces`, over the halo dims that it has. Results that spread go out the same way.
+    Samples are counted as they lie in memory, or else with the batch dims `as_named` in the job.
     """
 
-    def __init__(self, job: Job, arrays: Sequence[Any], place: Place) -> None:
+    def __init__(
+        self, job: Job, arrays: Sequence[Any], place: Place, *, as_named: bool = False
+    ) -> None:
         self.job, self.place = job, place
         self.pieces = [h.pieces(place[h.dim].start, place[h.dim].stop) for h in job.halos]
         given = [each if isinstance(each, list) else [each] for each in arrays]
@@ -33,7 +36,9 @@ class Chunk:
             dict(zip(self._corners(source), map(self._adopt, each), strict=True))
             for source, each in zip(job.sources, given, strict=True)
         ]
-        self._batch = {dim: len(place[dim]) for dim in self._batch_order()}
+        self._batch = {
+            dim: len(place[dim]) for dim in (job.batch if as_named else self._batch_order())
+        }
         self.count = math.prod(self._batch.values())
         self._results = [self._allocate(result) for result in job.results]
         self._lined_up: dict[Any, Samples] = {}
@@ -43,7 +48,7 @@ class Chunk:
         corner = tuple(
             i * (h.dim in operand.dims) for i, h in zip(corner, self.job.halos, strict=True)
         )
-        return self._samples(self._sources[field.array][corner], operand, field)
+        return self._samples(self._sources[field.array][corner], operand, field, field.levels)
 
     def result(self, field: Field, corner: Corner = ()) -> Samples:
         return self._samples(
@@ -62,12 +67,13 @@ class Chunk:
                     array.fill(0 if self.job.spreads else result.blank)
 
     def refuse_nan(self) -> None:
-        for index in sorted({field.array for field in self.job.input_fields}):
-            source = self.job.sources[index]
-            for corner, array in self._sources[index].items():
+        for field in {(x.array, x.levels): x for x in self.job.input_fields}.values():
+            source = self.job.sources[field.array]
+            for corner, whole in self._sources[field.array].items():
+                array = _on_levels(whole, source, field, field.levels)
                 if array.dtype.kind in "fc" and array.size and self.xp.isnan(array.max()):
                     raise ValueError(
-                        f"{source.name!r} is NaN{self._first_nan(source, corner, array)}, and "
+                        f"{source.name!r} is NaN{self._first_nan(field, corner, array)}, and "
                         f"{self.job.name} has missing='raise'. Use 'skip' or 'fill' to go on."
                     )
 
@@ -75,8 +81,10 @@ class Chunk:
         spans = (f"{dim}={cells.start}:{cells.stop}" for dim, cells in self.place.items())
         return f"the chunk at [{', '.join(spans)}]"
 
-    def _first_nan(self, source: Operand, corner: Corner, array: Any) -> str:
-        ranges = {**self.place, **self._ranges(corner)}
+    def _first_nan(self, field: Field, corner: Corner, array: Any) -> str:
+        source = self.job.sources[field.array]
+        ranges: dict[Hashable, Any] = {**self.place, **self._ranges(corner)}
+        ranges |= {field.dims[0]: field.levels.cells} if field.levels else {}
         index = np.unravel_index(int(array.argmax()), array.shape)
         cells = [
             (d, ranges[d][i] if d in ranges else i) for d, i in zip(source.dims, index, strict=True)
@@ -119,9 +127,25 @@ class Chunk:
             arrays[corner] = array.transpose([memory.index(dim) for dim in result.dims])
         return arrays
 
-    def _samples(self, array: Any, operand: Operand, field: Field) -> Samples:
-        key = (id(array), operand.dims, field.dims)
+    def _samples(
+        self, array: Any, operand: Operand, field: Field, levels: Chosen | None = None
+    ) -> Samples:
+        key = (id(array), operand.dims, field.dims, levels)
         if key not in self._lined_up:
-            rest = (*field.dims, *self.job.halo_dims)
-            self._lined_up[key] = Samples(array, operand.dims, self._batch, rest)
+            rest, part = (
+                (*field.dims, *self.job.halo_dims),
+                _on_levels(array, operand, field, levels),
+            )
+            self._lined_up[key] = Samples(part, operand.dims, self._batch, rest)
         return self._lined_up[key]
+
+
+def _on_levels(array: Any, operand: Operand, field: Field, levels: Chosen | None) -> Any:
+    """Give a view of the chosen levels, or a copy if the data has them unevenly spaced."""
+    if levels is None:
+        return array
+    cells, axis = levels.cells, operand.dims.index(field.dims[0])
+    even = slice(cells[0], cells[-1] + 1, cells[1] - cells[0] if len(cells) > 1 else 1)
+    if tuple(range(levels.whole)[even]) == cells:
+        return array[(slice(None),) * axis + (even,)]
+    return array.take(list(cells), axis)

@@ -18,6 +18,7 @@ from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.columns import Columns
 from ftorch_dask._kernel.tiles import Tile
 from ftorch_dask._step.forward import Forward
+from ftorch_dask._step.packer import Packer
 from ftorch_dask.tensors import view
 
 Batch = Columns | Tile
@@ -67,7 +68,7 @@ class Scratch:
         return self._xp.empty(size, "uint8")
 
 
-def stage(batch: Batch, index: int, step: Forward, scratch: Scratch) -> Any:
+def stage(batch: Batch, index: int, step: Packer, scratch: Scratch) -> Any:
     """Copy one variable into a buffer that is laid out as it is. Padding repeats a real sample."""
     job, field = step.job, step.job.reads[index]
     shape = (batch.rows, *field.shape, *(window.size for window in batch.windows))
@@ -79,7 +80,7 @@ def stage(batch: Batch, index: int, step: Forward, scratch: Scratch) -> Any:
 
 
 def tensors_of(
-    batch: Batch, step: Forward, scratch: Scratch
+    batch: Batch, step: Packer, scratch: Scratch
 ) -> tuple[list[torch.Tensor], list[Any]]:
     """Give a tensor of each variable, and the fields of those that had to be copied."""
     data, copied = [], []

@@ -79,10 +79,11 @@ def run(
 def why_packed(step: Forward, path: Path, index: int) -> str | None:
     """Say why an argument cannot reach the model as a view of any chunk, if it cannot."""
     job, slot, dtype = step.job, step.job.inputs[index], step.model_dtypes[index]
-    source = job.sources[slot.fields[0].array]
+    source = job.sources[slot.reads[0].array]
     reasons = {
         f"the model runs on {step.model.device}": step.model.device.type != "cpu",
         "it is packed from several variables": len(slot.fields) > 1 or slot.kind == "stack",
+        "it is derived or transformed": slot.fields[0].function,
         "it is scaled or converted": slot.scaled,
         "it is reordered to match coords": slot.fields[0].orders,
         f"it is {source.dtype}, and the model takes {dtype}": str(dtype) != f"torch.{source.dtype}",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ftorch_dask._formats.torchscript import interpreted
+from ftorch_dask._spec.signature import Signature
 
 Keys = tuple[str, ...] | None
 
@@ -20,11 +21,12 @@ def without_gradients() -> Iterator[None]:
 
 
 def call(
-    module: Callable[..., Any], tensors: Sequence[torch.Tensor], keys: Keys = None
+    module: Callable[..., Any], tensors: Sequence[torch.Tensor], signature: Signature | None = None
 ) -> tuple[list[torch.Tensor], Keys]:
     """Call a module, and return its results as a list, with their names if they have any."""
+    positional, named = signature.bound(tensors) if signature else (tensors, {})
     with interpreted():
-        result = module(**dict(zip(keys, tensors, strict=True))) if keys else module(*tensors)
+        result = module(*positional, **named)
     names = tuple(result) if isinstance(result, Mapping) else None
     results = list(result.values()) if isinstance(result, Mapping) else _flat(result)
     if others := [type(each).__name__ for each in results if not isinstance(each, torch.Tensor)]:

@@ -14,6 +14,7 @@ from ftorch_dask._formats.archive import Archive
 from ftorch_dask._formats.quiet import quietly
 from ftorch_dask._model import state
 from ftorch_dask._model.calling import Keys, call
+from ftorch_dask._spec.signature import Place, Signature
 
 T = TypeVar("T")
 _MOST_REMEMBERED = 64
@@ -39,7 +40,8 @@ class Loaded:
         self.dtype = next((each.dtype for each in weights if each.is_floating_point()), None)
         scales = (each for each in [*weights, *self.module.buffers()] if each.ndim)
         self.partly_double = not self.exported and any(x.dtype == torch.float64 for x in scales)
-        self.examples = exported.by_argument(opened) if self.exported else {}
+        given = exported.by_argument(opened).items() if self.exported else ()
+        self.examples = {place: x for place, x in given if isinstance(x, torch.Tensor)}
         self.lock = threading.RLock()
         self.scratch: set[str] = set()  # attributes that each call writes before it reads them
         self._known: dict[Hashable, Any] = {}
@@ -53,13 +55,13 @@ class Loaded:
                 raise state.StatefulModelError.of(self.name, name)
 
     def __call__(
-        self, tensors: Sequence[torch.Tensor], keys: Keys = None
+        self, tensors: Sequence[torch.Tensor], signature: Signature | None = None
     ) -> tuple[list[torch.Tensor], Keys]:
         """Run the model as saved. Threads take turns at one that has scratch attributes."""
         with self.lock if self.scratch else contextlib.nullcontext():
-            return call(self.module, tensors, keys)
+            return call(self.module, tensors, signature)
 
-    def input_dtype(self, argument: int | str) -> torch.dtype | None:
+    def input_dtype(self, argument: Place) -> torch.dtype | None:
         """Give the dtype that an argument should have, if the model has a say."""
         return self.examples[argument].dtype if argument in self.examples else self.dtype
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -15,32 +16,49 @@ from ftorch_dask._plan.plan import Plan
 from ftorch_dask._step.job import Derivative, Field, Job, Operand
 
 
-def plan_jacobian(plan: Plan, of: str, wrt: str) -> Plan:
+def plan_jacobian(plan: Plan, of: Sequence[str], wrt: Sequence[str]) -> Plan:
+    """Plan a block for each output and input, with the inputs varying fastest."""
     job = plan.job
     if job.halos:
         raise ValueError(f"{job.name} has a halo, so its Jacobian spans cells. Use vjp instead.")
-    output, source = _number(of, job.produced, "of"), _number(wrt, job.sources, "wrt")
-    rows, columns = job.output_fields[output].dims, _core(job, job.sources[source])
-    sizes = job.core_sizes | {f"{dim}_in": job.core_sizes[dim] for dim in columns}
-    core = (*rows, *(f"{dim}_in" for dim in columns))
-    if len({*job.batch, *core}) < len(job.batch) + len(core):
-        raise ValueError(f"The Jacobian needs the dims {core}, but one is taken. Rename it.")
-    result = Operand(f"d{of}_d{wrt}", (*job.batch, *core), _floating(job.produced[output]))
-    derivative = Derivative((source,), (_field(0, core, sizes),), (result,), of=output)
+    if not (of and wrt):
+        raise ValueError("A Jacobian needs at least one name in each of `of` and `wrt`.")
+    outputs = tuple(_number(name, job.produced, "of") for name in dict.fromkeys(of))
+    sources = tuple(_number(name, job.sources, "wrt") for name in dict.fromkeys(wrt))
+    writes, results = list[Field](), []
+    for output, source in itertools.product(outputs, sources):
+        rows, columns = job.output_fields[output].dims, _core(job, job.sources[source])
+        sizes = job.core_sizes | {f"{dim}_in": job.core_sizes[dim] for dim in columns}
+        core = (*rows, *(f"{dim}_in" for dim in columns))
+        if taken := [dim for dim in core[len(rows) :] if dim in (*job.batch, *job.core_sizes)]:
+            raise ValueError(f"The Jacobian needs the dims {taken}, but one is taken. Rename it.")
+        name = f"{job.produced[output].name}_by_{job.sources[source].name}"
+        results.append(Operand(name, (*job.batch, *core), _floating(job.produced[output])))
+        writes.append(_field(len(writes), core, sizes))
+    if len({result.name for result in results}) < len(results):
+        raise ValueError(
+            f"Two blocks would share a name, in {[x.name for x in results]}. Rename one."
+        )
+    derivative = Derivative(sources, tuple(writes), tuple(results), of=outputs)
     return replace(plan, job=replace(job, derivative=derivative))
 
 
-def label_jacobian(plan: Plan, values: Any, of: str, wrt: str) -> xr.DataArray:
-    (result,) = plan.job.results
-    columns = _core(plan.job, plan.job.sources[_number(wrt, plan.job.sources, "wrt")])
-    top = next(var.units for var in plan.spec.outputs.variables if var.name == of)
-    bottom = _units(plan, wrt)
-    attrs = {"units": f"({top})/({bottom})"} if top and bottom else {}
-    own = [f"{dim}_in" for dim in columns]
-    out = plan.dataset({result.name: xr.Variable(result.dims, values, attrs)}, {"history": ""}, own)
+def label_jacobian(plan: Plan, blocks: Sequence[Any], provenance: Mapping[str, str]) -> xr.Dataset:
+    job, variables, columns = plan.job, {}, dict[Hashable, None]()
+    assert job.derivative
+    pairs = itertools.product(job.derivative.of, job.derivative.wrt)
+    for (output, source), result, values in zip(pairs, job.results, blocks, strict=True):
+        top, bottom = (
+            plan.spec.outputs.variables[output].units,
+            _units(plan, job.sources[source].name),
+        )
+        attrs = {"units": f"({top})/({bottom})"} if top and bottom else {}
+        variables[result.name] = xr.Variable(result.dims, values, attrs)
+        columns |= dict.fromkeys(_core(job, job.sources[source]))
+    out = plan.dataset(variables, provenance, [f"{dim}_in" for dim in columns])
     labelled = {dim: plan.data.variables[dim] for dim in columns if dim in plan.data.coords}
     labels = {f"{dim}_in": (f"{dim}_in", x.values, x.attrs) for dim, x in labelled.items()}
-    return metadata.without_absent(out.assign_coords(labels))[result.name]
+    return metadata.without_absent(out.assign_coords(labels))
 
 
 def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None) -> Plan:

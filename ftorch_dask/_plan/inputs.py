@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._spec.dtypes import numpy_dtype
-from ftorch_dask._spec.entries import Var
 from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.variables import Var
 from ftorch_dask._step.job import Operand
 
 _ENCODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
@@ -116,7 +116,7 @@ def _check_core(spec: Spec, var: Var, variable: xr.Variable) -> None:
             f"{spec.name} needs {var.name!r} to have the dim {absent[0]!r}, but it has "
             f"{variable.dims}. If the dim goes by another name, pass rename={{{absent[0]!r}: ...}}."
         )
-    core = spec.inputs.dims + spec.outputs.dims
+    core = spec.core_dims
     if unlisted := [dim for dim in variable.dims if dim in core and dim not in var.dims]:
         other = next(each.name for each in spec.variables if unlisted[0] in each.dims)
         raise ValueError(

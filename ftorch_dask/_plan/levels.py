@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._spec.entries import Var
 from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.variables import Var
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,24 @@ class Levels:
     stated: frozenset[str]
 
     def scale(self, var: Var, role: str) -> np.ndarray:
-        """A variable's "mean" or "std", in the model's order."""
-        values = getattr(var, role)
+        """A variable's profile of this role, in the model's order."""
+        values, title = var.profiles()[role], f"T{var.describe(role)[1:]}"
+        if var.levels and values.ndim and values.shape != var.shape(self.sizes):
+            raise ValueError(
+                f"{title} has {values.size} values, but its levels are {var.size(self.sizes)} of "
+                f"the {self.sizes[var.dims[0]]} along {var.dims[0]!r}. Give it for those alone."
+            )
         for dim, own in var.labels[role].items():
             if dim not in self.labels or not values.ndim:
                 continue
-            order = _order(self.labels[dim], own)
+            labels = self.labels[dim][var.levels or slice(None)]
+            order = _order(labels, own)
             same = order is not None and (order == np.arange(len(order))).all()
             if order is None or not (same or dim in self.stated):
                 raise ValueError(
-                    f"The {role} of {var.name!r} has {dim!r} as {_brief(own)}, but elsewhere it is "
-                    f"{_brief(self.labels[dim])}. If only the order differs, give the model's in "
-                    f"coords={{{dim!r}: ...}}. To match by position, pass the {role}'s .values."
+                    f"{title} has {dim!r} as {_brief(own)}, but elsewhere it is "
+                    f"{_brief(labels)}. If only the order differs, give the model's in "
+                    f"coords={{{dim!r}: ...}}. To match by position, pass its .values."
                 )
             values = values.take(order, var.dims.index(dim))
         return values
@@ -62,7 +68,7 @@ def match(spec: Spec, data: xr.Dataset, variables: Mapping[str, xr.Variable]) ->
             order = _required(spec, name, dim, found) if dim in labels else np.arange(n)
             labels.setdefault(dim, found)
             orders |= {dim: order} if (order != np.arange(n)).any() else {}
-    for scale in (each for var in spec.variables for each in var.labels.values()):
+    for scale in (each for var in spec.variables if not var.levels for each in var.labels.values()):
         labels = scale | labels
     return Levels(sizes, orders, labels, frozenset(spec.coords))
 

@@ -11,10 +11,11 @@ import torch
 
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan.levels import Levels
-from ftorch_dask._plan.slots import slot
+from ftorch_dask._plan.slots import output_slots
 from ftorch_dask._spec.dtypes import storable
-from ftorch_dask._spec.entries import Entry, Var, members, permutation
+from ftorch_dask._spec.entries import Entry, fitting_lengths, members
 from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.variables import Var
 from ftorch_dask._step import shapes
 from ftorch_dask._step.job import Job, Operand
 from ftorch_dask._trials import probe
@@ -37,16 +38,17 @@ def completed(
     tensors = [_results(spec, trial) for trial in trials]
     if trials:
         levels = replace(levels, sizes=_inferred(spec, levels.sizes, tensors[0]))
+    side = spec.outputs.unflattened(levels.sizes)
     produced = [
         Operand(
             var.name,
             ordered(order, var.dims, job),
             _dtype(spec, var, tensors[0][i] if trials else None),
         )
-        for i, entry in enumerate(spec.outputs.entries)
+        for i, entry in enumerate(side.entries)
         for var in members(entry)
     ]
-    outputs = tuple(slot(entry, spec.outputs.names, levels) for entry in spec.outputs.entries)
+    outputs = output_slots(side, levels)
     job = replace(job, produced=tuple(produced), outputs=outputs, output_keys=spec.outputs.keys)
     for trial, results in zip(trials, tensors, strict=True):
         for each, result in zip(outputs, results, strict=True):
@@ -70,7 +72,7 @@ def _results(spec: Spec, trial: Trial) -> list[torch.Tensor]:
         spec.name, trial.results, trial.names, spec.outputs.keys, len(entries)
     )
     for entry, result in zip(entries, results, strict=True):
-        shapes.check_rows(spec.name, tuple(result.shape), permutation(entry), trial.rows)
+        shapes.check_rows(spec.name, tuple(result.shape), entry.permute_dims, trial.rows)
     return results
 
 
@@ -78,7 +80,8 @@ def _dtype(spec: Spec, var: Var, result: torch.Tensor | None) -> np.dtype:
     native = np.dtype(var.dtype) if result is None else storable(result.dtype)
     masked = spec.missing in ("skip", "fill")
     if var.dtype is None:
-        return np.dtype("float64") if native.kind in "iub" and (masked or var.scaled) else native
+        changed = masked or var.scaled or var.transform is not None or var.clip
+        return np.dtype("float64") if native.kind in "iub" and changed else native
     if masked and var.dtype.kind in "iub":
         raise ValueError(
             f"{var.name!r} is to be {var.dtype}, which cannot hold the NaN that "
@@ -101,16 +104,11 @@ def _solved(
     spec: Spec, entry: Entry, dim: str, sizes: dict[str, int], shape: tuple[int, ...]
 ) -> int:
     """The length of `dim` that makes an entry's variables fill a tensor of this shape."""
-    axes = shapes.unpermuted(shape, permutation(entry))
+    axes = shapes.unpermuted(shape, entry.permute_dims)
     features = math.prod(axes[1 : len(axes) - len(spec.halo)])
-    counts = [
-        (dim in var.dims, math.prod(sizes.get(d, 1) for d in var.dims)) for var in members(entry)
-    ]
-    rest = sum(count for varies, count in counts if not varies)
-    length, remainder = divmod(features - rest, sum(count for varies, count in counts if varies))
-    if length < 1 or remainder:
+    if not (lengths := fitting_lengths(entry, dim, sizes, features)):
         raise ValueError(
             f"{spec.name} returned {features} features a sample, and no length of {dim!r} fits "
             f"{entry} to that, given {sizes}. Check the outputs' dims, and the levels."
         )
-    return length
+    return lengths[0]

@@ -12,10 +12,9 @@ import xarray as xr
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import boundaries, inputs, levels, metadata, outputs
 from ftorch_dask._plan.cautions import half_levels
-from ftorch_dask._plan.slots import slot
+from ftorch_dask._plan.slots import input_slots, with_derived
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._runtime.warning import warn
-from ftorch_dask._spec import units
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._step.job import Job
 from ftorch_dask._trials import probe
@@ -80,11 +79,9 @@ def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: O
     names = spec.inputs.names
     variables = {name: inputs.find(data, name, spec.name) for name in names}
     sizes = inputs.spread_sizes(spec, variables)
-    matched = levels.match(spec, data, variables)
-    conversions = {
-        var: units.conversion(var.name, variables[var.name].attrs, var.units)
-        for var in spec.inputs.variables
-    }
+    matched = with_derived(levels.match(spec, data, variables), spec.inputs)
+    if (shared_out := spec.inputs.unflattened(matched.sizes)).entries != spec.inputs.entries:
+        spec = replace(spec, inputs=shared_out)
     job = Job(
         name=spec.name,
         batch=tuple(dim for dim in sizes if dim not in spec.halo),
@@ -93,8 +90,8 @@ def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: O
         fixed_batch=spec.fixed_batch,
         options=options,
         sources=tuple(inputs.operand(*item) for item in variables.items()),
-        inputs=tuple(slot(entry, names, matched, conversions) for entry in spec.inputs.entries),
-        input_keys=spec.inputs.keys,
+        inputs=input_slots(spec.inputs, matched, {name: x.attrs for name, x in variables.items()}),
+        signature=spec.inputs.signature,
     )
     _check_call(spec, job, sizes)
     return Plan(

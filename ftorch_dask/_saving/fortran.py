@@ -4,8 +4,9 @@ The packing is that of a call, compiled. The file learns the lengths of core dim
 it checks shapes itself, and only its signature and its call of the model are generated source.
 """
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +14,17 @@ import torch
 from ftorch_dask._formats import exported, torchscript
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._model.loaded import Loaded
-from ftorch_dask._plan import levels
-from ftorch_dask._plan.slots import slot
-from ftorch_dask._saving.wrapper import Arguments, Results
-from ftorch_dask._spec import units
+from ftorch_dask._plan.slots import input_slots, output_slots
+from ftorch_dask._saving import functions, interface
+from ftorch_dask._saving.wrapper import Arguments, Bounds, Joiner, Results, Splitter
 from ftorch_dask._spec.dtypes import torch_dtype
-from ftorch_dask._spec.entries import members
 from ftorch_dask._spec.packing import Layout
+from ftorch_dask._spec.side import Side
+from ftorch_dask._spec.signature import Const
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._step import shapes
-from ftorch_dask._step.layouts import layout
+from ftorch_dask._step.job import Field, Slot
+from ftorch_dask._step.layouts import Builder
 
 CPU = torch.device("cpu")
 
@@ -30,20 +32,40 @@ CPU = torch.device("cpu")
 class Folded(torch.nn.Module):
     """Its `forward` is defined once it has been scripted."""
 
-    def __init__(self, spec: Spec, model: Loaded) -> None:
+    def __init__(self, spec: Spec, model: Loaded, seen: Mapping[str, int], packed: bool) -> None:
         super().__init__()
-        inputs, outputs = _layouts(spec, model)
+        inputs, outputs, sizes = _slots(spec, seen)
+        builder = Builder(len(spec.halo), CPU, lambda frozen: frozen.function.module())
+        pairs = zip(inputs, spec.inputs.signature.places, strict=True)
+        taken = [
+            model.input_dtype(at) if x.dtype is None else torch_dtype(x.dtype) for x, at in pairs
+        ]
+        made = [None if x.dtype is None else torch_dtype(x.dtype) for x in spec.outputs.variables]
+        pack = builder.pack(inputs, taken, spec.missing in ("skip", "fill"))
+        levels = [list(x.levels.span if x.levels else ()) for slot in inputs for x in slot.reads]
         self.model = exported.scriptable(model.exported) if model.exported else model.module
-        self.arguments = Arguments(spec, inputs, _bounds(spec, model))
-        self.results = Results(spec, outputs)
+        self.arguments = Arguments(spec, pack, levels, sizes, _bounds(spec, model))
+        self.results = Results(spec, builder.unpack(outputs, made), self.arguments)
         self.keys = list(spec.outputs.keys or [""])
+        self.call = _arguments(self, spec, model)
+        if packed:
+            if len(unknown := [dim for dim in spec.inputs.dims if dim not in sizes]) > 1:
+                raise ValueError(
+                    f"One packed tensor cannot tell the lengths of {unknown}: give sizes=."
+                )
+            self.splitter = Splitter(_whole(spec.inputs, builder), sizes, unknown, len(spec.halo))
+            self.joiner = Joiner(_whole(spec.outputs, builder), len(spec.halo))
 
 
-def folded(archive: Archive, spec: Spec) -> bytes:
+def folded(archive: Archive, spec: Spec, seen: Mapping[str, int], packed: bool) -> bytes:
+    """`seen` has the lengths of core dims in the latest call, at which functions can be tried."""
+    spec = functions.with_stored_functions(spec, seen, ("function", "transform"))
     model = Loaded(archive, CPU)
-    module, source = Folded(spec, model).eval(), _forward(spec, model)
+    module = Folded(spec, model, seen, packed).eval()
+    source = _forward(spec, model, module.call, packed)
+    described = json.dumps(interface.describe(spec, module.arguments.sizes, packed), indent=1)
     try:
-        return torchscript.write(torchscript.script(module, source))
+        return torchscript.write(torchscript.script(module, source), {interface.FILE: described})
     except torchscript.UnavailableError:
         raise
     except Exception as error:
@@ -51,30 +73,31 @@ def folded(archive: Archive, spec: Spec) -> bytes:
         raise ValueError(message) from error
 
 
-def _layouts(spec: Spec, model: Loaded) -> tuple[list[Layout], list[Layout]]:
+def _slots(
+    spec: Spec, seen: Mapping[str, int]
+) -> tuple[Sequence[Slot], Sequence[Slot], dict[str, int]]:
+    """Lay the spec out at trial lengths, and give the lengths that the file must insist on."""
+    matched, guessed = functions.trial_levels(spec, seen)
     # A variable that is listed twice comes in the first units that it was given.
-    given = {var.name: var.units for var in spec.inputs.variables[::-1] if var.units}
-    conversions = {
-        var: units.conversion(var.name, {"units": given.get(var.name)}, var.units)
-        for var in spec.inputs.variables
-    }
-    matched, found = levels.match(spec, None, {}), []  # type: ignore[arg-type]
-    for side in (spec.inputs, spec.outputs):
-        output, layouts = side is spec.outputs, []
-        for key, entry in zip(side.places, side.entries, strict=True):
-            each = slot(entry, side.names, matched, None if output else conversions)
-            dtypes: list[Any] = [var.dtype if output else each.dtype for var in members(entry)]
-            default = None if output else model.input_dtype(key)
-            dtypes = [default if dtype is None else torch_dtype(dtype) for dtype in dtypes]
-            layouts.append(layout(each, side.names, dtypes, len(spec.halo), CPU, output=output))
-        found.append(layouts)
-    return found[0], found[1]
+    attrs = {name: {"units": var.units} for name, var in interface.listings(spec.inputs).items()}
+    try:
+        inputs = input_slots(spec.inputs.unflattened(matched.sizes), matched, attrs)
+        outputs = output_slots(spec.outputs.unflattened(matched.sizes), matched)
+    except ValueError as error:
+        raise functions.hinted(error, guessed) from error.__cause__
+    return inputs, outputs, {dim: int(n) for dim, (n, _) in spec.declared_sizes().items()}
 
 
-def _bounds(spec: Spec, model: Loaded) -> list[tuple[int, list[tuple[int, int]], str]]:
+def _whole(side: Side, builder: Builder) -> Layout:
+    """Lay out each of a side's variables once, whole and as it is."""
+    fields = (Field(0, var.dims, ()) for var in interface.listings(side).values())
+    return Layout("concat", [builder.variable(field, 0, None) for field in fields], [], [])
+
+
+def _bounds(spec: Spec, model: Loaded) -> Bounds:
     """As TorchScript, an exported program has lost its guards on shapes."""
     found = []
-    for number, key in enumerate(spec.inputs.places):
+    for number, key in enumerate(spec.inputs.signature.places):
         if key in model.examples:
             bounds = [exported.bounds(model.exported, n) for n in model.examples[key].shape]
             message = f"{spec.name} was exported for axes whose lengths lie within {bounds}"
@@ -82,30 +105,65 @@ def _bounds(spec: Spec, model: Loaded) -> list[tuple[int, list[tuple[int, int]],
     return found
 
 
-def _forward(spec: Spec, model: Loaded) -> str:
+def _forward(spec: Spec, model: Loaded, call: str, packed: bool) -> str:
     """Users' names reach this source only with every symbol removed."""
     names = [f"x{i}_{re.sub('[^A-Za-z0-9]', '_', x)}" for i, x in enumerate(spec.inputs.names)]
-    outputs = (f"outputs[{i}]" for i in range(len(spec.outputs.names)))
+    signature, given = ", ".join(names), f"[{', '.join(names)}]"
+    returned = ", ".join(f"outputs[{i}]" for i in range(len(spec.outputs.names)))
+    if packed:
+        signature, given, returned = "features", "self.splitter(features)", "self.joiner(outputs)"
     return (
-        f"def forward(self, {', '.join(names)}):\n"
-        f"    tensors, variables, sizes = self.arguments([{', '.join(names)}])\n"
-        f"    found = self.model({', '.join(_arguments(spec, model))})\n"
+        f"def forward(self, {signature}):\n"
+        f"    tensors, variables, sizes = self.arguments({given})\n"
+        f"    found = self.model({call})\n"
         f"    outputs = self.results({_results(spec, model)}, variables, sizes)\n"
-        f"    return {', '.join(outputs)}\n"
+        f"    return {returned}\n"
     )
 
 
-def _arguments(spec: Spec, model: Loaded) -> list[str]:
-    keys, tensors = spec.inputs.keys, [f"tensors[{i}]" for i in range(len(spec.inputs.entries))]
-    if not keys:
-        return tensors
-    if not model.exported:
-        if not all(key.isidentifier() for key in keys):
-            raise ValueError(f"{keys} are not the names of arguments.")
-        return [f"{key}={tensor}" for key, tensor in zip(keys, tensors, strict=True)]
-    if set(keys) != set(names := list(model.exported.call_spec.in_spec.child(1).context)):
-        raise ValueError(f"inputs has the keys {list(keys)}, but {spec.name} has {names}.")
-    return [tensors[keys.index(name)] for name in names]
+def _arguments(owner: torch.nn.Module, spec: Spec, model: Loaded) -> str:
+    """Spell the model's arguments. Each Const becomes an attribute of the `owner`."""
+    signature, spelled = spec.inputs.signature, {}
+    types = {} if model.exported else torchscript.argument_types(model.module)
+    for place, item in signature.items.items():
+        spelled[place] = f"tensors[{item}]"
+        if isinstance(item, Const):
+            name, value = f"constant{len(spelled)}", item.on(CPU)
+            if isinstance(value, torch.Tensor):
+                owner.register_buffer(name, value)
+            else:  # Python would pass an int as a float, and TorchScript does not
+                key = place[0] if isinstance(place, tuple) else place
+                setattr(owner, name, float(value) if "float" in types.get(key, "") else value)
+            spelled[place] = f"self.{name}" + ".clone()" * isinstance(value, torch.Tensor)
+    if model.exported:
+        return ", ".join(spelled[place] for place in _exported_places(spec, model))
+    if not all(key.isidentifier() for key in signature.keys or ()):
+        raise ValueError(f"{signature.keys} are not the names of arguments.")
+    texts = iter(spelled.values())
+    values = [
+        f"[{', '.join(next(texts) for _ in x)}]" if isinstance(x, tuple) else next(texts)
+        for x in signature.arguments
+    ]
+    return ", ".join(
+        map("=".join, zip(signature.keys, values, strict=True)) if signature.keys else values
+    )
+
+
+def _exported_places(spec: Spec, model: Loaded) -> list[Any]:
+    """List the tensors that an exported program takes. Any other argument is baked into it."""
+    items, taken = spec.inputs.signature.items, exported.by_argument(model.exported)
+    if items.keys() != taken.keys():
+        raise ValueError(
+            f"inputs has the arguments {list(items)}, but {spec.name} has {list(taken)}."
+        )
+    for place, example in taken.items():
+        item = items[place]
+        value = item.value if isinstance(item, Const) else None
+        if not isinstance(example, torch.Tensor) and (hasattr(value, "shape") or value != example):
+            raise ValueError(
+                f"{spec.name} was exported with {example!r} as its argument {place!r}."
+            )
+    return list(model.examples)
 
 
 def _results(spec: Spec, model: Loaded) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ftorch_dask._formats import exported
+from ftorch_dask._formats import exported, torchscript
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._formats.quiet import quietly
 from ftorch_dask._model import cache
@@ -20,12 +20,30 @@ from ftorch_dask._model.calling import call
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._plan.plan import plan_inputs
 from ftorch_dask._runtime.config import Options
+from ftorch_dask._saving.functions import shortest_length
+from ftorch_dask._spec.signature import Signature
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._step.job import Job
 from ftorch_dask._trials import dummy, fidelity, probe
 from ftorch_dask._trials.inspection import inspect
 
 Seen = tuple[Mapping[str, int], Mapping[str, Any]]  # the last call's lengths and dtypes, by name
+
+
+def suited(archive: Archive, signature: Signature) -> Archive:
+    """Give a live module as Python has it, if its TorchScript would refuse these arguments.
+
+    TorchScript takes an argument with no annotation for a tensor.
+    """
+    plain = all(isinstance(each, int) for each in signature.arguments)
+    if plain or not archive.original:
+        return archive
+    types = torchscript.argument_types(cache.load(archive, dummy.CPU).module)
+    values = signature.filled([torch.empty(0)] * len(signature.places), lambda x: x.on(dummy.CPU))
+    keys: Any = signature.keys or range(len(values))
+    pairs = zip(keys, values, strict=True)
+    fits = all(isinstance(x, torch.Tensor) or types.get(key) != "Tensor" for key, x in pairs)
+    return archive if fits else archive.original
 
 
 def storable(archive: Archive, spec: Spec, seen: Seen) -> Archive:
@@ -58,7 +76,7 @@ def _jobs(spec: Spec, model: Loaded, seen: Seen) -> list[Job]:
     known = dict(seen[0]) | {dim: n for dim, (n, _) in spec.declared_sizes().items()}
     weighted = "float32" if model.dtype else "float64"
 
-    def sized(n: int) -> Job:
+    def sized(n: int) -> Job | None:
         def variable(name: str) -> xr.Variable:
             dims = next(var.dims for var in spec.inputs.variables if var.name == name)
             shape = [known.get(dim, n) for dim in dims] + [known.get(dim, 96) for dim in spec.halo]
@@ -66,21 +84,28 @@ def _jobs(spec: Spec, model: Loaded, seen: Seen) -> list[Job]:
             return xr.Variable((*dims, *spec.halo), values)
 
         data = xr.Dataset({name: variable(name) for name in spec.inputs.names})
-        return plan_inputs(spec, data, "edge" if spec.halo else None, Options.read()).job
+        try:
+            return plan_inputs(spec, data, "edge" if spec.halo else None, Options.read()).job
+        except ValueError:
+            if known.keys() >= set(spec.inputs.dims):
+                raise
+            return None  # its levels, scaling or functions do not take that length
 
-    def runs(job: Job) -> bool:
-        return not inspect(job, model).failure
+    def running(*lengths: int) -> Iterator[Job]:
+        return (job for job in map(sized, lengths) if job and not inspect(job, model).failure)
 
     if known.keys() >= set(spec.inputs.dims):
-        return list(filter(runs, [sized(0)]))
-    if all(map(runs, pair := [sized(16), sized(24)])):
+        return list(running(0))
+    least = shortest_length(spec)
+    if len(pair := list(running(least + 15, least + 23))) == 2:
         return pair
     # Otherwise a tensor is as wide as one of the layers, which tells the length.
     lengths = {n for weight in model.weights() for n in weight.shape}
-    for one, two in zip(sized(1).inputs, sized(2).inputs, strict=True):
+    short, longer = sized(least), sized(least + 1)
+    for one, two in zip(short.inputs, longer.inputs, strict=True) if short and longer else ():
         first, step = math.prod(one.shape), math.prod(two.shape) - math.prod(one.shape)
-        lengths |= {1 + (n - first) // step for n in lengths if step and n >= first}
-    found = list(itertools.islice(filter(runs, map(sized, sorted(lengths))), 2))
+        lengths |= {least + (n - first) // step for n in lengths if step and n >= first}
+    found = list(itertools.islice(running(*sorted(lengths)), 2))
     return found if len(found) == 1 else []
 
 
@@ -92,9 +117,8 @@ def _export(jobs: list[Job], archive: Archive, model: Loaded) -> torch.export.Ex
     for x, slot in zip(tensors, job.inputs, strict=True):
         batch = torch.export.Dim.STATIC if job.fixed_batch else torch.export.Dim.DYNAMIC
         shapes[x] = dict(enumerate(slot.permuted((batch, *[torch.export.Dim.AUTO] * (x.ndim - 1)))))
-    named = dict(zip(job.input_keys or (), tensors, strict=False))
     with quietly():
-        given = (() if named else tuple(tensors)), named
+        given = job.signature.bound(tensors)
         program = torch.export.export(archive.open(dummy.CPU), *given, dynamic_shapes=shapes)
         module = program.module()
     # Export fixes a length, or a value that Python worked out, without saying so.
@@ -104,7 +128,7 @@ def _export(jobs: list[Job], archive: Archive, model: Loaded) -> torch.export.Ex
         windows = [
             w if h.width is None else replace(h, edges=(0, 999)).window(0, 40) for h, w in pairs
         ]
-        call(module, dummy.tensors(each, model, trial.rows, windows), each.input_keys)
+        call(module, dummy.tensors(each, model, trial.rows, windows), each.signature)
         if not fidelity.alike(each, model, module, trial.rows, windows):
             raise ValueError("The exported program gives other results than the module.")
     return program

@@ -1,39 +1,54 @@
-"""What stands before and after the model in the file for Fortran. TorchScript compiles both."""
+"""What stands before and after the model in the file for Fortran. TorchScript compiles it all."""
 
 import torch
 from torch import Tensor
 
 from ftorch_dask._spec.entries import members
-from ftorch_dask._spec.packing import Layout, align, features, gaps, pack, shape_of, unpack
+from ftorch_dask._spec.packing import (
+    Layout,
+    Pack,
+    Unpack,
+    align,
+    chosen,
+    core_shape,
+    features,
+    join,
+    masked,
+    places,
+    shape_of,
+    split,
+)
+from ftorch_dask._spec.side import dims_of
 from ftorch_dask._spec.spec import Spec
+
+Bounds = list[tuple[int, list[tuple[int, int]], str]]
 
 
 class Arguments(torch.nn.Module):
-    """Checks one tensor for each variable, learns the lengths of dims from them, and packs them."""
+    """Checks one tensor for each variable, learns the lengths of dims from them, and packs them.
 
-    layouts: list[Layout]
+    `levels` has those of each listing of a variable.
+    """
+
     dims: list[list[str]]
+    listed: list[list[str]]
+    levels: list[list[int]]
     sizes: dict[str, int]
-    bounds: list[tuple[int, list[tuple[int, int]], str]]
+    bounds: Bounds
 
     def __init__(
-        self,
-        spec: Spec,
-        layouts: list[Layout],
-        bounds: list[tuple[int, list[tuple[int, int]], str]],
+        self, spec: Spec, pack: Pack, levels: list[list[int]], sizes: dict[str, int], bounds: Bounds
     ) -> None:
         super().__init__()
         # A variable that is listed twice comes as it was listed first.
         first = {var.name: var.dims for var in spec.inputs.variables[::-1]}
-        self.layouts, self.bounds, self.names = layouts, bounds, spec.inputs.names
+        self.pack, self.levels, self.sizes, self.bounds = pack, levels, sizes, bounds
+        self.names = spec.inputs.names
         self.dims = [list(first[name]) for name in self.names]
         self.listings = [self.names.index(var.name) for var in spec.inputs.variables]
-        self.sizes = {dim: int(n) for dim, (n, _) in spec.declared_sizes().items()}
-        self.rows, self.halo, self.missing = (
-            int(spec.fixed_batch or 0),
-            len(spec.halo),
-            spec.missing,
-        )
+        self.listed = [list(var.dims) for var in spec.inputs.variables]
+        self.rows, self.halo = int(spec.fixed_batch or 0), len(spec.halo)
+        self.refuses_nan = spec.missing == "raise"
         self.expectations = []
         for name, dims in zip(self.names, self.dims, strict=True):
             core = [f"{dim}={self.sizes[dim]}" if dim in self.sizes else dim for dim in dims]
@@ -46,23 +61,20 @@ class Arguments(torch.nn.Module):
             assert x.dim() == 1 + len(self.dims[i]) + self.halo, self.expectations[i]
             core = [sizes.setdefault(dim, x.size(1 + j)) for j, dim in enumerate(self.dims[i])]
             assert list(x.shape) == shape_of(rows, core, given[0], self.halo), self.expectations[i]
-            assert self.missing != "raise" or not bool(x.isnan().any()), f"{self.names[i]} has NaN"
         variables: list[Tensor] = []
-        tensors: list[Tensor] = []
-        for layout in self.layouts:
-            for variable in layout.variables:
-                source = self.listings[len(variables)]
-                variables.append(align(given[source], self.dims[source], variable.dims))
-            values = variables[len(variables) - len(layout.variables) :]
-            x = pack(values, layout, self.halo, self.missing in ["skip", "fill"])
-            # Fortran's arrays are column-major, and they are the caller's.
-            tensors.append(x.clone(memory_format=torch.contiguous_format))
+        for i, source in enumerate(self.listings):
+            x = chosen(align(given[source], self.dims[source], self.listed[i]), self.levels[i])
+            assert not (self.refuses_nan and bool(x.isnan().any())), f"{self.names[source]} has NaN"
+            variables.append(x)
+        # Fortran's arrays are column-major, and they are the caller's.
+        tensors = [
+            x.clone(memory_format=torch.contiguous_format) for x in self.pack(variables, sizes)
+        ]
         for number, bounds, message in self.bounds:
-            assert tensors[number].dim() == len(bounds), message
+            shape = tensors[number].shape
+            assert len(shape) == len(bounds), message
             for axis, (least, most) in enumerate(bounds):
-                assert least <= tensors[number].size(axis) and tensors[number].size(axis) <= most, (
-                    message
-                )
+                assert least <= shape[axis] and shape[axis] <= most, message
         return tensors, variables, sizes
 
 
@@ -71,14 +83,18 @@ class Results(torch.nn.Module):
 
     layouts: list[Layout]
     dims: list[list[str]]
+    levels: list[list[int]]
+    onto: list[list[str]]
     unknowns: list[tuple[int, str]]
 
-    def __init__(self, spec: Spec, layouts: list[Layout]) -> None:
+    def __init__(self, spec: Spec, unpack: Unpack, arguments: Arguments) -> None:
         super().__init__()
-        self.layouts, self.halo, self.missing = layouts, len(spec.halo), spec.missing
-        self.dims = [list(var.dims) for var in spec.inputs.variables]
-        self.unknowns = spec.inference_order({*spec.inputs.dims, *spec.declared_sizes()})
-        self.miscount = f"{spec.name} must return {len(layouts)} tensors"
+        self.unpack, self.layouts = unpack, unpack.layouts
+        self.halo, self.missing = len(spec.halo), spec.missing
+        self.dims, self.levels = arguments.listed, arguments.levels
+        self.onto = [list(var.dims) for var in spec.outputs.variables]
+        self.unknowns = spec.inference_order({*dims_of(spec.inputs.everything), *arguments.sizes})
+        self.miscount = f"{spec.name} must return {len(self.layouts)} tensors"
         names = (", ".join(var.name for var in members(x)) for x in spec.outputs.entries)
         self.misfits = [f"{spec.name}'s result does not fit the dims of {each}" for each in names]
 
@@ -86,37 +102,83 @@ class Results(torch.nn.Module):
         self, found: list[Tensor], given: list[Tensor], sizes: dict[str, int]
     ) -> list[Tensor]:
         assert len(found) == len(self.layouts), self.miscount
-        rows, results = given[0].size(0), [y for y in found]  # noqa: C416
+        rows, results = given[0].size(0), found.copy()
         for i, layout in enumerate(self.layouts):
             if len(layout.permute) > 0:
                 inverse = [layout.permute.index(axis) for axis in range(len(layout.permute))]
                 results[i] = results[i].permute(inverse)
         for i, dim in self.unknowns:
-            y, rest, each = results[i], 0, 0
-            for variable in self.layouts[i].variables:
-                rest += 0 if dim in variable.dims else features(variable, sizes)
-                each += features(variable, sizes) if dim in variable.dims else 0
-            sizes[dim] = (y.reshape(shape_of(rows, [-1], y, self.halo)).size(1) - rest) // each
-        outputs: list[Tensor] = []
+            y = results[i].reshape(shape_of(rows, [-1], results[i], self.halo))
+            sizes[dim] = _length(dim, self.layouts[i], sizes, y.size(1))
         for i, layout in enumerate(self.layouts):
-            y, shape = results[i], [len(layout.variables)] + [sizes[dim] for dim in layout.dims]
+            y, shape = results[i], [len(layout.variables)] + core_shape(layout.variables[0], sizes)
             if layout.kind == "concat":
                 shape = [sum([features(variable, sizes) for variable in layout.variables])]
             shape = shape_of(rows, shape, y, self.halo)
             # A reshape alone would accept a transposed result. Axes of length 1 may come or go.
-            assert y.squeeze().shape == y.new_empty([1]).expand(shape).squeeze().shape, (
-                self.misfits[i]
-            )
-            for j, value in enumerate(unpack(y.reshape(shape), layout, sizes, self.halo)):
-                outputs.append(self._masked(value, given, layout.variables[j].dims))
-        return outputs
-
-    def _masked(self, y: Tensor, given: list[Tensor], dims: list[str]) -> Tensor:
+            wanted = y.new_empty([1]).expand(shape).squeeze().shape
+            assert y.squeeze().shape == wanted, self.misfits[i]
+            results[i] = y.reshape(shape)
+        outputs = self.unpack(results, sizes)
         if self.missing not in ["skip", "fill"]:
-            return y
-        mask = gaps(given, self.dims, dims, self.missing == "fill")
+            return outputs
+        indices: list[Tensor | None] = []
+        for i, levels in enumerate(self.levels):
+            indices.append(places(levels, sizes[self.dims[i][0]]) if len(levels) > 0 else None)
+        return [self._masked(y, given, indices, self.onto[i]) for i, y in enumerate(outputs)]
+
+    def _masked(
+        self, y: Tensor, given: list[Tensor], indices: list[Tensor | None], dims: list[str]
+    ) -> Tensor:
+        mask = masked(given, self.dims, indices, dims, self.missing == "fill")
         for axis in range(-self.halo, 0):  # the model may have shrunk the field
             mask = mask.narrow(axis, (mask.size(axis) - y.size(axis)) // 2, y.size(axis))
-        return (y if y.is_floating_point() or y.is_complex() else y.double()).masked_fill(
-            mask, float("nan")
+        y = y if y.is_floating_point() or y.is_complex() else y.double()
+        return y.masked_fill(mask, float("nan"))
+
+
+class Splitter(torch.nn.Module):
+    """Cuts one tensor of features into whole variables. It can learn the length of one dim."""
+
+    layout: Layout
+    sizes: dict[str, int]
+    unknown: list[str]
+
+    def __init__(
+        self, layout: Layout, sizes: dict[str, int], unknown: list[str], halo: int
+    ) -> None:
+        super().__init__()
+        self.layout, self.sizes, self.unknown, self.halo = layout, sizes, unknown, halo
+        self.misfit = "The tensor must be (batch, features), with the features that inspect lists"
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        assert x.dim() == 2 + self.halo, self.misfit
+        sizes = self.sizes.copy()
+        for dim in self.unknown:
+            sizes[dim] = max(1, _length(dim, self.layout, sizes, x.size(1)))
+        assert x.size(1) == sum([features(each, sizes) for each in self.layout.variables]), (
+            self.misfit
         )
+        return split(x, self.layout, sizes, self.halo)
+
+
+class Joiner(torch.nn.Module):
+    """Joins whole variables into one tensor of features."""
+
+    layout: Layout
+
+    def __init__(self, layout: Layout, halo: int) -> None:
+        super().__init__()
+        self.layout, self.halo = layout, halo
+
+    def forward(self, variables: list[Tensor]) -> Tensor:
+        return join(variables, self.layout, self.halo)
+
+
+def _length(dim: str, layout: Layout, sizes: dict[str, int], total: int) -> int:
+    """Give the length of `dim` at which a layout has this many features."""
+    rest, each = 0, 0
+    for variable in layout.variables:
+        rest += 0 if dim in variable.dims else features(variable, sizes)
+        each += features(variable, sizes) if dim in variable.dims else 0
+    return (total - rest) // each

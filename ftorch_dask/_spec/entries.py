@@ -2,132 +2,80 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+import bisect
+import copy
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ftorch_dask._spec.dtypes import numpy_dtype
-
-
-class Var:
-    """A variable, and on its own the tensor (batch, *dims).
-
-    Parameters
-    ----------
-    name : str
-    dims : str or sequence of str, optional
-        The core dims, in the model's order. Every other dim of the data is batch.
-    mean, std : float, array or DataArray
-        The model sees ``(x - mean) / std``, and 0 where `std` is 0. An output is
-        ``y * std + mean``. Arrays lie over the core dims; DataArrays match them by name.
-    units : str, optional
-        On an input, what the model expects: data in other units is converted. On an output, its
-        label.
-    attrs : dict, optional
-        An output's attributes.
-    dtype : dtype, optional
-        The tensor's on an input, the result's on an output. By default, the model's.
-
-    Examples
-    --------
-    >>> Var("T", "lev", mean=250, std=20, units="K")
-    Var('T', ('lev',), mean=250.0, std=20.0, units='K')
-    """
-
-    def __init__(
-        self,
-        name: str,
-        dims: str | Iterable[str] = (),
-        *,
-        mean: Any = 0,
-        std: Any = 1,
-        units: str | None = None,
-        attrs: Mapping[str, Any] | None = None,
-        dtype: Any = None,
-    ) -> None:
-        self.name = name
-        self.dims = (dims,) if isinstance(dims, str) else tuple(dims)
-        if not all(isinstance(text, str) for text in (name, *self.dims)):
-            raise TypeError(f"A Var takes names, as in Var('T', 'lev'), not {name!r}, {dims!r}.")
-        if len(set(self.dims)) < len(self.dims):
-            raise ValueError(f"{name!r} repeats a dim in {self.dims}.")
-        # The labels that came with a DataArray, by dim, for each of "mean" and "std".
-        self.labels = {"mean": _labels(mean), "std": _labels(std)}
-        self.mean = self._scale(mean, "mean")
-        self.std = self._scale(std, "std")
-        self.units = units
-        self.attrs = dict(attrs or {})
-        self.dtype = None if dtype is None else numpy_dtype(dtype)
-
-    @property
-    def scaled(self) -> bool:
-        return bool(self.mean.any() or (self.std != 1).any())
-
-    def _scale(self, value: Any, role: str) -> np.ndarray:
-        if hasattr(value, "dims"):
-            value = self._by_name(value, role)
-        value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
-        array = np.ma.filled(np.ma.array(value, dtype=np.float64, copy=True), np.nan)
-        if not np.isfinite(array).all():
-            raise ValueError(f"The {role} of {self.name!r} has NaN or infinity in it.")
-        if array.size == 1:
-            return array.reshape(())
-        if array.ndim != len(self.dims):
-            raise ValueError(
-                f"The {role} of {self.name!r} has shape {array.shape}, but the core dims are "
-                f"{self.dims}. Give a number, or an array with one axis for each of them."
-            )
-        return array
-
-    def _by_name(self, value: Any, role: str) -> Any:
-        if extra := [dim for dim in value.dims if dim not in self.dims]:
-            raise ValueError(
-                f"The {role} of {self.name!r} has dims {extra} that are not among its core dims "
-                f"{self.dims}. Scaling that varies over the batch belongs in the data."
-            )
-        absent = [dim for dim in self.dims if dim not in value.dims]
-        return value.expand_dims(absent).transpose(*self.dims).values
-
-    def __repr__(self) -> str:
-        parts = [repr(self.name), *([repr(self.dims)] if self.dims else [])]
-        for role, value, neutral in (("mean", self.mean, 0), ("std", self.std, 1)):
-            if (value != neutral).any():
-                parts.append(f"{role}=<{value.size} values>" if value.ndim else f"{role}={value}")
-        parts += [f"units={self.units!r}"] if self.units else []
-        parts += [f"dtype='{self.dtype}'"] if self.dtype else []
-        return f"Var({', '.join(parts)})"
-
-
-def _labels(value: Any) -> dict[str, np.ndarray]:
-    return {dim: np.array(index) for dim, index in getattr(value, "indexes", {}).items()}
+from ftorch_dask._spec.variables import Derived, Var, as_floats, permutation
 
 
 class Group:
-    """Several variables in one tensor."""
+    """Several variables in one tensor.
+
+    A flat `mean` or `std` stays here until the lengths of the dims are known. Any other goes to
+    the variables at once.
+    """
 
     kind: ClassVar[str]
+    mean: np.ndarray | None = None
+    std: np.ndarray | None = None
 
-    def __init__(self, *variables: Var | str, permute_dims: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        *variables: Var | str,
+        mean: Any = None,
+        std: Any = None,
+        permute_dims: Sequence[int] | None = None,
+    ) -> None:
         title = type(self).__name__
         if not variables or not all(isinstance(each, Var | str) for each in variables):
             raise TypeError(f"Write {title}(a, b, ...) with a Var or a name for each variable.")
         self.variables = tuple(Var(each) if isinstance(each, str) else each for each in variables)
-        self.permute_dims = None if permute_dims is None else _permutation(permute_dims)
+        self.permute_dims = None if permute_dims is None else permutation(permute_dims)
+        for var in self.variables:
+            if var.permute_dims:
+                raise ValueError(f"Give permute_dims to the {title}, and not to {var.name!r}.")
+            if var.scaled and (mean is not None or std is not None):
+                raise ValueError(f"{var.name!r} has scaling, and so has its {title}. Give it once.")
+        if mean is not None or std is not None:
+            means, stds = self._shared_out(mean, "mean"), self._shared_out(std, "std")
+            self.variables = tuple(map(Var.with_scaling, self.variables, means, stds))
+
+    def _shared_out(self, value: Any, role: str) -> list[Any]:
+        """Give each variable's part of a mean or std, and keep a flat one for later."""
+        names, title = [var.name for var in self.variables], type(self).__name__
+        if isinstance(value, Mapping):
+            if absent := [name for name in names if name not in value]:
+                raise ValueError(f"The {role} of a {title} is matched by name, and lacks {absent}.")
+            return [value[name] for name in names]
+        if value is None or (array := as_floats(value)).size == 1:
+            return [value if value is None else array] * len(names)
+        if not np.isfinite(array).all():
+            raise ValueError(f"The {role} of {title}{tuple(names)} has NaN or infinity in it.")
+        if array.size != max(array.shape):
+            raise ValueError(
+                f"The {role} of a {title} has shape {array.shape}. Give one flat vector over its "
+                "features, or a Dataset."
+            )
+        if isinstance(self, Stack) and array.size == len(names):
+            return list(array.ravel())
+        setattr(self, role, array.ravel())
+        return [float(role == "std")] * len(names)
+
+    @property
+    def flat(self) -> dict[str, np.ndarray]:
+        return {x: getattr(self, x) for x in ("mean", "std") if getattr(self, x) is not None}
 
     def __repr__(self) -> str:
         parts = [repr(variable) for variable in self.variables]
+        parts += [f"{role}=<{values.size} values>" for role, values in self.flat.items()]
         parts += [f"permute_dims={self.permute_dims}"] if self.permute_dims else []
         return f"{type(self).__name__}({', '.join(parts)})"
-
-
-def _permutation(axes: Sequence[int]) -> tuple[int, ...]:
-    given = tuple(map(operator.index, axes))
-    positive = tuple(axis + len(given) if axis < 0 else axis for axis in given)
-    if sorted(positive) != list(range(len(given))):
-        raise ValueError(f"permute_dims {given} must have each of 0 to {len(given) - 1} once.")
-    return positive
 
 
 class Concat(Group):
@@ -137,13 +85,15 @@ class Concat(Group):
     ----------
     *variables : Var or str
         A name is a variable with no core dims, which counts as one feature.
+    mean, std : array or Dataset, optional
+        Scaling for them all: one flat vector over the features, or a Dataset matched by name.
     permute_dims : sequence of int, optional
         The model's tensor is (batch, features, *halo dims) permuted by this.
 
     Examples
     --------
-    >>> Concat(Var("T", "lev"), "ps")
-    Concat(Var('T', ('lev',)), Var('ps'))
+    >>> Concat(Var("T", "lev"), "ps", mean=[250, 280, 1e5])
+    Concat(Var('T', ('lev',)), Var('ps'), mean=<3 values>)
     """
 
     kind = "concat"
@@ -156,6 +106,9 @@ class Stack(Group):
     ----------
     *variables : Var or str
         With the same core dims. An input that lacks some of them is broadcast.
+    mean, std : array or Dataset, optional
+        Scaling for them all: a number for each variable, one flat vector over (variable, *core
+        dims), or a Dataset matched by name.
     permute_dims : sequence of int, optional
         The model's tensor is (batch, variable, *core dims, *halo dims) permuted by this.
 
@@ -167,9 +120,14 @@ class Stack(Group):
 
     kind = "stack"
 
-    def __init__(self, *variables: Var | str, permute_dims: Sequence[int] | None = None) -> None:
-        super().__init__(*variables, permute_dims=permute_dims)
-        self.dims = max((variable.dims for variable in self.variables), key=len)
+    def __init__(
+        self,
+        *variables: Var | str,
+        mean: Any = None,
+        std: Any = None,
+        permute_dims: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(*variables, mean=mean, std=std, permute_dims=permute_dims)
         for variable in self.variables:
             if variable.dims != tuple(dim for dim in self.dims if dim in variable.dims):
                 raise ValueError(
@@ -177,22 +135,93 @@ class Stack(Group):
                     f"has {variable.dims} beside {self.dims}. Use Concat to join unlike variables."
                 )
 
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return widest(self).dims
+
 
 Entry = Var | Concat | Stack
 
 
-def members(entry: Entry) -> tuple[Var, ...]:
-    """The variables in an entry."""
+def members(entry: Entry | Group) -> tuple[Var, ...]:
+    """List the variables in an entry."""
     return (entry,) if isinstance(entry, Var) else entry.variables
 
 
-def permutation(entry: Entry) -> tuple[int, ...] | None:
-    """The entry's `permute_dims`."""
-    return None if isinstance(entry, Var) else entry.permute_dims
+def widest(entry: Entry) -> Var:
+    return max(members(entry), key=lambda var: len(var.dims))
 
 
 def tensor_dims(entry: Entry) -> tuple[str, ...]:
-    """Names for the axes of an entry's tensor that lie between batch and halo."""
+    """Name the axes of an entry's tensor that lie between batch and halo."""
     if isinstance(entry, Concat):
         return ("features",)
     return ("variable", *entry.dims) if isinstance(entry, Stack) else entry.dims
+
+
+def tensor_shape(entry: Entry, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    if isinstance(entry, Concat):
+        return (sum(var.size(sizes) for var in entry.variables),)
+    shape = widest(entry).shape(sizes)
+    return (len(entry.variables), *shape) if isinstance(entry, Stack) else shape
+
+
+def fitting_lengths(entry: Entry, dim: str, sizes: Mapping[str, int], features: int) -> range:
+    """Find the lengths of `dim` at which an entry's tensor has this many values in a sample."""
+
+    def count(n: int) -> int:
+        return math.prod(tensor_shape(entry, {**sizes, dim: n}))
+
+    lengths = range(1, 1 << 31)
+    first = bisect.bisect_left(lengths, features, key=count)
+    found = lengths[first : bisect.bisect_right(lengths, features, key=count)]
+    # With levels counted from the end, a longer dim can have fewer.
+    return found if found and count(found[0]) == features else range(0)
+
+
+def mapped(entry: Any, change: Callable[[Var], Var], *, deep: bool = False) -> Any:
+    """Return an entry with each variable changed. With `deep`, so are those behind a Derived."""
+    each = functools.partial(mapped, change=change, deep=deep)
+    if isinstance(entry, Group):
+        new = copy.copy(entry)
+        new.variables = tuple(map(each, entry.variables))
+        return new
+    inner = deep and isinstance(entry, Derived)
+    return change(entry.changed(of=tuple(map(each, entry.of))) if inner else entry)
+
+
+def unflattened(entry: Entry, sizes: Mapping[str, int]) -> Entry:
+    """Return an entry with any flat scaling shared out among its variables."""
+    if isinstance(entry, Var) or not entry.flat:
+        return entry
+    variables, features = list(entry.variables), math.prod(tensor_shape(entry, sizes))
+    for role, values in entry.flat.items():
+        if values.size != features:
+            listed = ", ".join(f"{var.name}: {var.size(sizes)}" for var in variables)
+            raise ValueError(
+                f"The {role} of a {type(entry).__name__} has {values.size} values, but it has "
+                f"{features} features ({listed})."
+            )
+        for i, part in enumerate(_parts(entry, values, sizes, role)):
+            variables[i] = variables[i].changed(
+                **{role: part.reshape(part.shape * (part.size > 1))}
+            )
+    return type(entry)(*variables, permute_dims=entry.permute_dims)
+
+
+def _parts(
+    entry: Concat | Stack, values: np.ndarray, sizes: Mapping[str, int], role: str
+) -> list[np.ndarray]:
+    if isinstance(entry, Concat):
+        parts = np.split(values, np.cumsum([var.size(sizes) for var in entry.variables])[:-1])
+        return [x.reshape(var.shape(sizes)) for x, var in zip(parts, entry.variables, strict=True)]
+    parts = []
+    for var, x in zip(entry.variables, values.reshape(tensor_shape(entry, sizes)), strict=True):
+        first = x[tuple(slice(None if dim in var.dims else 1) for dim in entry.dims)]
+        if (x != first).any():
+            raise ValueError(
+                f"The {role} of {var.name!r} varies along a dim of the Stack that it lacks. "
+                "Broadcast the data, and list that dim in its Var."
+            )
+        parts.append(np.reshape(first, var.shape(sizes)))
+    return parts

@@ -1,28 +1,33 @@
 """From physical variables to a model's tensors, and back.
 
-Calls, gradients, the fused kernel and the file for Fortran all run this code, so it keeps to what
-TorchScript can compile. A variable is (batch, *its core dims, *halo dims), and `halo` counts those.
+Calls, gradients, training, the fused kernel and the file for Fortran all run this code, so it keeps
+to what TorchScript can compile. A variable is (batch, *its core dims, *halo dims), and `halo`
+counts those. `sizes` has the whole length of each core dim, whatever levels are chosen.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
 class Variable(NamedTuple):
-    """`scale` is the mean and std in float64 and in the model's order, with every axis.
+    """`source` numbers its values. `scale` is the mean and std in float64, with every axis.
 
     `narrow` says that they may be rounded to float32, and `constant` is where the std is 0.
-    `orders` has an index for each axis whose levels the model takes in another order. `overflow`
-    is the message for values that an integer `dtype` cannot hold.
+    `orders` has an index for each axis whose levels the model takes in another order. `levels` is
+    a start, stop and step, and `clip` a low and high, or they are empty. `overflow` is the message
+    for values that an integer `dtype` cannot hold.
     """
 
+    source: int
     dims: list[str]
+    levels: list[int]
     scale: tuple[Tensor, Tensor] | None
     narrow: bool
     constant: Tensor | None
     orders: list[tuple[int, Tensor]]
+    clip: list[float]
     dtype: torch.dtype | None
     overflow: str
 
@@ -36,11 +41,151 @@ class Layout(NamedTuple):
     permute: list[int]
 
 
-def pack(values: list[Tensor], layout: Layout, halo: int, fill: bool) -> Tensor:
-    """Make one of the model's arguments. With `fill`, NaN becomes 0."""
+class Application(torch.nn.Module):
+    """A transform or a Derived's function, whose `result` joins the values.
+
+    The function sees each horizontal cell as a sample. If it is `narrowed`, it gives only the
+    result's levels.
+    """
+
+    arguments: list[Variable]
+    result: Variable
+
+    def __init__(
+        self,
+        function: Any,
+        title: str,
+        arguments: list[Variable],
+        result: Variable,
+        narrowed: bool,
+        halo: int,
+    ) -> None:
+        super().__init__()
+        self.function, self.arguments, self.result = function, arguments, result
+        self.narrowed, self.halo = narrowed, halo
+        self.misfit = f"{title} must give a tensor of (batch, *{result.dims})"
+
+    def forward(self, values: list[Tensor], gaps: list[Tensor], sizes: dict[str, int]) -> None:
+        given = [_scale(values[x.source], x, None) for x in self.arguments]
+        y = self.function([self._folded(x) for x in given])
+        levels, cells = self.result.levels, shape_of(given[0].size(0), [1], given[0], self.halo)
+        y = y.squeeze(-1) if y.dim() == 2 + len(self.result.dims) else y
+        if y.dim() != 1 + len(self.result.dims):
+            raise ValueError(self.misfit)
+        for axis, dim in enumerate(self.result.dims):
+            whole = sizes.setdefault(dim, y.size(1 + axis))
+            if y.size(1 + axis) != (count(levels, whole) if self.narrowed else whole):
+                raise ValueError(self.misfit)
+        y = y if self.narrowed else chosen(y, levels)
+        y = y.to(torch.float64).reshape(cells[:1] + cells[2:] + list(y.shape[1:]))
+        values.append(y.permute([0] + list(range(1 + self.halo, y.dim())) + self._axes(1)))
+        if len(gaps) > 0:
+            gaps.append(self._inherited(gaps, values[-1]))
+
+    def _axes(self, first: int) -> list[int]:
+        return list(range(first, first + self.halo))
+
+    def _folded(self, x: Tensor) -> Tensor:
+        """Join the halo dims to the batch, in a copy that the function may write to."""
+        core = x.dim() - self.halo
+        x = x.permute([0] + self._axes(core) + list(range(1, core)))
+        return x.clone(memory_format=torch.contiguous_format).flatten(0, self.halo)
+
+    def _inherited(self, gaps: list[Tensor], y: Tensor) -> Tensor:
+        """Find the NaN that comes from gaps. Any other is a fault, which filling must not hide."""
+        found = torch.zeros_like(y, dtype=torch.bool)
+        for x in self.arguments:
+            gap = _ordered(gaps[x.source], x)
+            if x.dims == self.result.dims and not self.narrowed and len(x.levels) == 0:
+                gap = chosen(gap, self.result.levels)
+            elif x.dims != self.result.dims or x.levels != self.result.levels:
+                kept: list[str] = []
+                for axis in range(len(x.dims), 0, -1):
+                    if (
+                        x.dims[axis - 1] in self.result.dims
+                        and len(x.levels + self.result.levels) == 0
+                    ):
+                        kept.insert(0, x.dims[axis - 1])
+                    else:
+                        gap = gap.any(axis)
+                gap = align(gap, kept, self.result.dims)
+            found = found | gap
+        return found & y.isnan()
+
+
+class Pack(torch.nn.Module):
+    """Makes the model's tensors from the data, on its chosen levels. With `fill`, NaN becomes 0."""
+
+    layouts: list[Layout]
+
+    def __init__(
+        self, layouts: list[Layout], applications: list[Application], halo: int, fill: bool
+    ) -> None:
+        super().__init__()
+        self.layouts, self.halo, self.fill = layouts, halo, fill
+        self.applications = torch.nn.ModuleList(applications)
+
+    def forward(self, data: list[Tensor], sizes: dict[str, int]) -> list[Tensor]:
+        values, gaps = data.copy(), [x.isnan() for x in data[: len(data) if self.fill else 0]]
+        for application in self.applications:
+            application(values, gaps, sizes)
+        tensors: list[Tensor] = []
+        for layout in self.layouts:
+            parts: list[Tensor] = []
+            for x in layout.variables:
+                parts.append(_scale(values[x.source], x, gaps[x.source] if self.fill else None))
+            tensors.append(join(parts, layout, self.halo))
+        return tensors
+
+
+class Unpack(torch.nn.Module):
+    """Makes physical variables from the model's results, whose batch axis is first.
+
+    Each is unscaled as its layout says, goes through any application, and ends as one of `ends`.
+    """
+
+    layouts: list[Layout]
+    ends: list[Variable]
+
+    def __init__(
+        self,
+        layouts: list[Layout],
+        applications: list[Application],
+        ends: list[Variable],
+        halo: int,
+    ) -> None:
+        super().__init__()
+        self.layouts, self.ends, self.halo = layouts, ends, halo
+        self.applications = torch.nn.ModuleList(applications)
+
+    def forward(self, results: list[Tensor], sizes: dict[str, int]) -> list[Tensor]:
+        values: list[Tensor] = []
+        dtypes: list[torch.dtype] = []
+        for i, layout in enumerate(self.layouts):
+            for j, y in enumerate(split(results[i], layout, sizes, self.halo)):
+                x, end = layout.variables[j], self.ends[len(values)]
+                changed = x.scale is not None or end.source != len(values) or len(end.clip) > 0
+                dtype = end.dtype
+                if dtype is None:
+                    dtype = torch.float64 if changed and not _is_inexact(y) else y.dtype
+                values.append(_unscale(y, x, dtype if end.source == len(values) else torch.float64))
+                dtypes.append(dtype)
+        for application in self.applications:
+            application(values, values[:0], sizes)
+        outputs: list[Tensor] = []
+        for i, end in enumerate(self.ends):
+            y = _clipped(values[end.source], end.clip)
+            if len(end.levels) > 0:
+                y = widen(y, places(end.levels, sizes[end.dims[0]]))
+            outputs.append(_cast(_ordered(y, end), dtypes[i], end.overflow, True))
+        return outputs
+
+
+def join(values: list[Tensor], layout: Layout, halo: int) -> Tensor:
+    """Make one tensor of a layout's variables."""
     parts: list[Tensor] = []
     for i, variable in enumerate(layout.variables):
-        x = _scale(values[i], variable, fill)
+        x = values[i]
         if layout.kind == "concat":
             x = x.flatten(1, x.dim() - 1 - halo) if len(variable.dims) > 0 else x.unsqueeze(1)
         elif layout.kind == "stack":
@@ -55,33 +200,41 @@ def pack(values: list[Tensor], layout: Layout, halo: int, fill: bool) -> Tensor:
     return x.permute(layout.permute) if len(layout.permute) > 0 else x
 
 
-def unpack(y: Tensor, layout: Layout, sizes: dict[str, int], halo: int) -> list[Tensor]:
-    """Split one of the model's results, with its batch axis first, into physical variables."""
+def split(y: Tensor, layout: Layout, sizes: dict[str, int], halo: int) -> list[Tensor]:
+    """Undo `join`, for a tensor whose batch axis is first."""
     flat = y.reshape(shape_of(y.size(0), [-1], y, halo))
     results: list[Tensor] = []
     start = 0
     for variable in layout.variables:
-        count = features(variable, sizes)
-        shape = shape_of(y.size(0), [sizes[dim] for dim in variable.dims], y, halo)
-        results.append(_unscale(flat.narrow(1, start, count).reshape(shape), variable))
-        start += count
+        length = features(variable, sizes)
+        shape = shape_of(y.size(0), core_shape(variable, sizes), y, halo)
+        results.append(flat.narrow(1, start, length).reshape(shape))
+        start += length
     return results
 
 
-def gaps(values: list[Tensor], dims: list[list[str]], onto: list[str], fill: bool) -> Tensor:
+def masked(
+    values: list[Tensor],
+    dims: list[list[str]],
+    indices: list[Tensor | None],
+    onto: list[str],
+    fill: bool,
+) -> Tensor:
     """Find where the inputs' NaN masks an output that has the core dims `onto`.
 
     With `fill`, an input must be NaN all along a dim that the output lacks. Without, one NaN masks
-    its whole sample.
+    its whole sample. One with chosen levels has the index that would `widen` it.
     """
     found: list[Tensor] = []
     for i, x in enumerate(values):
-        gap = x.isnan()
+        gap, index = x.isnan(), indices[i]
         for axis in range(len(dims[i]), 0, -1):
             if not fill:
                 gap = gap.any(axis)
             elif dims[i][axis - 1] not in onto:
                 gap = gap.all(axis)
+            elif index is not None:
+                gap = widen(gap, index)
         kept: list[str] = []
         for dim in dims[i]:
             if fill and dim in onto:
@@ -104,46 +257,80 @@ def align(x: Tensor, dims: list[str], wanted: list[str]) -> Tensor:
     return x
 
 
+def chosen(x: Tensor, levels: list[int]) -> Tensor:
+    return x[:, levels[0] : levels[1] : levels[2]] if len(levels) > 0 else x
+
+
+def count(levels: list[int], whole: int) -> int:
+    return len(list(range(whole))[levels[0] : levels[1] : levels[2]]) if len(levels) > 0 else whole
+
+
+def places(levels: list[int], whole: int) -> Tensor:
+    """Give the index that takes the chosen levels back to the whole dim, in `widen`."""
+    index = [count(levels, whole)] * whole
+    for i, level in enumerate(list(range(whole))[levels[0] : levels[1] : levels[2]]):
+        index[level] = i
+    return torch.tensor(index)
+
+
+def widen(x: Tensor, index: Tensor) -> Tensor:
+    """Pick levels by `index`, where one past the last gives 0."""
+    return torch.cat([x, torch.zeros_like(x[:, :1])], 1).index_select(1, index.to(x.device))
+
+
 def shape_of(rows: int, core: list[int], like: Tensor, halo: int) -> list[int]:
     """Give the shape (rows, *core, *the halo's lengths in `like`)."""
-    return [rows] + core + list(like.shape[like.dim() - halo :])  # noqa: RUF005
+    return [rows] + core + list(like.shape[like.dim() - halo :])
+
+
+def core_shape(variable: Variable, sizes: dict[str, int]) -> list[int]:
+    """Give the lengths that the model has, with 1 for a dim whose length is unknown."""
+    return [count(variable.levels, sizes[dim]) if dim in sizes else 1 for dim in variable.dims]
 
 
 def features(variable: Variable, sizes: dict[str, int]) -> int:
-    """Count a variable's values in one sample or cell, leaving out dims of unknown length."""
-    count = 1
-    for dim in variable.dims:
-        count *= sizes.get(dim, 1)
-    return count
+    """Count a variable's values in one sample or cell."""
+    total = 1
+    for length in core_shape(variable, sizes):
+        total *= length
+    return total
 
 
-def _scale(data: Tensor, variable: Variable, fill: bool) -> Tensor:
+def _ordered(x: Tensor, variable: Variable) -> Tensor:
     for axis, order in variable.orders:
-        data = data.index_select(axis, order.to(data.device))
-    x, scale, constant, dtype = data, variable.scale, variable.constant, variable.dtype
+        x = x.index_select(axis, order.to(x.device))
+    return x
+
+
+def _scale(data: Tensor, variable: Variable, gaps: Tensor | None) -> Tensor:
+    x, scale, constant = _ordered(data, variable), variable.scale, variable.constant
+    dtype = variable.dtype
+    if dtype is None:
+        changed = scale is not None or len(variable.clip) > 0
+        dtype = torch.float32 if changed and not _is_inexact(data) else data.dtype
     if scale is not None:
-        if dtype is None:
-            dtype = data.dtype if _is_inexact(data) else torch.float32
         working = _working(data, variable.narrow, dtype)
         x = x if _is_inexact(x) else x.to(working)
         x = (x - scale[0].to(x.device, working)).div_(scale[1].to(x.device, working))
     if constant is not None:
         x = x.masked_fill(constant.to(x.device), 0)
-    if fill:
-        x = x.masked_fill(data.isnan(), 0)
-    return x if dtype is None else _cast(x, dtype, variable.overflow, False)
+    if gaps is not None:
+        x = x.masked_fill(_ordered(gaps, variable), 0)
+    return _cast(_clipped(x, variable.clip), dtype, variable.overflow, False)
 
 
-def _unscale(y: Tensor, variable: Variable) -> Tensor:
-    scale, dtype = variable.scale, variable.dtype
+def _unscale(y: Tensor, variable: Variable, dtype: torch.dtype) -> Tensor:
+    scale = variable.scale
     if scale is not None:
-        if dtype is None:
-            dtype = y.dtype if _is_inexact(y) else torch.float64
         working = _working(y, variable.narrow, dtype)
         y = (y * scale[1].to(y.device, working)).add_(scale[0].to(y.device, working))
-    for axis, order in variable.orders:
-        y = y.index_select(axis, order.to(y.device))
-    return y if dtype is None else _cast(y, dtype, variable.overflow, True)
+    return y
+
+
+def _clipped(x: Tensor, clip: list[float]) -> Tensor:
+    if len(clip) == 0:
+        return x
+    return (x if x.is_floating_point() else x.double()).clamp(clip[0], clip[1])
 
 
 def _working(x: Tensor, narrow: bool, result: torch.dtype) -> torch.dtype:

@@ -2,59 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ftorch_dask._runtime.config import one_of, whole_number
-from ftorch_dask._spec.entries import Entry, Group, Stack, Var, members, permutation, tensor_dims
+from ftorch_dask._spec.entries import Entry, Group, Stack, fitting_lengths, members, tensor_dims
+from ftorch_dask._spec.side import Side, dims_of
+from ftorch_dask._spec.variables import Derived, Var
 
-Entries = Entry | str | Sequence[Entry | str] | Mapping[str, Entry | str]
 MISSING = ("propagate", "skip", "fill", "raise")
-
-
-@dataclass(frozen=True)
-class Side:
-    """A model's arguments, or its results. `keys` is None where they go by position."""
-
-    entries: tuple[Entry, ...]
-    keys: tuple[str, ...] | None = None
-
-    @classmethod
-    def parse(cls, given: Entries, role: str) -> Side:
-        keys = tuple(given) if isinstance(given, Mapping) else None
-        items: Any = list(given.values()) if isinstance(given, Mapping) else given
-        items = items if isinstance(items, list | tuple) else [items]
-        if not items or not all(isinstance(item, str | Entry) for item in items):
-            raise TypeError(
-                f"{role} takes a Var, Concat, Stack or name for each tensor, not {given!r}."
-            )
-        return cls(tuple(Var(item) if isinstance(item, str) else item for item in items), keys)
-
-    @property
-    def places(self) -> Sequence[int | str]:
-        """Each tensor's key, or its position."""
-        return self.keys or list(range(len(self.entries)))
-
-    @property
-    def variables(self) -> list[Var]:
-        return [variable for entry in self.entries for variable in members(entry)]
-
-    @property
-    def names(self) -> list[str]:
-        return list(dict.fromkeys(variable.name for variable in self.variables))
-
-    @property
-    def dims(self) -> list[str]:
-        return list(dict.fromkeys(dim for variable in self.variables for dim in variable.dims))
-
-    def renamed(self, names: Mapping[str, str]) -> Side:
-        return replace(self, entries=tuple(_renamed(entry, names) for entry in self.entries))
 
 
 @dataclass(frozen=True)
@@ -75,27 +36,44 @@ class Spec:
         _check_numbers(self)
         _check_dims(self)
         _check_inputs(self)
-        _check_outputs(self)
         self.declared_sizes()
+        _check_outputs(self)
 
     @property
     def variables(self) -> list[Var]:
-        return self.inputs.variables + self.outputs.variables
+        """Every variable of the inputs and outputs, derived or not."""
+        return self.inputs.everything + self.outputs.everything
+
+    @property
+    def core_dims(self) -> list[str]:
+        return dims_of(self.variables)
 
     def declared_sizes(self) -> dict[str, tuple[int, str]]:
-        """The lengths of core dims that the spec fixes, each with what fixes it."""
+        """Give the lengths of core dims that the spec fixes, each with what fixes it."""
         claims = [(dim, n, "sizes") for dim, n in self.sizes.items()]
         claims += [(dim, len(labels), "coords") for dim, labels in self.coords.items()]
-        for variable in self.variables:
-            for role, scale in (("mean", variable.mean), ("std", variable.std)):
-                lengths = zip(variable.dims, scale.shape, strict=False)
-                origin = f"the {role} of {variable.name!r}"
-                claims += [(dim, n, origin) for dim, n in lengths if n > 1]
+        # These count features, and tell a length only where nothing else does.
+        counts: list[tuple[Entry, int, str]] = []
+        for var in self.variables:
+            for role, profile in var.profiles().items():
+                if var.levels and profile.ndim:
+                    counts.append((var, profile.size, var.describe(role)))
+                else:
+                    lengths = zip(var.dims, profile.shape, strict=False)
+                    claims += [(dim, n, var.describe(role)) for dim, n in lengths if n > 1]
+        for entry in self.inputs.entries + self.outputs.entries:
+            for role, flat in entry.flat.items() if isinstance(entry, Group) else ():
+                counts.append((entry, flat.size, f"the {role} of its {type(entry).__name__}"))
         sizes: dict[str, tuple[int, str]] = {}
         for dim, n, origin in claims:
             first, other = sizes.setdefault(dim, (n, origin))
             if first != n:
                 raise ValueError(f"{dim!r} has length {first} in {other} but {n} in {origin}.")
+        for entry, count, origin in counts:
+            if len(unknown := [x for x in dims_of(members(entry)) if x not in sizes]) == 1:
+                known = {dim: n for dim, (n, _) in sizes.items()}
+                if len(fits := fitting_lengths(entry, unknown[0], known, count)) == 1:
+                    sizes[unknown[0]] = fits[0], origin
         return sizes
 
     def inference_order(self, known: Iterable[str]) -> list[tuple[int, str]]:
@@ -119,8 +97,8 @@ class Spec:
 
     def renamed(self, names: Mapping[str, str]) -> Spec:
         """Return a copy with these names replaced."""
-        dims = [*dict.fromkeys(self.inputs.dims + self.outputs.dims), *self.halo]
-        known = {*self.inputs.names, *self.outputs.names, *dims}
+        dims = [*self.core_dims, *self.halo]
+        known = {*(var.name for var in self.variables), *dims}
         if unknown := [name for name in names if name not in known]:
             raise ValueError(
                 f"rename has {unknown}, which {self.name} does not use. Its keys are the spec's "
@@ -130,8 +108,8 @@ class Spec:
             raise ValueError(f"rename gives several dims the name {merged[0]!r}.")
         return replace(
             self,
-            inputs=self.inputs.renamed(names),
-            outputs=self.outputs.renamed(names),
+            inputs=self.inputs.mapped(lambda var: _renamed(var, names), deep=True),
+            outputs=self.outputs.mapped(lambda var: _renamed(var, names)),
             sizes=_rekeyed(self.sizes, names),
             coords=_rekeyed(self.coords, names),
             halo=_rekeyed(self.halo, names),
@@ -142,15 +120,12 @@ def _rekeyed(mapping: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, 
     return {names.get(key, key): value for key, value in mapping.items()}
 
 
-def _renamed(entry: Entry, names: Mapping[str, str]) -> Entry:
-    if isinstance(entry, Group):
-        variables: Any = [_renamed(variable, names) for variable in entry.variables]
-        return type(entry)(*variables, permute_dims=entry.permute_dims)
-    new = copy.copy(entry)
-    new.name = names.get(entry.name, entry.name)
-    new.dims = tuple(names.get(dim, dim) for dim in entry.dims)
-    new.labels = {role: _rekeyed(labels, names) for role, labels in entry.labels.items()}
-    return new
+def _renamed(var: Var, names: Mapping[str, str]) -> Var:
+    return var.changed(
+        name=names.get(var.name, var.name),
+        dims=tuple(names.get(dim, dim) for dim in var.dims),
+        labels={role: _rekeyed(labels, names) for role, labels in var.labels.items()},
+    )
 
 
 def _repeated(names: Iterable[str]) -> list[str]:
@@ -185,7 +160,7 @@ def _check_numbers(spec: Spec) -> None:
 
 
 def _check_dims(spec: Spec) -> None:
-    core = list(dict.fromkeys(spec.inputs.dims + spec.outputs.dims))
+    core = spec.core_dims
     if both := [dim for dim in spec.halo if dim in core]:
         raise ValueError(f"{both} are halo dims, which every tensor has. List them in no Var.")
     for role, given in (("sizes", spec.sizes), ("coords", spec.coords)):
@@ -195,7 +170,7 @@ def _check_dims(spec: Spec) -> None:
         if labels.ndim != 1 or len(np.unique(labels)) < len(labels):
             raise ValueError(f"coords[{dim!r}] must be one-dimensional, with no label repeated.")
     for entry in spec.inputs.entries + spec.outputs.entries:
-        axes, order = ("batch", *tensor_dims(entry), *spec.halo), permutation(entry)
+        axes, order = ("batch", *tensor_dims(entry), *spec.halo), entry.permute_dims
         if order is not None and len(order) != len(axes):
             raise ValueError(f"permute_dims {order} does not fit a tensor of {axes}.")
 
@@ -207,6 +182,16 @@ def _check_inputs(spec: Spec) -> None:
 
 
 def _check_outputs(spec: Spec) -> None:
+    sized = {*dims_of(spec.inputs.everything), *spec.declared_sizes()}
+    for var in spec.outputs.members:
+        if isinstance(var, Derived) or var.training_range:
+            what = "has a training_range" if var.training_range else "is Derived"
+            raise ValueError(f"The output {var.name!r} {what}, which is for inputs.")
+        if var.levels and var.dims[0] not in sized:
+            raise ValueError(
+                f"{var.name!r} has levels along the new dim {var.dims[0]!r}, so give that dim's "
+                "whole length in sizes=."
+            )
     if repeated := _repeated(variable.name for variable in spec.outputs.variables):
         raise ValueError(f"Outputs need names of their own, but {repeated} are repeated.")
     for entry in spec.outputs.entries:

@@ -2,52 +2,60 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from ftorch_dask._spec.entries import Concat, Entry, Stack
+from ftorch_dask._spec.functions import Frozen
+from ftorch_dask._spec.json_values import Unsavable, array_bytes, decode_value, encode_value
+from ftorch_dask._spec.side import Side
+from ftorch_dask._spec.signature import Const
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.stored import Stored
+from ftorch_dask._spec.variables import Derived, Var
 
-from ftorch_dask._spec.entries import Concat, Entry, Stack, Var
-from ftorch_dask._spec.spec import Side, Spec
-
+Record = dict[str, Any]
 _GROUPS = {group.kind: group for group in (Concat, Stack)}
-_DEEPEST, _SPARE_BYTES = 100, 1 << 24
+_SPARE_BYTES = 1 << 24
+_FUNCTIONS = ("function", "transform", "inverse")
+# All the keys of version 1, by the kind of entry.
+_FIRST = {"var": {"kind", "name", "dims", "units", "dtype", "mean", "std", "labels", "attrs"}}
+_FIRST |= {kind: {"kind", "variables", "permute_dims"} for kind in _GROUPS}
 
 
-@dataclass(frozen=True)
-class _Unsavable:
-    """A value that a call can carry, and a file cannot."""
-
-    value: Any
-
-    def refuse(self) -> None:
-        raise TypeError(
-            f"{self.value!r} cannot be saved. Attrs and labels must be text, numbers or arrays."
-        )
-
-
-def dumps(record: dict[str, Any]) -> str:
-    _array_bytes(record.get("spec"))  # which refuses what is too deep to be read back
-    return json.dumps(record, allow_nan=False, default=_Unsavable.refuse)
+def dumps(record: Record) -> str:
+    array_bytes(record.get("spec"))  # which refuses what is too deep to be read back
+    return json.dumps(record, allow_nan=False, default=Unsavable.refuse)
 
 
 def sha256(spec: Spec) -> str:
-    """Hash all of a spec but its name."""
-    text = json.dumps(encode(spec) | {"name": None}, sort_keys=True, default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()
+    """Hash all of a spec but its name. A function counts the same before and after it is stored."""
+    record = encode(spec, identity) | {"name": None}
+    return hashlib.sha256(json.dumps(record, sort_keys=True, default=repr).encode()).hexdigest()
 
 
-def encode(spec: Spec) -> dict[str, Any]:
+def identity(function: Any) -> str:
+    return function.record["id"] if isinstance(function, Stored) else Frozen.of(function).token
+
+
+def version(record: Record) -> int:
+    """Give the earliest version of the format that holds an encoded spec."""
+    entries = record["inputs"]["entries"] + record["outputs"]["entries"]
+    entries += [var for entry in entries for var in entry.get("variables", ())]
+    first = all(entry.keys() == _FIRST.get(entry["kind"]) for entry in entries)
+    return 1 if first and "arguments" not in record["inputs"] else 2
+
+
+def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.record) -> Record:
+    """Encode a spec. Its functions must be stored, unless `function` takes them as they are."""
     return {
         "name": spec.name,
-        "inputs": _encode_side(spec.inputs),
-        "outputs": _encode_side(spec.outputs),
+        "inputs": _encode_side(spec.inputs, function),
+        "outputs": _encode_side(spec.outputs, function),
         "sizes": {dim: int(n) for dim, n in spec.sizes.items()},
-        "coords": {dim: _encode_value(labels) for dim, labels in spec.coords.items()},
+        "coords": {dim: encode_value(labels) for dim, labels in spec.coords.items()},
         "missing": spec.missing,
         "halo": [[dim, None if width is None else int(width)] for dim, width in spec.halo.items()],
         "align": int(spec.align),
@@ -55,96 +63,83 @@ def encode(spec: Spec) -> dict[str, Any]:
     }
 
 
-def decode(record: dict[str, Any], size: int) -> dict[str, Any]:
+def decode(record: Record, size: int) -> dict[str, Any]:
     """Give the keyword arguments of a Parameterization, from JSON that was `size` bytes long."""
-    if (taken := _array_bytes(record)) > _SPARE_BYTES + 16 * size:
+    if (taken := array_bytes(record)) > _SPARE_BYTES + 16 * size:
         raise ValueError(f"its arrays would take {taken:,} bytes")
     return {
         **{key: record[key] for key in ("name", "sizes", "missing", "align", "fixed_batch")},
         "inputs": _decode_side(record["inputs"]),
         "outputs": _decode_side(record["outputs"]),
-        "coords": {dim: _decode_value(labels) for dim, labels in record["coords"].items()},
+        "coords": {dim: decode_value(labels) for dim, labels in record["coords"].items()},
         "halo": dict(record["halo"]),
     }
 
 
-def _array_bytes(value: Any, depth: int = 0, itemsize: int = 0) -> int:
-    """Add up what the arrays in some JSON would take, without making them."""
-    if depth > _DEEPEST:
-        raise ValueError(f"The spec is nested over {_DEEPEST} deep.")
-    if isinstance(value, dict) and "dtype" in value and value.keys() & {"array", "scalar"}:
-        with contextlib.suppress(TypeError):  # they are the names of attrs
-            itemsize = np.dtype(value["dtype"] if isinstance(value["dtype"], str) else "").itemsize
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    nested = (each for each in items if isinstance(each, dict | list))
-    return itemsize * len(items) + sum(_array_bytes(x, depth + 1, itemsize) for x in nested)
+def _encode_side(side: Side, function: Callable[[Any], Any]) -> Record:
+    record = {"keys": side.keys, "entries": [_encode_entry(x, function) for x in side.entries]}
+    if side.arguments:
+        numbers = range(len(side.entries))
+        arguments = side.signature.filled(numbers, lambda x: {"const": encode_value(x.value)})
+        return record | {"arguments": arguments}
+    return record
 
 
-def _encode_side(side: Side) -> dict[str, Any]:
-    return {"keys": side.keys, "entries": [_encode_entry(entry) for entry in side.entries]}
-
-
-def _decode_side(record: dict[str, Any]) -> Any:
+def _decode_side(record: Record) -> Any:
     entries = [_decode_entry(entry) for entry in record["entries"]]
-    return entries if record["keys"] is None else dict(zip(record["keys"], entries, strict=True))
+
+    def argument(item: Any) -> Any:
+        if isinstance(item, list):
+            return list(map(argument, item))
+        return entries[item] if isinstance(item, int) else Const(decode_value(item["const"]))
+
+    items = argument(record["arguments"]) if "arguments" in record else entries
+    if record["keys"] is not None:
+        return dict(zip(record["keys"], items, strict=True))
+    return entries[0] if items is entries and len(entries) == 1 else items
 
 
-def _encode_entry(entry: Entry) -> dict[str, Any]:
+def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> Record:
     if not isinstance(entry, Var):
-        variables = [_encode_entry(variable) for variable in entry.variables]
-        return {"kind": entry.kind, "variables": variables, "permute_dims": entry.permute_dims}
-    return {
-        "kind": "var",
+        variables = [_encode_entry(variable, function) for variable in entry.variables]
+        flat = {role: encode_value(values) for role, values in entry.flat.items()}
+        return {
+            "kind": entry.kind,
+            "variables": variables,
+            "permute_dims": entry.permute_dims,
+        } | flat
+    record = {
+        "kind": "derived" if isinstance(entry, Derived) else "var",
         "name": entry.name,
         "dims": entry.dims,
         "units": entry.units,
         "dtype": None if entry.dtype is None else entry.dtype.name,
-        **{key: _encode_value(getattr(entry, key)) for key in ("mean", "std", "labels", "attrs")},
+        **{key: encode_value(getattr(entry, key)) for key in ("mean", "std", "labels", "attrs")},
     }
+    levels = entry.levels and [entry.levels.start, entry.levels.stop, entry.levels.step]
+    later = {key: encode_value(getattr(entry, key)) for key in ("clip", "training_range")}
+    later |= {"levels": levels, "permute_dims": entry.permute_dims}
+    later |= {x: function(f) for x in _FUNCTIONS if (f := getattr(entry, x, None)) is not None}
+    if isinstance(entry, Derived):
+        later["of"] = [_encode_entry(each, function) for each in entry.of]
+    return record | {key: value for key, value in later.items() if value is not None}
 
 
-def _decode_entry(record: dict[str, Any]) -> Entry:
-    if record["kind"] != "var":
-        variables: Any = map(_decode_entry, record["variables"])
-        return _GROUPS[record["kind"]](*variables, permute_dims=record["permute_dims"])
-    values = {key: _decode_value(record[key]) for key in ("mean", "std", "attrs")}
-    var = Var(
-        record["name"], record["dims"], units=record["units"], dtype=record["dtype"], **values
-    )
-    var.labels = _decode_value(record["labels"])
-    return var
-
-
-def _encode_value(value: Any) -> Any:
-    """JSON's own types stand as they are. Any other is an object whose key says what it is."""
-    if isinstance(value, np.ndarray | np.generic):
-        plain = value.astype("int64") if value.dtype.kind in "Mm" else value
-        plain = plain.astype("U") if value.dtype.kind == "S" else plain
-        kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {kind: _encode_value(plain.tolist()), "dtype": value.dtype.str}
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {"dict": {key: _encode_value(item) for key, item in value.items()}}
-    if isinstance(value, tuple):
-        return {"tuple": _encode_value(list(value))}
-    if isinstance(value, list):
-        return [_encode_value(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": repr(value)}
-    return value if isinstance(value, str | int | float | None) else _Unsavable(value)
-
-
-def _decode_value(value: Any) -> Any:
-    match value:
-        case {"array": items, "dtype": str() as dtype}:
-            return np.array(_decode_value(items), dtype)
-        case {"scalar": item, "dtype": str() as dtype}:
-            return np.array(_decode_value(item), dtype)[()]
-        case {"dict": items}:
-            return {key: _decode_value(item) for key, item in items.items()}
-        case {"tuple": items}:
-            return tuple(_decode_value(items))
-        case {"float": text}:
-            return float(text)
-        case list():
-            return [_decode_value(item) for item in value]
-    return value
+def _decode_entry(record: Record) -> Any:
+    given = {key: decode_value(record.get(key)) for key in ("mean", "std", "permute_dims")}
+    if record["kind"] not in ("var", "derived"):
+        return _GROUPS[record["kind"]](*map(_decode_entry, record["variables"]), **given)
+    given |= {key: decode_value(record[key]) for key in ("mean", "std", "attrs")}
+    given |= {key: record[key] for key in ("name", "dims", "units", "dtype")}
+    given["clip"] = decode_value(record.get("clip"))
+    given |= {key: Stored(record[key]) for key in _FUNCTIONS if key in record}
+    given |= {"levels": slice(*record["levels"])} if "levels" in record else {}
+    if record["kind"] == "derived":
+        var: Var = Derived(of=list(map(_decode_entry, record["of"])), **given)
+    else:
+        var = Var(**given)
+    # One end at a time, since without their labels the two may seem to cross.
+    ends = decode_value(record.get("training_range", []))
+    limits = tuple(var.with_range((end, None)).profiles()["low"] for end in ends)
+    labels = decode_value(record["labels"])
+    return var.changed(labels=labels, training_range=limits or None, _scaling_stated=False)

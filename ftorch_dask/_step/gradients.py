@@ -26,15 +26,19 @@ class Gradient(Forward):
         self._asked: Derivative = job.derivative
         self.varied = [i for i, x in enumerate(job.input_fields) if x.array in self._asked.wrt]
         for slot, dtype in zip(job.inputs, self.model_dtypes, strict=True):
-            if not dtype.is_floating_point and any(x.array in self._asked.wrt for x in slot.fields):
+            if not dtype.is_floating_point and any(x.array in self._asked.wrt for x in slot.reads):
                 raise TypeError(f"{job.name} takes that input as integers, which have no gradient.")
         self.dtypes += [job.produced[output].dtype for output in self._asked.paired]
 
     def __call__(self, data: Tensors, windows: Sequence[Window] = ()) -> Tensors:
         masks = self.masks(data, windows)
         tape = Tape(self, data, windows, self.varied)
-        if self._asked.of is not None:
-            return [self._jacobian(tape, self._asked.of, masks)]
+        if self._asked.of:
+            count = len(self._asked.wrt)
+            blocks = (
+                self._jacobians(tape, n, i * count, masks) for i, n in enumerate(self._asked.of)
+            )
+            return [each for row in blocks for each in row]
         cotangents = zip(self._asked.paired, data[len(self.job.input_fields) :], strict=True)
         seeds = {n: seed[inner_cells(windows)] for n, seed in cotangents}
         if masks:
@@ -45,24 +49,31 @@ class Gradient(Forward):
             for n, result in zip(self._asked.wrt, self._asked.results, strict=True)
         ]
 
-    def _jacobian(self, tape: Tape, of: int, masks: Tensors) -> torch.Tensor:
-        y = tape.results[of].detach()
-        shape = (len(y), *self._asked.writes[0].shape)
-        jacobian = y.new_empty(shape, dtype=torch_dtype(self._asked.results[0].dtype))
-        rows = jacobian.view(len(y), y[0].numel(), -1)
-        # Samples are independent, so one backward pass gives one row of every sample's Jacobian.
+    def _jacobians(self, tape: Tape, of: int, first: int, masks: Tensors) -> list[torch.Tensor]:
+        """Differentiate one output by each input, for the results from the `first` on."""
+        y, asked = tape.results[of].detach(), self._asked
+        blocks = [
+            y.new_empty((len(y), *asked.writes[i].shape), dtype=torch_dtype(asked.results[i].dtype))
+            for i in range(first, first + len(asked.wrt))
+        ]
+        tables = [block.view(len(y), y[0].numel(), -1) for block in blocks]
+        # Samples are independent, so one backward pass gives one row of every sample's Jacobians.
         for row, seed in enumerate(torch.eye(y[0].numel(), dtype=y.dtype, device=y.device)):
             gradients = tape.backward({of: seed.view(y.shape[1:]).expand_as(y)})
-            rows[:, row] = self._for_source(gradients, self._asked.wrt[0]).reshape(len(y), -1)
-        if masks:
-            rows.masked_fill_(masks[of].expand_as(y).reshape(len(y), -1, 1), math.nan)
-        return jacobian
+            for table, source in zip(tables, asked.wrt, strict=True):
+                table[:, row] = self._for_source(gradients, source).reshape(len(y), -1)
+        for table in tables if masks else ():
+            table.masked_fill_(masks[of].expand_as(y).reshape(len(y), -1, 1), math.nan)
+        return blocks
 
     def _for_source(self, gradients: dict[int, torch.Tensor], source: int) -> torch.Tensor:
         """Sum a variable's gradients over its listings, with its core dims in the data's order."""
         fields, core = self.job.input_fields, list(map(str, self.job.sources[source].dims))
         listings = [
-            (x, list(map(str, fields[i].dims)))
+            (
+                x if (index := self.indices[i]) is None else packing.widen(x, index),
+                list(map(str, fields[i].dims)),
+            )
             for i, x in gradients.items()
             if fields[i].array == source
         ]
@@ -96,6 +107,11 @@ class Tape:
                 # Only a nudge: a land mask that meets a threshold has a gradient, of zero.
                 self._require_constant(live, [index], lambda x: x * 1.01)
                 self._independent.add(index)
+        if self._step.job.missing == "fill":  # a function's own slope at NaN is NaN
+            totals = {
+                i: x if x is None else x.masked_fill(self._data[i].isnan(), 0)
+                for i, x in totals.items()
+            }
         return {i: torch.zeros_like(self._data[i]) if x is None else x for i, x in totals.items()}
 
     def _grad(self, live: list[int], seeds: dict[int, torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ftorch_dask._runtime.config import Options
+from ftorch_dask._spec.functions import Frozen
+from ftorch_dask._spec.signature import Signature
 from ftorch_dask._step.halo import Halo
 
 
@@ -23,11 +25,27 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Chosen:
+    """The levels that a model has, of a dim that is `whole` long.
+
+    `span` is their start, stop and step in its order, and `cells` their places in the data, sorted.
+    """
+
+    whole: int
+    span: tuple[int, int, int]
+    cells: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Field:
     """One listing of a variable, (batch, *dims, *halo dims). `array` numbers its operand.
 
     The model's units are ``factor * data + offset``, and `scale` is a mean and std that take this
     in. They are in the model's order, where point i of an axis is the data's ``orders[axis][i]``.
+    An input is read on its `levels` alone, so its orders count only those.
+
+    An input with a `function` has no operand: it is worked out from the fields it is `of`, and is
+    `narrowed` if those leave only its levels. An output's function is its transform.
     """
 
     array: int
@@ -37,16 +55,33 @@ class Field:
     offset: float = 0.0
     scale: tuple[np.ndarray, np.ndarray] | None = None
     orders: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    name: str = ""
+    levels: Chosen | None = None
+    clip: tuple[float, ...] = ()
+    function: Frozen | None = None
+    of: tuple[Field, ...] = ()
+    narrowed: bool = True
+    dtype: np.dtype | None = None  # as a function's argument, if it is not float64
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def whole(self) -> tuple[int, ...]:
+        return (self.levels.whole,) if self.levels else self.shape
+
+    @property
     def key(self) -> Hashable:
         """Equal for fields that are packed alike."""
         scale = tuple((each.shape, each.tobytes()) for each in self.scale or ())
-        return self.dims, self.shape, scale, self.orders
+        steps = self.levels, self.clip, self.function, self.narrowed, str(self.dtype)
+        return self.dims, self.shape, scale, self.orders, *steps, *(each.key for each in self.of)
+
+    def walk(self) -> Iterator[Field]:
+        for each in self.of:
+            yield from each.walk()
+        yield self
 
 
 @dataclass(frozen=True)
@@ -65,7 +100,12 @@ class Slot:
 
     @property
     def scaled(self) -> bool:
-        return any(field.scale for field in self.fields)
+        return any(field.scale or field.function or field.clip for field in self.fields)
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        """The fields that come straight from the data."""
+        return tuple(each for field in self.fields for each in field.walk() if not each.of)
 
     def permuted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(shape[axis] for axis in self.permute) if self.permute else shape
@@ -73,7 +113,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Derivative:
-    """A Jacobian of the output `of`, or a product with `cotangents`, one for each of `paired`.
+    """Jacobians of the outputs `of`, or a product with `cotangents`, one for each of `paired`.
 
     `wrt` numbers sources, and `of` and `paired` number the model's output variables.
     """
@@ -81,7 +121,7 @@ class Derivative:
     wrt: tuple[int, ...]
     writes: tuple[Field, ...]
     results: tuple[Operand, ...]
-    of: int | None = None
+    of: tuple[int, ...] = ()
     cotangents: tuple[Field, ...] = ()
     paired: tuple[int, ...] = ()
 
@@ -101,7 +141,7 @@ class Job:
     options: Options
     sources: tuple[Operand, ...]
     inputs: tuple[Slot, ...]
-    input_keys: tuple[str, ...] | None
+    signature: Signature
     produced: tuple[Operand, ...] = ()
     outputs: tuple[Slot, ...] = ()
     output_keys: tuple[str, ...] | None = None
@@ -110,7 +150,7 @@ class Job:
 
     @property
     def input_fields(self) -> tuple[Field, ...]:
-        return tuple(field for slot in self.inputs for field in slot.fields)
+        return tuple(field for slot in self.inputs for field in slot.reads)
 
     @property
     def output_fields(self) -> tuple[Field, ...]:
@@ -131,13 +171,18 @@ class Job:
         return self.derivative.results if self.derivative else self.produced
 
     @property
+    def has_functions(self) -> bool:
+        return any(field.function for slot in self.inputs + self.outputs for field in slot.fields)
+
+    @property
     def halo_dims(self) -> tuple[str, ...]:
         return tuple(halo.dim for halo in self.halos)
 
     @property
     def core_sizes(self) -> dict[Hashable, int]:
-        fields = self.reads + self.output_fields + self.writes
-        return {dim: n for field in fields for dim, n in zip(field.dims, field.shape, strict=True)}
+        fields = [each for slot in self.inputs for field in slot.fields for each in field.walk()]
+        fields += self.reads + self.output_fields + self.writes
+        return {dim: n for field in fields for dim, n in zip(field.dims, field.whole, strict=True)}
 
     def by_sample(self, field: Field, operands: tuple[Operand, ...]) -> bool:
         """Whether each sample's values lie together in a chunk, going by the order of its dims."""

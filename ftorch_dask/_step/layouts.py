@@ -1,25 +1,29 @@
-"""A job's slots as the constants that packing takes."""
+"""A job's slots as the modules that pack and unpack them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._spec.dtypes import torch_dtype
-from ftorch_dask._spec.packing import Layout, Variable
+from ftorch_dask._spec.packing import Application, Layout, Pack, Unpack, Variable
 from ftorch_dask._step.job import Field, Job, Slot
 
 
-def model_dtype(job: Job, model: Loaded, index: int) -> torch.dtype:
+def model_dtype(job: Job, model: Loaded | None, index: int) -> torch.dtype:
     """Choose an input tensor's dtype: the spec's, else the model's, else the data's."""
     slot = job.inputs[index]
-    names = " or ".join(repr(job.sources[field.array].name) for field in slot.fields)
-    data = np.result_type(*(job.sources[field.array].dtype for field in slot.fields))
+    if model is None:  # as a new module's weights will be
+        return torch.get_default_dtype() if slot.dtype is None else torch_dtype(slot.dtype)
+    names = " or ".join(repr(job.sources[field.array].name) for field in slot.reads)
+    data = np.result_type(*(job.sources[field.array].dtype for field in slot.reads))
     data = np.dtype("float32") if slot.scaled and data.kind not in "fc" else data
-    expected = model.input_dtype(job.input_keys[index] if job.input_keys else index)
+    expected = model.input_dtype(job.signature.places[index])
     dtype = torch_dtype(slot.dtype) if slot.dtype is not None else expected or torch_dtype(data)
     narrowed = slot.dtype is None and data == "float64" and dtype != torch.float64
     if narrowed and model.partly_double and not slot.scaled:
@@ -32,24 +36,67 @@ def model_dtype(job: Job, model: Loaded, index: int) -> torch.dtype:
     return dtype
 
 
-def layout(
-    slot: Slot,
-    names: Sequence[str],
-    dtypes: Sequence[torch.dtype | None],
-    halo: int,
-    device: torch.device,
-    *,
-    output: bool,
-) -> Layout:
-    """`names` are those of the operands, and `dtypes` has one for each of the slot's fields."""
-    pairs = zip(slot.fields, dtypes, strict=True)
-    variables = [_variable(x, names[x.array], dtype, halo, device, output) for x, dtype in pairs]
+class Builder:
+    """Makes packing's constants on a `device`. `runnable` gives what runs for a function."""
+
+    def __init__(
+        self, halo: int, device: torch.device, runnable: Callable[[Any], Any] = lambda x: x
+    ) -> None:
+        self._halo, self._device, self._runnable = halo, device, runnable
+
+    def pack(self, slots: Sequence[Slot], dtypes: Sequence[torch.dtype | None], fill: bool) -> Pack:
+        """`dtypes` has one for each slot."""
+        count = sum(len(slot.reads) for slot in slots)
+        reads, applications = iter(range(count)), list[Application]()
+
+        def variable(field: Field, dtype: torch.dtype | None) -> Variable:
+            if not field.of:
+                return self.variable(field, next(reads), dtype)
+            given = [variable(x, torch_dtype(x.dtype or np.dtype("f8"))) for x in field.of]
+            result = self.variable(field, count + len(applications), dtype)
+            applications.append(self._application(field, given, result))
+            return result
+
+        pairs = zip(slots, dtypes, strict=True)
+        layouts = [
+            _layout(slot, [variable(x, dtype) for x in slot.fields]) for slot, dtype in pairs
+        ]
+        return Pack(layouts, applications, self._halo, fill)
+
+    def unpack(self, slots: Sequence[Slot], dtypes: Sequence[torch.dtype | None]) -> Unpack:
+        """`dtypes` has one for each field."""
+        layouts, applications, ends = [], list[Application](), list[Variable]()
+        for slot in slots:
+            variables = []
+            for field in slot.fields:
+                end = self.variable(field, len(ends), dtypes[len(ends)], output=True)
+                variables.append(end)
+                if field.function:
+                    plain = replace(field, scale=None, orders=(), clip=())
+                    given = self.variable(plain, len(ends), torch.float64)
+                    end = end._replace(source=len(dtypes) + len(applications))
+                    applications.append(self._application(field, [given], end))
+                ends.append(end)
+            layouts.append(_layout(slot, variables))
+        return Unpack(layouts, applications, ends, self._halo)
+
+    def variable(
+        self, field: Field, source: int, dtype: torch.dtype | None, *, output: bool = False
+    ) -> Variable:
+        return _variable(field, source, dtype, self._halo, self._device, output)
+
+    def _application(self, field: Field, given: list[Variable], result: Variable) -> Application:
+        function, title = self._runnable(field.function), f"The function of {field.name!r}"
+        return Application(function, title, given, result, field.narrowed, self._halo)
+
+
+def _layout(slot: Slot, variables: list[Variable]) -> Layout:
     return Layout(slot.kind, variables, list(map(str, slot.dims)), list(slot.permute or ()))
 
 
 def _variable(
     field: Field,
-    name: str,
+    source: int,
     dtype: torch.dtype | None,
     halo: int,
     device: torch.device,
@@ -74,5 +121,8 @@ def _variable(
         (1 + axis, torch.tensor(np.argsort(order) if output else order, device=device))
         for axis, order in field.orders
     ]
-    overflow = f"{name} has NaN, fractions or other values that {dtype} cannot hold."
-    return Variable(list(map(str, field.dims)), scale, narrow, zero, orders, dtype, overflow)
+    overflow = f"{field.name!r} has NaN, fractions or other values that {dtype} cannot hold."
+    dims, levels = list(map(str, field.dims)), list(field.levels.span if field.levels else ())
+    return Variable(
+        source, dims, levels, scale, narrow, zero, orders, list(field.clip), dtype, overflow
+    )

@@ -12,7 +12,7 @@ import torch
 
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._step.halo import Window, inner_cells
-from ftorch_dask._step.job import Job, Operand, Slot
+from ftorch_dask._step.job import Job, Slot
 
 T = TypeVar("T")
 
@@ -81,12 +81,12 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
     return [n for n in shape if n != 1]
 
 
-def contents(slot: Slot, operands: Sequence[Operand]) -> str:
+def contents(slot: Slot) -> str:
     """What a tensor is made of, as in "T: 30 along 'lev', ps: 1"."""
     parts = []
     for field in slot.fields:
         axes = [f"{n} along {dim!r}" for dim, n in zip(field.dims, field.shape, strict=True)]
-        parts.append(f"{operands[field.array].name!r}: {' x '.join(axes) or 1}")
+        parts.append(f"{field.name!r}: {' x '.join(axes) or 1}")
     return ", ".join(parts)
 
 
@@ -96,8 +96,7 @@ def _misfit(
     check_rows(job.name, shape, slot.permute, rows)
     wanted = slot.permuted((rows, *slot.shape, *(window.size for window in windows)))
     message = (
-        f"{job.name} returned shape {shape}, but its output ({contents(slot, job.produced)}) "
-        f"needs {wanted}."
+        f"{job.name} returned shape {shape}, but its output ({contents(slot)}) needs {wanted}."
     )
     for halo, window, got in zip(
         job.halos[::-1], windows[::-1], unpermuted(shape, slot.permute)[::-1], strict=False
@@ -128,7 +127,7 @@ def failure(
     if "TorchScript interpreter" in lines[0]:
         cause = next((x for x in lines if re.match(r"[\w.]*(Error|Exception): ", x)), lines[-1])
     pairs = zip(shapes, job.inputs, strict=True)
-    given = "; ".join(f"{tuple(shape)} from {contents(slot, job.sources)}" for shape, slot in pairs)
+    given = "; ".join(f"{tuple(shape)} from {contents(slot)}" for shape, slot in pairs)
     remedy = (
         _remedy(job, cause, unpermuted(tuple(shapes[0]), job.inputs[0].permute)[0]) or otherwise
     )
@@ -137,8 +136,14 @@ def failure(
 
 
 def _remedy(job: Job, cause: str, rows: int) -> str | None:
+    if re.search(r"List\[Tensor\]' for argument", cause):
+        return "For a list of tensors, put a list inside inputs, as in inputs=[[a, b], c]."
     if re.search(r"(List|Tuple|Dict)\[.*' for argument", cause):
         return "Each entry of inputs is one tensor, so wrap the model in a module that takes those."
+    if re.search(r"'(float|int|bool|str)' for argument|missing value for argument", cause):
+        return "An argument that is the same for every sample, such as a time step, is a Const."
+    if re.search(r"'Tensor.*' for argument .* found type '(float|int|bool)'", cause):
+        return "It takes that Const as a tensor, as in Const(torch.tensor(1800.0))."
     along_batch = rf"size \[{rows}\b.* at dimension 0|0 with size {rows}$|singleton dimension 0"
     if re.search(rf"{along_batch}|list but found {rows}$", cause):
         return "If it was traced for a fixed number of rows, say so with fixed_batch."

@@ -21,9 +21,9 @@ def missed_outputs(step: Gradient, inspection: Inspection) -> list[str]:
         # Towards other dummy values, which keeps within the model's domain.
         towards = [x.roll(1, 0) if len(x) > 1 else x.flip(-1) for x in data]
         moves = {i: (towards[i] - data[i]) / 32 for i in step.varied}
-        for output in asked.paired or (asked.of,):
-            if _differs(step, data, moves, trial.windows, output or 0, inspection.draws):
-                missed.add(step.job.produced[output or 0].name)
+        for output in asked.paired or asked.of:
+            if _differs(step, data, moves, trial.windows, output, inspection.draws):
+                missed.add(step.job.produced[output].name)
     return sorted(missed)
 
 

@@ -35,7 +35,7 @@ def signature(job: Job) -> tuple[Hashable, ...]:
     """Give what a job's tensors depend on, apart from their rows and windows."""
     slots = [(slot.shape, slot.permute, str(slot.dtype), slot.scaled) for slot in job.inputs]
     dtypes = [job.sources[field.array].dtype for field in job.input_fields]
-    return (*slots, *dtypes, job.input_keys, job.fixed_batch, len(job.halos))
+    return (*slots, *dtypes, job.signature, job.fixed_batch, len(job.halos))
 
 
 def windows(job: Job, cells: int, whole: bool = True) -> tuple[Window, ...]:
@@ -54,7 +54,7 @@ def tensors(job: Job, model: Loaded, rows: int, over: Sequence[Window]) -> list[
     for index, slot in enumerate(job.inputs):
         shape = slot.permuted((rows, *slot.shape, *(window.size for window in over)))
         dtype = model_dtype(job, model, index)
-        made.append(torch.tensor(_draw(random, shape, ORDINARY, dtype)).to(model.device, dtype))
+        made.append(torch.tensor(draw(random, shape, ORDINARY, dtype)).to(model.device, dtype))
     return made
 
 
@@ -64,10 +64,10 @@ def variables(
     """Make a batch of data that packing takes to values in `span`."""
     job, random, made = step.job, np.random.default_rng(rows), []
     pairs = zip(job.inputs, step.model_dtypes, strict=True)
-    dtypes = [dtype for slot, dtype in pairs for _ in slot.fields]
+    dtypes = [dtype for slot, dtype in pairs for _ in slot.reads]
     dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # the cotangents
     for field, seen, dtype in zip(job.reads, dtypes, step.dtypes, strict=True):
-        x = _draw(random, (rows, *field.shape, *(window.size for window in over)), span, seen)
+        x = draw(random, (rows, *field.shape, *(window.size for window in over)), span, seen)
         if field.scale:
             mean, std = (np.reshape(each, each.shape + (1,) * len(over)) for each in field.scale)
             x = x * std + mean
@@ -77,7 +77,7 @@ def variables(
     return made
 
 
-def _draw(
+def draw(
     random: np.random.Generator, shape: Sequence[int], span: tuple[float, float], dtype: torch.dtype
 ) -> np.ndarray:
     """Integers are 1, which suits an index that counts from either 0 or 1."""

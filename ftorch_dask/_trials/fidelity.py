@@ -41,7 +41,7 @@ def alike(job: Job, model: Loaded, other: Any, rows: int, windows: Sequence[Any]
     """Whether `other` gives what `model` does, on the dummy values that both take."""
     tensors, inspection = dummy.tensors(job, model, rows, windows), inspect(job, model)
     ours, theirs = (
-        lambda given, each=each: call(each, given, job.input_keys)[0]
+        lambda given, each=each: call(each, given, job.signature)[0]
         for each in (model.module, other)
     )
     spans = [(0.0, 1.0), (1.0, -2.0), (150.0, 240.0)]

@@ -83,7 +83,7 @@ def longest(job: Job, model: Loaded, axis: int) -> int:
     """Give the most that an exported model takes along the batch axis, 0, or a halo's, from -1."""
     found = [sys.maxsize]
     for i, slot in enumerate(job.inputs):
-        key = job.input_keys[i] if job.input_keys else i
+        key = job.signature.places[i]
         rank, example = 1 + len(slot.shape) + len(job.halos), model.examples.get(key)
         if example is not None and example.ndim == rank:
             length = shapes.unpermuted(tuple(example.shape), slot.permute)[axis]
@@ -139,7 +139,7 @@ def _trial(job: Job, model: Loaded, rows: int, windows: tuple[Window, ...]) -> T
 
     def function(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         nonlocal names
-        results, names = model(given, job.input_keys)
+        results, names = model(given, job.signature)
         return results
 
     try:

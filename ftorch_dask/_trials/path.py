@@ -60,7 +60,7 @@ class Path:
     def __init__(self, job: Job, model: Loaded) -> None:
         self._job, self._model = replace(job, derivative=None), model
         self.inspection = inspect(job, model)
-        self.saved = self.inspection.guard(functools.partial(model, keys=job.input_keys))
+        self.saved = self.inspection.guard(functools.partial(model, signature=job.signature))
         self._windows = self.inspection.trials[-1].windows if self.inspection.trials else ()
         self._bytes = self.inspection.cell_bytes * math.prod(each.size for each in self._windows)
         fitting = min(max(_TRIAL_BYTES // self._bytes, 2), 2 if job.halos else 16)
@@ -93,8 +93,8 @@ class Path:
     def _tune(self) -> str:
         program = self.inspection.program
         assert program
-        if all(each.name in EXACT for each in program.computing()):  # as fast on a view
-            return "it has nothing to tune"
+        if all(each.name in EXACT for each in program.computing()) and not self._job.has_functions:
+            return "it has nothing to tune"  # it is as fast on a view
         reasons: list[str] = []
         builders = {"not fused": self._fuse, "not replayed": self._replay}
         for refusal, build in list(builders.items())[bool(self._job.halos) :]:
@@ -121,7 +121,8 @@ class Path:
         attempt(step, dummy.variables(step, trials[0].rows, ()), self.inspection.draws)
         first, second = (record(step, dummy.variables(step, x.rows, ()))[0] for x in trials)
         if (program := generalized(first, second)).obstacle:
-            raise UnsupportedError("a variable is cast to integers")
+            functions = self._job.has_functions and f"in packing, {program.obstacle}"
+            raise UnsupportedError(functions or "a variable is cast to integers")
         fused = Fused(program, step)
         if not (self._model.exported or self._job.fixed_batch):  # which cannot branch on it
             many = dummy.variables(step, min(max(_TRIAL_BYTES // self._bytes, 8), 1 << 14), ())
@@ -131,7 +132,7 @@ class Path:
         return f"fused kernel, {fused.summary}"
 
     def _replay(self, program: Program) -> str:
-        self._ops = TorchOps(program, lambda given: self._model(given, self._job.input_keys)[0])
+        self._ops = TorchOps(program, lambda given: self._model(given, self._job.signature)[0])
         return f"torch operations, {self._ops.summary}"
 
     def _dummy_data(self) -> Iterator[tuple[str, Tensors]]:

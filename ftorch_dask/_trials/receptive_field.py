@@ -40,7 +40,7 @@ def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int
     runs, draws = [], inspect(job, model).draws
 
     def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return shapes.conformed(job, model(tensors, job.input_keys), rows, windows)
+        return shapes.conformed(job, model(tensors, job.signature), rows, windows)
 
     # NaN passes through a weight however small; a jump passes through a model that cleans NaN.
     for jump in (0.0, 100.0, torch.nan):

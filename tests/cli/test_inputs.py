@@ -287,3 +287,16 @@ def test_unlabelled_steps_that_lack_the_input_are_not_passed_over(refused):
     for time, name in enumerate("aba"):
         steps([time], time, name).drop_vars("time").to_netcdf(f"i{time}.nc")
     refused("apply a.pt i[0-9].nc -o out.nc --concat-dim time", "i1.nc lacks ['a']")
+
+
+def test_steps_with_no_dim_beside_a_grid_file_that_has_one(run, refused, data):
+    data = data.drop_vars("time").assign(ps=data.ps.isel(time=0, drop=True))
+    for step in range(2):
+        data[["T"]].isel(time=step).to_netcdf(f"i{step}.nc")
+    data[["ps"]].assign(lat=data["T"][:1, 0].assign_attrs(units="degrees_north")).to_netcdf(
+        "grid.nc"
+    )
+    run("apply m.pt i[0-9].nc grid.nc -o out.nc --concat-dim time")
+    xr.testing.assert_equal(xr.load_dataset("out.nc"), PARAM(data.isel(time=[0, 1])))
+    data[["T"]].isel(time=0).rename(T="other").to_netcdf("i2.nc")
+    refused("apply m.pt i[0-9].nc grid.nc -o o.nc --concat-dim time", "i2.nc lacks ['T']")

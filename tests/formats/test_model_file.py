@@ -151,7 +151,7 @@ def test_a_failed_save_leaves_the_old_file(param, path, monkeypatch):
 
 def test_a_newer_version_is_refused(path):
     newer = json.dumps({"version": model_file.VERSION + 1, "anything": "else"})
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+    with pytest.raises(ValueError, match="version 3.*Upgrade"):
         fd.load(rezipped(path, lambda text: newer))
 
 

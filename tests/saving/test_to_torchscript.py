@@ -215,7 +215,7 @@ def test_whole_numbers_are_checked(data, fold):
     param = P(nn.Embedding(4, 2), Var("kind", dtype="int64"), Var("out", "k"))
     module, data = fold(param), xr.Dataset({"kind": ("x", [3.0, 0, 1])})
     assert_same(call(module, param, data), param(data))
-    with pytest.raises(torch.jit.Error, match="kind has NaN, fractions"):
+    with pytest.raises(torch.jit.Error, match="'kind' has NaN, fractions"):
         call(module, param, data + 0.5)
     counting = fold(P(nn.Identity(), "a", Var("n", dtype="int32")))
     with pytest.raises(torch.jit.Error, match="n has NaN"):

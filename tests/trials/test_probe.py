@@ -102,7 +102,7 @@ def loops(x):
 @pytest.mark.parametrize(
     ("make", "halo", "remedy"),
     [
-        (TakesList, None, "List.Tensor.*wrap the model"),
+        (TakesList, None, "List.Tensor.*a list inside inputs"),
         (UNet, HALO, "must match.*set align"),
         (lambda: trace(loops, torch.ones(4, 3)), None, "out of range.*fixed_batch"),
         (lambda: nn.Upsample(scale_factor=4), HALO, "refine the grid"),

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ftorch_dask._backends.fused.ir import Term, where
+from ftorch_dask._backends.fused.ir import Term, Variable, where
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
 # A Chebyshev fit of (a + 3) exp(a^2) erfc(a) in (a - 3) / (a + 3), up to where erfc underflows.
 _ERFC = {
     "float": """1.0740069 -0.8833945 0.5902284 -0.3104659 0.1195283 -0.026840724 -0.0012236998
@@ -197,6 +198,26 @@ def gelu(x: Term, approximate: str) -> Term:
     return x * where(x < 0, tail, 1 - tail)
 
 
+def _sine(x: Term, quarters: int) -> Term:
+    """Give sin(x + quarters pi / 2), worked out in double precision."""
+    wide, rest = x.to("double"), _HALF_PI
+    shifted = fma(wide, 2 / math.pi, magic := _magic(wide))
+    r, n, turn = wide, shifted - magic, _bits(shifted) + quarters
+    for _ in range(3):
+        high = float(rest)
+        r, rest = fma(n, -high, r), rest - Fraction(high)
+    terms = [(-1) ** (i // 2) / math.factorial(i) for i in range(2, _pick(x, 12, 20))]
+    odd, even = (_polynomial(r * r, terms[first::2]) for first in (1, 0))
+    y = where((turn & 1) == 0, fma(r * r * r, odd, r), fma(r * r, even, 1))
+    y = where((turn & 2) == 0, y, -y)
+    result = Variable(y if quarters else where(wide == 0, wide, y))
+    # So large an angle is no angle, and only the system's library has the digits of pi for it.
+    far = _abs(wide) > 2.0**40
+    with x.code.when(x.code.call("@llvm.vector.reduce.or", far, like=x.code.literal("i1", 0))):
+        result.set(where(far, wide.call("cos" if quarters else "sin"), result.get()))
+    return result.get().to(x.kind)
+
+
 def _elu(x: Term, alpha: float, scale: float, inner: float) -> Term:
     return where(x > 0, x * scale, expm1(x * inner) * (alpha * scale))
 
@@ -235,6 +256,10 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.call("sqrt"),
     "pow": power,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
     "log2": lambda x: log(x) * (1 / math.log(2)),
     "log10": lambda x: log(x) * (1 / math.log(10)),
     "erfc": lambda x: where(x < 0, 2 - (tail := _erfc(x, 1)), tail),

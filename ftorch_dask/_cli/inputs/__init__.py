@@ -64,7 +64,8 @@ def combined(files: Files, spec: Spec, keep: Sequence[str], along: str | None) -
     if unknown := [name for name in keep if name not in present]:
         raise ValueError(f"--keep has {unknown}, which no input has.")
     required = list(dict.fromkeys([*spec.inputs.names, *keep]))
-    for file, data in files.items():
+    stepped = any(along in x[name].dims for x in files.values() for name in required if name in x)
+    for file, data in files.items() if stepped else ():
         if along in data.dims and not any(name in data.variables for name in required):
             raise MisfitError(f"{file} lacks {required}, but has steps along {along!r}.")
     placing = {name for data in files.values() for name in metadata.placing(data, required)}

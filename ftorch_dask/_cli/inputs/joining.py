@@ -147,8 +147,9 @@ class _Result:
 
 def _ranked(files: Files, required: Sequence[str], along: str) -> Files:
     """Label the steps of each file by their place in the order given."""
-    steps = {file: x for file, x in files.items() if along in x.dims or along in x.variables}
-    steps, start = steps or dict(files), 0
+    steps, start = _with_steps(files, required, along), 0
+    # A grid file may have a step of its own, which is none of these.
+    others = {file: x.drop_dims(along, errors="ignore") for file, x in files.items()}
     held = {name for data in steps.values() for name in required if name in data.variables}
     for file, data in steps.items():
         if absent := sorted((held or set(required)) - set(data.variables)):
@@ -162,7 +163,18 @@ def _ranked(files: Files, required: Sequence[str], along: str) -> Files:
             stacked |= {_GIVEN: data.variables[_GIVEN]} if new else {}
         data = data.assign({name: lazy.repeated(x, along, 1) for name, x in stacked.items()})
         steps[file], start = data.assign_coords({along: start + np.arange(count)}), start + count
-    return files | steps
+    return others | steps
+
+
+def _with_steps(files: Files, required: Sequence[str], along: str) -> Files:
+    """Tell the files that are steps `along` a dim from those, such as a grid, that hold for all."""
+    given = [(name, x[name]) for x in files.values() for name in required if name in x.variables]
+    if any(along in x.dims or along in x.coords for _, x in given):
+        return {file: x for file, x in files.items() if along in x.dims or along in x.variables}
+    main, _ = max(given, key=lambda pair: pair[1].ndim)
+    held = {name for x in files.values() if main in x for name in required if name in x.data_vars}
+    static = [f for f, x in files.items() if x.data_vars and held.isdisjoint(x.data_vars)]
+    return {file: x for file, x in files.items() if main in x or file not in static}
 
 
 def _along(piece: _Piece, dim: Hashable) -> _Piece:

@@ -24,7 +24,7 @@ _WORDS = {"model": "model", "inputs": "inputs", "method": "options", "settings":
 def make(param: Parameterization, inputs: Sequence[Location], options: Mapping[str, Any]) -> Record:
     """`method` covers the options that steps added later must share, and `settings` them all."""
     return {
-        "model": _digest([param.model.sha256, spec_json.encode(param._spec)]),
+        "model": _digest([param._archive.sha256, spec_json.encode(param._spec)]),
         "inputs": _digest([stamp for each in inputs for stamp in _stamps(each)]),
         "method": _digest({name: options[name] for name in _OF_VALUES}),
         "settings": _digest(options),

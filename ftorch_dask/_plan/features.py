@@ -1,0 +1,90 @@
+"""Variables as packing makes them, with no model: for statistics, ranges and checks.
+
+They come from an ordinary job whose model gives back what it takes.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import xarray as xr
+
+from ftorch_dask._dask.layers import compute
+from ftorch_dask._formats.archive import Archive
+from ftorch_dask._plan import inputs
+from ftorch_dask._plan.plan import Plan, plan_inputs, plan_outputs
+from ftorch_dask._runtime.config import Options
+from ftorch_dask._spec.dtypes import numpy_dtype
+from ftorch_dask._spec.entries import Concat
+from ftorch_dask._spec.side import Side, dims_of
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.variables import Var
+
+_FEATURE = "(feature)"
+OPTIONS = {"device": "cpu", "batch_size": "auto", "precision": "native", "optimize": False}
+
+
+def by_cell(spec: Spec, variables: Sequence[Var], data: Any) -> Plan:
+    """Plan to read these variables of a spec in float64, with each horizontal cell a sample."""
+    side = Side(
+        (Concat(*(x.changed(dtype=numpy_dtype("f8"), permute_dims=None) for x in variables)),)
+    )
+    dims, sizes = dims_of(side.everything), spec.declared_sizes()
+    alone = Spec(
+        name=spec.name,
+        inputs=side,
+        outputs=Side(()),
+        sizes={dim: n for dim, (n, _) in sizes.items() if dim in dims},
+        coords={dim: labels for dim, labels in spec.coords.items() if dim in dims},
+        missing="propagate",
+        halo={},
+        align=1,
+        fixed_batch=None,
+    )
+    return plan_inputs(alone, data, None, Options.read(**OPTIONS))
+
+
+def physical(var: Var) -> Var:
+    """Return an input that is only converted and cut to its levels."""
+    return unscaled(var).changed(transform=None, inverse=None)
+
+
+def unscaled(var: Var) -> Var:
+    return var.with_scaling(None, None).changed(clip=None)
+
+
+def passed_through(
+    plan: Plan, variables: Sequence[Var], outputs: Sequence[Var]
+) -> tuple[Plan, list[Any]]:
+    """Compute `outputs` that hold the features of some variables, made from a plan's own."""
+    leaves, sizes = {var.name: var for var in plan.spec.inputs.variables}, dict(plan.levels.sizes)
+    sizes[_FEATURE] = sum(var.size(sizes) for var in variables)
+    main = leaves[inputs.template(plan.spec, {name: plan.data.variables[name] for name in leaves})]
+    # One input must have every batch dim.
+    spare = [] if main.name in Side(tuple(variables)).names else [physical(main)]
+    reading = by_cell(plan.spec, [*variables, *spare], plan.data)
+    made = [*outputs, *(Var("(spare)", x.dims, levels=x.levels, dtype="f8") for x in spare)]
+    sizes = {dim: sizes[dim] for dim in dims_of([*reading.spec.variables, *made])}
+    spec = replace(reading.spec, outputs=Side((Concat(*made),)), sizes=sizes)
+    levels = replace(reading.levels, sizes=sizes)
+    whole = plan_outputs(replace(reading, spec=spec, levels=levels), _identity())
+    results = compute(whole.job, _identity(), None, whole.arrays, whole.sizes)
+    return whole, results[: len(outputs)]
+
+
+def features(plan: Plan, variables: Sequence[Var]) -> tuple[xr.Variable, list[slice]]:
+    """Give the variables' values along one last dim, in the model's order, and each one's part."""
+    whole, (values,) = passed_through(plan, variables, [Var("(all)", _FEATURE, dtype="f8")])
+    flat = xr.Variable(whole.job.produced[0].dims, values).transpose(*whole.job.batch, ...)
+    edges = itertools.accumulate((var.size(plan.levels.sizes) for var in variables), initial=0)
+    return flat, [slice(*each) for each in itertools.pairwise(edges)]
+
+
+@functools.cache
+def _identity() -> Archive:
+    return replace(Archive.read(torch.nn.Identity()), original=None)

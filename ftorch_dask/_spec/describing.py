@@ -1,0 +1,78 @@
+"""A spec as text and as HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from html import escape
+
+from ftorch_dask._spec.entries import Group, members, tensor_dims
+from ftorch_dask._spec.side import Side
+from ftorch_dask._spec.signature import Const
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.variables import Var
+
+
+def as_text(spec: Spec, model: str) -> str:
+    lines = [f"<Parameterization {spec.name!r}>", f"Model:   {model}"]
+    for title, side in (("Inputs:", spec.inputs), ("Outputs:", spec.outputs)):
+        lines.append(title)
+        for heading, variables in _arguments(side, spec):
+            lines += [f"    {heading}", *(f"        {var!r}" for var in variables)]
+    return "\n".join(lines + [f"{key + ':':8} {value}" for key, value in _settings(spec).items()])
+
+
+def as_html(spec: Spec, model: str) -> str:
+    def row(*cells: str, tag: str = "td", span: int = 1) -> str:
+        start = f"<{tag} colspan='{span}' style='text-align: left'>"
+        return f"<tr>{''.join(f'{start}{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    rows = [
+        row(f"Parameterization {spec.name!r}", tag="th", span=5),
+        row(f"Model: {model}", span=5),
+    ]
+    for title, side in (("Inputs", spec.inputs), ("Outputs", spec.outputs)):
+        rows.append(row(title, "Variable", "Core dims", "Units", "Settings", tag="th"))
+        for heading, variables in _arguments(side, spec):
+            rows += [] if variables else [row(heading, span=5)]
+            for number, var in enumerate(variables):
+                rest = ", ".join(
+                    f"{key}={x}" for key, x in var.settings().items() if key != "units"
+                )
+                rows.append(
+                    row(
+                        heading * (not number),
+                        var.name,
+                        ", ".join(var.dims),
+                        str(var.units or ""),
+                        rest,
+                    )
+                )
+    rows += [row(f"{key}: {value}", span=5) for key, value in _settings(spec).items()]
+    # Jupyter would otherwise typeset text between two dollar signs.
+    return f"<table class='tex2jax_ignore mathjax_ignore'>{''.join(rows)}</table>"
+
+
+def _arguments(side: Side, spec: Spec) -> Iterator[tuple[str, tuple[Var, ...]]]:
+    for place, item in side.signature.items.items():
+        key = "{}[{}]".format(*place) if isinstance(place, tuple) else place
+        if isinstance(item, Const):
+            yield f"{key}: {item!r}", ()
+            continue
+        entry = side.entries[item]
+        axes = ["batch", *tensor_dims(entry), *spec.halo]
+        axes = [axes[axis] for axis in entry.permute_dims or range(len(axes))]
+        flat = entry.flat.items() if isinstance(entry, Group) else ()
+        scaling = "".join(f", {role}=<{values.size} values>" for role, values in flat)
+        yield f"{key}: ({', '.join(axes)}){scaling}", members(entry)
+
+
+def _settings(spec: Spec) -> dict[str, object]:
+    settings = {
+        "Sizes": {dim: n for dim, (n, _) in spec.declared_sizes().items()},
+        "Coords": list(spec.coords),
+        "Missing": spec.missing,
+        "Halo": spec.halo,
+        "Align": spec.align * (spec.align > 1),
+        "Fixed batch": spec.fixed_batch,
+    }
+    return {key: value for key, value in settings.items() if value}

@@ -1,0 +1,69 @@
+"""A user's torch function, as a value that goes to workers."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+def name_of(function: Any) -> str:
+    inner = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A function as it was when a call was made. It takes a list of tensors."""
+
+    token: str
+    data: bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], evidence: bytes = b"") -> Frozen:
+        """A function in a module pickles as its name, so its code and `evidence` tell an edit."""
+        data, code = cloudpickle.dumps(function), getattr(function, "__code__", None)
+        numbers = [x for x in code.co_consts if isinstance(x, int | float)] if code else []
+        marks = (data, code.co_code if code else b"", repr(numbers).encode(), evidence)
+        return cls(hashlib.sha256(b"".join(marks)).hexdigest(), data)
+
+    @property
+    def function(self) -> Any:
+        return _loaded(self)
+
+    def __call__(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        if (device := tensors[0].device).type == "cpu":
+            return self.function(*tensors)
+        with device, _Moved(device):
+            return self.function(*tensors)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+@functools.lru_cache(256)
+def _loaded(frozen: Frozen) -> Callable[..., torch.Tensor]:
+    return pickle.loads(frozen.data)
+
+
+class _Moved(TorchFunctionMode):
+    """Brings the tensors that a function holds, such as a profile, to the device of its data."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self._move(args), **{k: self._move(x) for k, x in (kwargs or {}).items()})
+
+    def _move(self, arg: Any) -> Any:
+        if type(arg) in (list, tuple):
+            return type(arg)(map(self._move, arg))
+        return arg.to(self._device) if isinstance(arg, torch.Tensor) else arg

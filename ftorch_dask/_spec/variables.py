@@ -1,0 +1,332 @@
+"""One variable, and what is done to it on its way to a model or back."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from ftorch_dask._spec.dtypes import numpy_dtype
+from ftorch_dask._spec.functions import name_of
+
+Function = Callable[..., Any]
+Pair = tuple[Any, Any]
+_ROLES = {"mean": "mean", "std": "std", "low": "training_range", "high": "training_range"}
+
+
+class Var:
+    """A variable, and on its own the tensor (batch, *dims).
+
+    An input is converted to `units`, cut to `levels`, transformed, scaled and clipped, in that
+    order. An output is unscaled, transformed, clipped and put on its `levels`.
+
+    Parameters
+    ----------
+    name : str
+    dims : str or sequence of str, optional
+        The core dims, in the model's order. Every other dim of the data is batch.
+    mean, std : float, array or DataArray, default 0 and 1
+        The model sees ``(x - mean) / std``, and 0 where `std` is 0. An output is
+        ``y * std + mean``. Arrays lie over the core dims; DataArrays match them by name.
+    units : str, optional
+        On an input, what the model expects: data in other units is converted. On an output, its
+        label.
+    attrs : dict, optional
+        An output's attributes.
+    dtype : dtype, optional
+        The tensor's on an input, the result's on an output. By default, the model's.
+    transform : callable, optional
+        A torch function of a float64 tensor, (batch, *dims), that keeps its shape. It comes before
+        an input's scaling, and after an output's.
+    inverse : callable, optional
+        What undoes an output's `transform`. Only training needs it.
+    clip : (low, high), optional
+        Bounds on what the model sees, after scaling, or on a result. Either may be None.
+    levels : slice, optional
+        The part of the one core dim that the model sees or gives, counted in the model's order.
+        A result is 0 at the other levels. Profiles in `mean`, `std` and `training_range` cover
+        only these.
+    training_range : (low, high), optional
+        Numbers or profiles that bound an input's training data, in `units` and before `transform`.
+    permute_dims : sequence of int, optional
+        The model's tensor is (batch, *dims, *halo dims) permuted by this.
+
+    See Also
+    --------
+    Derived, Concat, Stack, Const
+
+    Examples
+    --------
+    >>> Var("T", "lev", mean=250, std=20, units="K")
+    Var('T', ('lev',), mean=250.0, std=20.0, units='K')
+    >>> import torch
+    >>> Var("q", "lev", transform=torch.sqrt, levels=slice(12, None))
+    Var('q', ('lev',), transform=sqrt, levels=slice(12, None, None))
+    """
+
+    # Also the values for a pickle from before there were these arguments.
+    transform: Function | None = None
+    inverse: Function | None = None
+    clip: tuple[float | None, float | None] | None = None
+    levels: slice | None = None
+    training_range: tuple[np.ndarray, np.ndarray] | None = None
+    permute_dims: tuple[int, ...] | None = None
+    _scaling_stated = False
+
+    def __init__(
+        self,
+        name: str,
+        dims: str | Iterable[str] = (),
+        *,
+        mean: Any = None,
+        std: Any = None,
+        units: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        dtype: Any = None,
+        transform: Function | None = None,
+        inverse: Function | None = None,
+        clip: Pair | None = None,
+        levels: slice | None = None,
+        training_range: Pair | None = None,
+        permute_dims: Sequence[int] | None = None,
+    ) -> None:
+        self.name = name
+        self.dims = (dims,) if isinstance(dims, str) else tuple(dims)
+        if not all(isinstance(text, str) for text in (name, *self.dims)):
+            raise TypeError(f"A Var takes names, as in Var('T', 'lev'), not {name!r}, {dims!r}.")
+        if len(set(self.dims)) < len(self.dims):
+            raise ValueError(f"{name!r} repeats a dim in {self.dims}.")
+        # The labels that came with a DataArray, by the role of its profile and then by dim.
+        self.labels: dict[str, dict[str, np.ndarray]] = {}
+        self._set_scaling(mean, std)
+        self._set_range(training_range)
+        self.units = units
+        self.attrs = dict(attrs or {})
+        self.dtype = None if dtype is None else numpy_dtype(dtype)
+        for role, function in (("transform", transform), ("inverse", inverse)):
+            if function is not None and not callable(function):
+                raise TypeError(f"The {role} of {name!r} must be a function, such as torch.log.")
+        if inverse is not None and transform is None:
+            raise ValueError(f"{name!r} has an inverse, but no transform for it to undo.")
+        self.transform, self.inverse = transform, inverse
+        self.clip = None if clip is None else self._clip(clip)
+        self.levels = None if levels is None else self._levels(levels)
+        self.permute_dims = None if permute_dims is None else permutation(permute_dims)
+
+    @property
+    def scaled(self) -> bool:
+        return bool(self.mean.any() or (self.std != 1).any())
+
+    @property
+    def has_scaling(self) -> bool:
+        """Whether it was given a mean or a std, if only 0 or 1."""
+        return self._scaling_stated or self.scaled
+
+    def profiles(self) -> dict[str, np.ndarray]:
+        """Give the "mean" and "std", and the "low" and "high" of any training range."""
+        return dict(zip(_ROLES, (self.mean, self.std, *(self.training_range or ())), strict=False))
+
+    def describe(self, role: str) -> str:
+        return f"the {_ROLES[role]} of {self.name!r}"
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """Give the lengths that the model has of its core dims."""
+        return tuple(len(range(sizes[dim])[self.levels or slice(None)]) for dim in self.dims)
+
+    def size(self, sizes: Mapping[str, int]) -> int:
+        return math.prod(self.shape(sizes))
+
+    def walk(self) -> Iterator[Var]:
+        """Yield the variables that this one is derived from, and then itself."""
+        yield self
+
+    def changed(self, **attributes: Any) -> Self:
+        """Return a copy with these attributes, which are not checked."""
+        new = copy.copy(self)
+        vars(new).update({"labels": dict(self.labels)} | attributes)
+        return new
+
+    def with_scaling(self, mean: Any, std: Any) -> Self:
+        new = self.changed()
+        new._set_scaling(mean, std)
+        return new
+
+    def with_range(self, training_range: Pair | None) -> Self:
+        new = self.changed()
+        new._set_range(training_range)
+        return new
+
+    def _set_scaling(self, mean: Any, std: Any) -> None:
+        self._scaling_stated = mean is not None or std is not None
+        self.mean = self._profile(0 if mean is None else mean, "mean")
+        self.std = self._profile(1 if std is None else std, "std")
+
+    def _set_range(self, ends: Pair | None) -> None:
+        self.labels = {role: self.labels[role] for role in ("mean", "std")}
+        self.training_range = None
+        if ends is not None:
+            low, high = self._pair(ends, "training_range")
+            low = self._profile(-np.inf if low is None else low, "low")
+            high = self._profile(np.inf if high is None else high, "high")
+            # Other lengths, and labels in another order, are matched to the data's later.
+            alike = low.shape == high.shape and repr(self.labels["low"]) == repr(
+                self.labels["high"]
+            )
+            if (alike or not (low.ndim and high.ndim)) and (low > high).any():
+                raise ValueError(f"The training_range of {self.name!r} has its low above its high.")
+            self.training_range = low, high
+
+    def _profile(self, value: Any, role: str) -> np.ndarray:
+        title = f"The {_ROLES[role]} of {self.name!r}"
+        self.labels[role] = {d: np.array(x) for d, x in getattr(value, "indexes", {}).items()}
+        if hasattr(value, "data_vars"):
+            raise TypeError(f"{title} is a Dataset. Pick its variable, or give it to a Concat.")
+        if hasattr(value, "dims"):
+            if extra := [dim for dim in value.dims if dim not in self.dims]:
+                raise ValueError(
+                    f"{title} has dims {extra} that are not among its core dims {self.dims}. "
+                    "Scaling that varies over the batch belongs in the data."
+                )
+            absent = [dim for dim in self.dims if dim not in value.dims]
+            value = value.expand_dims(absent).transpose(*self.dims).values
+        array = as_floats(value)
+        if (~np.isfinite(array) if role in ("mean", "std") else np.isnan(array)).any():
+            raise ValueError(f"{title} has NaN or infinity in it.")
+        if array.size == 1:
+            return array.reshape(())
+        if array.ndim != len(self.dims):
+            raise ValueError(
+                f"{title} has shape {array.shape}, but the core dims are {self.dims}. Give a "
+                "number, or an array with one axis for each of them."
+            )
+        return array
+
+    def _pair(self, ends: Any, role: str) -> Pair:
+        if not isinstance(ends, tuple | list | np.ndarray) or len(ends) != 2:
+            raise TypeError(f"The {role} of {self.name!r} must be a pair, (low, high).")
+        return ends[0], ends[1]
+
+    def _clip(self, ends: Pair) -> tuple[float | None, float | None]:
+        if any(np.size(each) != 1 for each in self._pair(ends, "clip")):
+            raise TypeError(f"The clip of {self.name!r} takes numbers. Use transform for profiles.")
+        low, high = (None if each is None else as_floats(each).item() for each in ends)
+        if not (-math.inf if low is None else low) <= (math.inf if high is None else high):
+            raise ValueError(f"The clip of {self.name!r} must be (low, high), not {ends}.")
+        return low, high
+
+    def _levels(self, levels: slice) -> slice:
+        if len(self.dims) != 1:
+            raise ValueError(f"levels needs one core dim, and {self.name!r} has {self.dims}.")
+        parts = (levels.start, levels.stop, levels.step) if isinstance(levels, slice) else (levels,)
+        if len(parts) < 3 or not all(isinstance(x, int | np.integer | None) for x in parts):
+            raise TypeError(
+                f"The levels of {self.name!r} must be a slice of positions, such as "
+                f"slice(12, None), not {levels!r}."
+            )
+        if levels.step is not None and levels.step < 1:
+            raise ValueError(
+                f"The levels of {self.name!r} must have a step of 1 or more. For a model that "
+                "runs the other way, give its labels in coords."
+            )
+        return slice(*(None if each is None else int(each) for each in parts))
+
+    def settings(self) -> dict[str, str]:
+        """Spell the keyword arguments that differ from their defaults."""
+        found: dict[str, str] = {}
+        for role, value, neutral in (("mean", self.mean, 0), ("std", self.std, 1)):
+            found |= {role: _brief(value)} if (value != neutral).any() else {}
+        found |= {"units": repr(self.units)} if self.units else {}
+        found |= {"dtype": f"'{self.dtype}'"} if self.dtype else {}
+        for role in ("transform", "inverse", "clip", "levels", "permute_dims"):
+            if (value := getattr(self, role)) is not None:
+                found[role] = name_of(value) if callable(value) else repr(value)
+        if self.training_range:
+            found["training_range"] = "({}, {})".format(*map(_brief, self.training_range))
+        return found
+
+    def __repr__(self) -> str:
+        parts = [repr(self.name), *([repr(self.dims)] if self.dims else [])]
+        return f"Var({', '.join([*parts, *map('='.join, self.settings().items())])})"
+
+
+class Derived(Var):
+    """An input that is worked out from others, in a call, in training and in Fortran alike.
+
+    Parameters
+    ----------
+    name : str
+    function : callable
+        A torch function. It takes a float64 tensor for each of `of`, (batch, *core dims), and
+        gives one that is (batch, *dims). It must treat each sample on its own.
+    of : Var, Derived or str, or a sequence of them
+        Each comes in its `units` and on its `levels`, with no transform, scaling or clip.
+    dims : str or sequence of str, optional
+        The result's core dims.
+    **keywords
+        Those of `Var`. With `levels`, the function gives the whole dim, unless one of `of` has
+        `levels` along it too.
+
+    Examples
+    --------
+    >>> import torch
+    >>> Derived("speed", torch.hypot, of=[Var("u", "lev"), Var("v", "lev")], dims="lev")
+    Derived('speed', hypot, of=['u', 'v'], dims=('lev',))
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        of: Var | str | Iterable[Var | str],
+        dims: str | Iterable[str] = (),
+        **keywords: Any,
+    ) -> None:
+        super().__init__(name, dims, **keywords)
+        given = [of] if isinstance(of, Var | str) else list(of) if isinstance(of, Iterable) else []
+        if not (callable(function) and given and all(isinstance(x, Var | str) for x in given)):
+            raise TypeError(
+                f"Write Derived({name!r}, function, of=[...]), with a Var or a name for each of "
+                "the function's arguments."
+            )
+        self.function = function
+        self.of = tuple(Var(each) if isinstance(each, str) else each for each in given)
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether the function itself gives only the chosen levels."""
+        return bool(self.levels) and any(x.levels and x.dims == self.dims for x in self.of)
+
+    def walk(self) -> Iterator[Var]:
+        for each in self.of:
+            yield from each.walk()
+        yield self
+
+    def settings(self) -> dict[str, str]:
+        own = {"function": name_of(self.function), "of": repr([each.name for each in self.of])}
+        return own | super().settings()
+
+    def __repr__(self) -> str:
+        (_, function), of, *rest = self.settings().items()
+        named = [of, *([("dims", repr(self.dims))] if self.dims else []), *rest]
+        return f"Derived({', '.join([repr(self.name), function, *map('='.join, named)])})"
+
+
+def as_floats(value: Any) -> np.ndarray:
+    value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
+    return np.ma.filled(np.ma.array(value, dtype=np.float64, copy=True), np.nan)
+
+
+def permutation(axes: Sequence[int]) -> tuple[int, ...]:
+    given = tuple(map(operator.index, axes))
+    positive = tuple(axis + len(given) if axis < 0 else axis for axis in given)
+    if sorted(positive) != list(range(len(given))):
+        raise ValueError(f"permute_dims {given} must have each of 0 to {len(given) - 1} once.")
+    return positive
+
+
+def _brief(profile: np.ndarray) -> str:
+    return f"<{profile.size} values>" if profile.ndim else str(profile)
