@@ -218,7 +218,7 @@ def test_whole_numbers_are_checked(data, fold):
     with pytest.raises(torch.jit.Error, match="'kind' has NaN, fractions"):
         call(module, param, data + 0.5)
     counting = fold(P(nn.Identity(), "a", Var("n", dtype="int32")))
-    with pytest.raises(torch.jit.Error, match="n has NaN"):
+    with pytest.raises(torch.jit.Error, match="'n' has NaN"):
         counting(torch.tensor([1, torch.nan]))
 
 
