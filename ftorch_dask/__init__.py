@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ftorch_dask._model.cache import cache_info, clear_cache
     from ftorch_dask._spec.entries import Concat, Stack
     from ftorch_dask._spec.signature import Const
-    from ftorch_dask._spec.variables import Derived, Var
+    from ftorch_dask._spec.variables import Derived, Noise, Var
     from ftorch_dask._step.forward import ModelError
     from ftorch_dask.model import Model
     from ftorch_dask.parameterization import Parameterization, load
@@ -27,6 +27,7 @@ __all__ = [
     "Derived",
     "Model",
     "ModelError",
+    "Noise",
     "Parameterization",
     "Stack",
     "Var",
@@ -44,7 +45,7 @@ __all__ = [
 _HOMES = {
     "_spec.entries": ("Concat", "Stack"),
     "_spec.signature": ("Const",),
-    "_spec.variables": ("Derived", "Var"),
+    "_spec.variables": ("Derived", "Noise", "Var"),
     "tensors": ("from_array", "from_blob"),
     "_map_blocks": ("map_blocks",),
     "model": ("Model",),

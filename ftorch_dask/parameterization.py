@@ -13,12 +13,14 @@ import xarray as xr
 
 from ftorch_dask import _checks
 from ftorch_dask._dask.layers import compute
+from ftorch_dask._dask.rollout import Earlier
 from ftorch_dask._formats import model_file
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import derivatives
 from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.outputs import declared
 from ftorch_dask._plan.plan import Plan, make_plan
+from ftorch_dask._plan.rollout import Course, RolloutPlan, plan_rollout
 from ftorch_dask._plan.trees import map_nodes
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._runtime.location import Location
@@ -67,6 +69,11 @@ class Parameterization:
         For a model that pools: tiles start at multiples of this.
     fixed_batch : int, optional
         For a model that takes exactly this many samples.
+    state : dict, optional
+        For a model with memory: from an output to the input that it is at the next step of a
+        `rollout`.
+    keep_dropout : bool, default False
+        Leave dropout on, for Monte Carlo dropout. All else stays in evaluation mode.
     name : str, optional
         For errors, task names and the result's attrs. By default, the model's.
 
@@ -99,6 +106,8 @@ class Parameterization:
         halo: Mapping[str, int | None] | None = None,
         align: int = 1,
         fixed_batch: int | None = None,
+        state: Mapping[str, str] | None = None,
+        keep_dropout: bool = False,
         name: str | None = None,
     ) -> None:
         if not isinstance(halo, Mapping | None):
@@ -117,6 +126,8 @@ class Parameterization:
             halo=dict(halo or {}),
             align=align,
             fixed_batch=fixed_batch,
+            state=dict(state or {}),
+            keep_dropout=keep_dropout,
         )
         if self.model and self._spec.inputs.arguments:
             archive = suited(self.model._archive, self._spec.inputs.signature)
@@ -131,6 +142,8 @@ class Parameterization:
     halo = property(lambda self: dict(self._spec.halo))
     align = property(lambda self: self._spec.align)
     fixed_batch = property(lambda self: self._spec.fixed_batch)
+    state = property(lambda self: dict(self._spec.state))
+    keep_dropout = property(lambda self: self._spec.keep_dropout)
 
     def replace(self, **arguments: Any) -> Parameterization:
         """Return a copy with other values for some of its arguments.
@@ -193,7 +206,9 @@ class Parameterization:
             "symmetric", a number, or "none".
         **run_options
             `device`, `batch_size`, `optimize`, `precision`, `threads` and `tile_size`. Their
-            defaults are in Dask's config, under ``ftorch.``.
+            defaults are in Dask's config, under ``ftorch.``. For a random model, `seed` makes each
+            random number depend only on the seed and on its element's index along each dim, and
+            `members` runs so many draws, along a new first dim, "member".
         """
 
         def call(node: Data) -> xr.Dataset:
@@ -202,6 +217,57 @@ class Parameterization:
         if isinstance(data, xr.DataTree):
             return map_nodes(data, self._spec.renamed(rename or {}).inputs.names, call)
         return call(data)
+
+    def rollout(
+        self,
+        data: Data,
+        dim: str,
+        *,
+        initial: xr.Dataset | Mapping[str, Any] | None = None,
+        steps: int | None = None,
+        tendencies: Mapping[str, str] | None = None,
+        dt: Any = None,
+        every: int = 1,
+        rename: Names = None,
+        boundary: Boundary = None,
+        **run_options: Any,
+    ) -> xr.Dataset:
+        """Step the model along a dim, carrying its `state` and advancing inputs by its tendencies.
+
+        Parameters
+        ----------
+        data : Dataset or DataArray
+            Step k reads index k of each input that has `dim`. The others are constant.
+        dim : str
+        initial : Dataset or dict, optional
+            Where each state or advanced input starts, if not from the data's first step. A dict
+            may hold numbers. Its own batch dims, such as start dates, are the result's too.
+        steps : int, optional
+            How many to take. By default, as many as the data has.
+        tendencies : dict, optional
+            From an output to the input that it advances, by forward Euler and minding its units.
+        dt : float or timedelta, optional
+            The time step for `tendencies`, in seconds.
+        every : int, default 1
+            Keep only steps 0, `every`, twice that and so on.
+        rename, boundary, **run_options
+            As for a call, with `seed` and `members`. All other names are the data's.
+
+        Returns
+        -------
+        Dataset
+            Always lazy. Along `dim` it has each step's outputs, and each advanced input as that
+            step was given it.
+
+        Examples
+        --------
+        >>> counter = Parameterization(torch.nn.Identity(), "x", "rate")
+        >>> growth = {"tendencies": {"rate": "x"}, "dt": 1, "initial": {"x": 1}}
+        >>> counter.rollout(xr.Dataset(), "time", steps=4, **growth).x.values
+        array([1., 2., 4., 8.], dtype=float32)
+        """
+        course = Course(dim, initial, steps, tendencies, dt, every)
+        return self._rolled_out(self._plan_rollout(data, course, rename, boundary, run_options))
 
     @overload
     def jacobian(
@@ -495,14 +561,32 @@ class Parameterization:
     def _plan(self, data: Data, rename: Names, boundary: Boundary, options: dict[str, Any]) -> Plan:
         spec = self._spec.renamed(rename) if rename else self._spec
         plan = make_plan(spec, self._archive, data, boundary, Options.read(**options))
-        own, lengths = self._spec, plan.sizes | plan.job.core_sizes
+        self._remember(plan)
+        return plan
+
+    def _plan_rollout(
+        self, data: Data, course: Course, rename: Names, boundary: Boundary, options: dict[str, Any]
+    ) -> RolloutPlan:
+        spec = self._spec.renamed(rename or {})
+        plan = plan_rollout(spec, self._archive, data, course, boundary, Options.read(**options))
+        self._remember(plan.step)
+        return plan
+
+    def _remember(self, plan: Plan) -> None:
+        own, spec, lengths = self._spec, plan.spec, plan.sizes | plan.job.core_sizes
         dims = zip([*own.core_dims, *own.halo], [*spec.core_dims, *spec.halo], strict=True)
         dtypes = zip(own.inputs.variables, plan.job.input_fields, strict=True)
         self._seen = (
             {dim: lengths[theirs] for dim, theirs in dims},
             {var.name: plan.job.sources[field.array].dtype for var, field in dtypes},
         )
-        return plan
+
+    def _rolled_out(
+        self, plan: RolloutPlan, keep: Sequence[str] | None = None, earlier: Earlier | None = None
+    ) -> xr.Dataset:
+        persisted = self.model._on_cluster() if self.model else None
+        results = plan.rollout.compute(self._archive, persisted, earlier)
+        return plan.labelled(results, self._provenance("rollout of"), keep)
 
     def _labelled(self, plan: Plan, keep: Sequence[str] | None = None) -> xr.Dataset:
         return plan.labelled(self._compute(plan), self._provenance("results of"), keep)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import sympl
 import xarray as xr
 
 from ftorch_dask._dask.layers import compute
+from ftorch_dask._plan import carrying
 from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.plan import Plan, make_plan
 from ftorch_dask._runtime.config import Options
@@ -34,8 +36,11 @@ class TendencyComponent(sympl.TendencyComponent):
         From the spec's names, of variables and dims, to the state's.
     boundary : dict, optional
         For a model with a halo.
+    initial : dict, optional
+        For a model with `state`: where each such input starts, as a number, or an array of
+        (column, *core dims). The component keeps them from each call to the next.
     **run_options
-        As for calling `param`.
+        As for calling `param`. With a `seed`, each call draws other numbers.
     """
 
     input_properties: Any = None
@@ -49,6 +54,7 @@ class TendencyComponent(sympl.TendencyComponent):
         rename: Mapping[str, str] | None = None,
         *,
         boundary: Boundary = None,
+        initial: Mapping[str, Any] | None = None,
         **run_options: Any,
     ) -> None:
         names = dict(rename or {})
@@ -61,8 +67,15 @@ class TendencyComponent(sympl.TendencyComponent):
         # A variable that is listed twice comes from sympl as its first listing with units has it.
         listings = sorted(self._spec.inputs.variables, key=lambda var: not var.units)
         self._inputs = {var.name: var for var in reversed(listings)}
+        self._memory = {names.get(key, key): value for key, value in (initial or {}).items()}
+        self._check_memory()
+        self._calls = 0
         outputs = self._spec.outputs.variables
-        self.input_properties = {name: self._properties(var) for name, var in self._inputs.items()}
+        self.input_properties = {
+            name: self._properties(var)
+            for name, var in self._inputs.items()
+            if name not in self._memory
+        }
         self.tendency_properties = {
             self._quantities[var.name]: self._properties(var)
             for var in outputs
@@ -80,19 +93,41 @@ class TendencyComponent(sympl.TendencyComponent):
         return super().__call__(state)
 
     def array_call(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        arrays = [np.asarray(state[name]) for name in self._spec.inputs.names]
+        given = {name: np.asarray(state[name]) for name in self.input_properties}
+        given |= {name: self._remembered(name, given) for name in self._memory}
+        arrays = [given[name] for name in self._spec.inputs.names]
         plan = self._plan(arrays)
-        results = compute(plan.job, self._archive, None, arrays, plan.sizes)
+        job = replace(plan.job, at=(("time", self._calls),))
+        results = compute(job, self._archive, None, arrays, plan.sizes)
+        self._calls += 1
         triples = zip(self._spec.outputs.variables, plan.job.produced, results, strict=True)
         outputs = {
             var.name: values.transpose([operand.dims.index(dim) for dim in self._dims(var)])
             for var, operand, values in triples
         }
+        for var in (var for var in self._spec.outputs.variables if var.name in self._spec.state):
+            old = self._inputs[self._spec.state[var.name]]
+            factor, offset = carrying.as_state(var, old, xr.Variable((), 0))
+            x = outputs[var.name].transpose([self._dims(var).index(dim) for dim in self._dims(old)])
+            self._memory[old.name] = x.copy() if (factor, offset) == (1, 0) else x * factor + offset
         # In double precision, since sympl adds other components' tendencies into these.
         tendencies = {
             to: outputs.pop(name).astype("float64") for name, to in self._quantities.items()
         }
         return tendencies, outputs
+
+    def _remembered(self, name: str, given: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Give a state's values, for as many columns and levels as the other inputs have."""
+        sizes = {dim: n for dim, (n, _) in self._spec.declared_sizes().items()}
+        for other, x in given.items():
+            sizes |= zip(self._dims(self._inputs[other]), x.shape, strict=True)
+        var, values = self._inputs[name], np.asarray(self._memory[name])
+        dims = self._dims(var)
+        if values.ndim != len(dims) and (unknown := [dim for dim in dims if dim not in sizes]):
+            raise ValueError(f"To start {name!r} from a number, give {unknown} in sizes=.")
+        values = values if values.ndim else values.astype(var.dtype or "float64")
+        shape = [sizes.get(dim) or values.shape[axis] for axis, dim in enumerate(dims)]
+        return np.broadcast_to(values, shape)
 
     def _find_labels(self, state: dict[str, Any]) -> dict[str, Any]:
         """The labels on core dims, if the state has any. climt's has none."""
@@ -128,6 +163,15 @@ class TendencyComponent(sympl.TendencyComponent):
         # sympl reads units with pint, which spells "m s-1" as "m s^-1".
         units = re.sub(r"(?<![\d.])([A-Za-z]+)(-?\d+)", r"\1^\2", var.units or "")
         return {"dims": self._dims(var), "units": "dimensionless" if units == "1" else units}
+
+    def _check_memory(self) -> None:
+        if set(self._memory) != set(wanted := list(self._spec.state.values())):
+            raise ValueError(
+                f"initial has {list(self._memory)}, but the model's state is {wanted}. "
+                "Give each its start, such as 0."
+            )
+        if self._options.members:
+            raise ValueError("A coupled model is one member. Give each run a seed of its own.")
 
     def _check_tendencies(self) -> None:
         outputs = self._spec.outputs.names

@@ -84,3 +84,17 @@ def test_the_response_examples_tendencies_are_the_fortrans(published_data):
     _, moistening = example.tendencies({name: x.values.T for name, x in out.items()})
     expected = (fortran.DQ_ADV + fortran.DQ_AUTO + fortran.DQ_SED).values.T
     assert np.isclose(example.STEP * moistening, expected, 1e-2, 1e-9).mean() > 0.9
+
+
+def test_the_ensemble_example(published_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    __import__("climsim_ensemble").main()
+    assert float(re.search(r"by (\S+) K a day", capsys.readouterr().out)[1]) < 1e-2
+
+
+def test_the_drift_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    __import__("emulator_drift").main()
+    first, last, ours, true = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))
+    assert first < 0.1 < 2 < last
+    assert ours == pytest.approx(true, rel=0.15)

@@ -6,7 +6,8 @@ import published
 import pytest
 import torch
 import xarray as xr
-from support import jit_load, jit_save, mlp, path, plain, script
+from support import Lambda, jit_load, jit_save, mlp, path, plain, script
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ftorch_dask as fd
 from ftorch_dask import Concat, Var
@@ -136,3 +137,65 @@ def test_climsims_recurrent_models_match_torch_with_the_same_draws(name, publish
         expected = (module(*tensors)[0] if physical else module(*tensors)).numpy()
     assert np.isfinite(expected).all()
     assert (abs(got - expected) <= 2e-3 * abs(expected).max(0) + 1e-7 * abs(expected).max()).all()
+
+
+class GivenDraws(TorchDispatchMode):
+    """Gives torch.randn these tensors in turn, and notes the shapes that it was asked for."""
+
+    def __init__(self, tensors=()):
+        super().__init__()
+        self.tensors, self.shapes = list(tensors), []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if operator.overloadpacket.__name__ in ("randn", "randn_like"):
+            self.shapes.append(tuple(result.shape))
+            return result.copy_(self.tensors.pop(0)) if self.tensors else result
+        return result
+
+
+@pytest.mark.parametrize("name", ["v4_rnn-memory_wrapper_constrained_huber", "physrnn_8701"])
+def test_climsims_memory_matches_a_torch_loop_with_the_same_draws(name, published_data):
+    file, physical = published_data / f"climsim-rnn/{name}.pt", name.startswith("phys")
+    data = climsim_arguments(published_data / "climsim", 20 if physical else 15).isel(ncol=slice(7))
+    data["surface"] = data.surface.expand_dims(time=4)
+    memory = {
+        "dims": ("layer" if physical else "lev", "slot"),
+        "permute_dims": (1, 0, 2) if physical else None,
+    }
+    inputs = [Var("x", ("lev", "profile")), Var("surface", "scalar"), Var("h", **memory)]
+    outputs = fd.Concat(Var("y", "k"), Var("h_new", ("lev", "slot")))
+    if physical:
+        outputs = [Var("y", ("lev", "k")), Var("fluxes", "flux"), Var("h_new", **memory)]
+    sizes = {"slot": 16, memory["dims"][0]: 50 if physical else 60}
+    param = fd.Parameterization(file, inputs, outputs, sizes=sizes, state={"h_new": "h"})
+    lazy, start = data.chunk(time=3, ncol=4), {"initial": {"h": 0}}
+    got, other = (param.rollout(lazy, "time", seed=n, **start).y.compute() for n in (5, 6))
+
+    module, x = jit_load(file), torch.tensor(data.x.values)
+    h = torch.zeros(50, 7, 16) if physical else torch.zeros(7, 60, 16)
+    with torch.no_grad(), torch.jit.optimized_execution(False), GivenDraws() as seen:
+        module(x, torch.tensor(data.surface.values[0]), h)
+    # Another model that makes the same draws, and gives them back.
+    axes = [shape.index(7) for shape in seen.shapes]
+    drawing = Lambda(
+        lambda x: [
+            torch.randn([len(x) if n == 7 else n for n in shape]).movedim(axis, 0).flatten(1)
+            for shape, axis in zip(seen.shapes, axes, strict=True)
+        ]
+    )
+    named = [Var(f"draw{i}", f"k{i}") for i in range(len(axes))]
+    draws = fd.Parameterization(drawing, Var("surface", "scalar"), named)(data, seed=5)
+    for step, surface in enumerate(data.surface.values):
+        given = [
+            torch.tensor(z.values[step]).reshape(7, *np.delete(shape, axis)).movedim(0, axis)
+            for z, shape, axis in zip(draws.values(), seen.shapes, axes, strict=True)
+        ]
+        with torch.no_grad(), torch.jit.optimized_execution(False), GivenDraws(given):
+            out = module(x, torch.tensor(surface), h)
+        y, h = (out[0], out[2]) if physical else (out[:, :368], out[:, 368:].reshape(7, 60, 16))
+        tolerance = 2e-3 * abs(y.numpy()).max(0) + 1e-7 * abs(y.numpy()).max()
+        errors = (
+            abs(each[step].transpose("ncol", ...).values - y.numpy()) for each in (got, other)
+        )
+        assert [(error <= tolerance).all() for error in errors] == [True, False]

@@ -21,9 +21,10 @@ __all__ = ["Report", "check"]
 
 def check(spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options) -> Report:
     findings: list[Finding] = []
+    # On the CPU, since the caller may be a login node that must leave its GPUs alone.
+    here = replace(options, device="cpu", members=None)
     try:
-        # On the CPU, since the caller may be a login node that must leave its GPUs alone.
-        for finding in _findings(spec, archive, data, boundary, replace(options, device="cpu")):
+        for finding in _findings(spec, archive, data, boundary, here):
             findings.append(finding)
     except (ValueError, TypeError, RuntimeError) as error:
         findings.append(Finding("problem", str(error)))
@@ -33,6 +34,7 @@ def check(spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: 
 def _findings(
     spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options
 ) -> Iterator[Finding]:
+    archive = archive.with_dropout() if spec.keep_dropout else archive
     plan = plan_inputs(spec, data, boundary, options)
     if empty := [dim for dim, n in plan.sizes.items() if not n]:
         raise ValueError(f"The data has no points along {empty}, so there is nothing to check.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,10 +19,10 @@ from ftorch_dask._plan.plan import Plan
 from ftorch_dask._program.mixing import across_samples
 from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.job import Job
-from ftorch_dask._trials import dummy
-from ftorch_dask._trials.compare import agree, close
+from ftorch_dask._trials.compare import close
 from ftorch_dask._trials.dummy import CPU, unobserved
 from ftorch_dask._trials.path import path_for
+from ftorch_dask._trials.probe import differs_each_time
 from ftorch_dask._trials.receptive_field import reach
 
 
@@ -35,11 +34,8 @@ def of_model(job: Job, few: Plan, archive: Archive) -> Iterator[Finding]:
         step = Forward(few.job, model, CPU, "the sample", path.saved)
         chunk = Chunk(few.job, few.arrays, {dim: range(n) for dim, n in few.sizes.items()})
         real_rows.verify(chunk, path, step, again=True)
-        random, program = path.inspection.draws, path.inspection.program
-        for trial in path.inspection.trials[-1:]:  # NumPy's draws are in no recording
-            run = functools.partial(step.unmasked, windows=trial.windows)
-            data = dummy.variables(step, trial.rows, trial.windows)
-            random = random or not agree(run, run, data, draws=False, share=1e-5)
+        program = path.inspection.program
+        random = path.inspection.draws or differs_each_time(step, path.inspection)
     yield Finding("warning" if path.fallbacks else "ok", f"On a CPU the model runs {path}.")
     if program and program.writes_input:
         yield Finding(
@@ -51,11 +47,14 @@ def of_model(job: Job, few: Plan, archive: Archive) -> Iterator[Finding]:
             f"aten.{suspect.name} reads across the samples of a batch. That changed no result "
             "here, but on other data results may depend on the chunking.",
         )
-    if random:
+    if random and (seeded := path.seeded(job)):
+        random = False
+        yield Finding("ok", f"The model's {len(seeded.ties):,} draws in each pass follow the seed.")
+    elif random:
         yield Finding(
             "warning",
-            "The model is random: each compute gives other numbers. If that is not meant, look for "
-            "dropout that was traced in training mode.",
+            "The model is random: without a seed, each compute gives other numbers. If that is not "
+            "meant, look for dropout that was traced in training mode.",
         )
     else:
         yield Finding("ok", "The model is deterministic, and treats each sample on its own.")

@@ -11,7 +11,7 @@ from ftorch_dask._checks.report import Finding
 from ftorch_dask._checks.values import host
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._plan.sample import sample
-from ftorch_dask._spec.variables import Derived
+from ftorch_dask._spec.variables import Derived, Noise
 
 _ENDS = 4  # cells to read at each end, which is the most ghost cells that can be seen
 
@@ -26,7 +26,9 @@ def of_boundaries(plan: Plan) -> Iterator[Finding]:
 
 def _constant(plan: Plan, dim: str, value: float) -> Iterator[Finding]:
     for var in plan.spec.inputs.members:
-        if isinstance(var, Derived) or var.transform is not None:  # its scaling is of other values
+        if (
+            isinstance(var, Derived | Noise) or var.transform is not None
+        ):  # its scaling is of other values
             continue
         mean, std = (plan.levels.scale(var, role) for role in ("mean", "std"))
         distance = np.max(abs(value - mean) / np.where(std == 0, np.inf, abs(std)))

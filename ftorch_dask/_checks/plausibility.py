@@ -24,7 +24,9 @@ def inside_range(var: Var, values: np.ndarray, levels: Levels) -> np.ndarray:
         return np.zeros(values.shape, bool)
     low, high = (levels.scale(var, role) for role in ("low", "high"))
     # The range may be of float64 data, and these values a float32 copy of it.
-    return (values >= low - 2e-7 * abs(low)) & (values <= high + 2e-7 * abs(high))
+    return (values >= low * (1 - 2e-7 * np.sign(low))) & (
+        values <= high * (1 + 2e-7 * np.sign(high))
+    )
 
 
 def against_range(var: Var, values: np.ndarray, levels: Levels) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from ftorch_dask._plan import features
 from ftorch_dask._plan.metadata import valid_range
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._spec import units
-from ftorch_dask._spec.variables import Derived, Var
+from ftorch_dask._spec.variables import Derived, Noise, Var
 
 _USUAL_FILLS = (-99999, -32768, -32767, -9999, -999.9, -999, 9999, 32767, 65535, 99999)
 
@@ -33,6 +33,8 @@ def of_inputs(plan: Plan, few: Plan) -> Iterator[Finding]:
 
 def _of_input(var: Var, seen: bool, plan: Plan, few: Plan) -> Iterator[Finding]:
     """Judge a variable. Unless the model has `seen` it, it is only a function's argument."""
+    if isinstance(var, Noise):
+        return
     if isinstance(var, Derived):
         values, *given = _computed([features.physical(x) for x in (var, *var.of)], few)
         whole = np.all([np.isfinite(x).reshape(len(x), -1).all(1) for x in given], 0)

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import json
-import math
 import shlex
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Hashable, Mapping
 from pathlib import PurePosixPath
+from typing import Any
 
 import xarray as xr
 from dask.utils import format_bytes
 
 from ftorch_dask._cli import inputs
-from ftorch_dask._cli.inputs import chunking, opening, selecting
+from ftorch_dask._cli.inputs import opening, selecting
 from ftorch_dask._cli.inputs.joining import Files
 from ftorch_dask._cli.outputs import appending, layout, means, netcdf, store
 from ftorch_dask._cli.outputs import record as records
+from ftorch_dask._cli.outputs.chunks import Blocks
 from ftorch_dask._cli.outputs.destination import Destination
 from ftorch_dask._cli.request import Request
 from ftorch_dask._cli.running import Scheduler, scheduler
 from ftorch_dask._plan import metadata
-from ftorch_dask._plan.plan import Plan
 from ftorch_dask._runtime.location import Location
 
 
@@ -32,7 +31,7 @@ def apply(request: Request) -> None:
     output = Location.of(args.output, request.storage)
     if output.is_local and not output.parent.is_dir():
         raise FileNotFoundError(f"There is no local folder {output.parent} to write in.")
-    given = [Location.of(args.model, request.storage), *request.locations]
+    given = [Location.of(args.model, request.storage), *request.locations, *request.other_files]
     if args.each:
         tasks = _for_each(request, output, given)
     else:
@@ -50,6 +49,11 @@ def _destination(args: Namespace, path: Location, given: list[Location]) -> Dest
     destination.check(given)
     if args.append and (args.overwrite or args.each):
         raise ValueError("--append adds to one store, so it takes neither --overwrite nor --each.")
+    if args.seed is not None and (args.append or args.each):
+        raise ValueError(
+            "--seed counts steps from the first that it is given, so with --append or --each every "
+            "part would get the same random numbers. Apply it to all the inputs at once."
+        )
     asked = {"--resume": args.resume and not args.each, "--append": args.append}
     for option, value in (asked | {"--zarr-format": args.zarr_format}).items():
         if value and not destination.is_zarr:
@@ -92,16 +96,18 @@ class _Output:
         destination: Destination,
     ) -> None:
         self._request, self._shown, self._destination = request, shown, destination
-        args, self._results = request.args, request.spec.outputs.names
+        args, self._results = request.args, request.results
         if clash := [name for name in args.keep if name in self._results]:
             raise ValueError(f"--keep has {clash}, which the model gives too. Use --rename.")
         self._data = request.data(files, args.keep)
         self._outline = request.outline(self._data)
         self._options = request.settled()
-        self._record = records.make(request.param, locations, self._options)
+        self._record = records.make(
+            request.param, [*locations, *request.other_files], self._options
+        )
         self._record["zarr_format"] = args.zarr_format or 2
         with warnings.catch_warnings(action="ignore"):  # the real one gives them
-            out = self._result(self._outline)
+            out = self._finished(request.result(request.in_chunks(self._data, {})))
         layout.require_plain_names(out)
         if args.append and args.append not in out.indexes:
             raise ValueError(
@@ -115,7 +121,7 @@ class _Output:
             start = time.perf_counter()
             out, (written, total) = self._write(running)
             seconds = time.perf_counter() - start
-        samples = math.prod(self._outline.sizes.values()) * written / max(total, 1)
+        samples = self._request.samples(self._outline) * written / max(total, 1)
         size = sum(out[name].nbytes for name in self._results)
         rate = format_bytes(int(size * written / max(total, 1) / seconds))
         return (
@@ -133,7 +139,16 @@ class _Output:
         # Another count of workers would choose other chunks.
         lengths = found and found.record.get("chunks")
         lengths = lengths or self._request.lengths(self._outline, running.threads())
-        record, out = self._record | {"chunks": lengths}, self._stored(lengths)
+        record, data = (
+            self._record | {"chunks": lengths},
+            self._request.in_chunks(self._data, lengths),
+        )
+        out = self._stored(self._request.result(data))
+
+        def going_on(*state: Any) -> tuple[xr.Dataset | None, Blocks]:
+            resumed, blocks = self._request.going_on(data, *state)
+            return None if resumed is None else appending.appendable(self._stored(resumed)), blocks
+
         if adding:
             counts = appending.append(
                 out,
@@ -148,7 +163,7 @@ class _Output:
             counts = 0, store.count_first_release(found, self._options, self._results)
         elif destination.is_zarr:
             out = appending.appendable(out)
-            counts = store.write(out, destination, record, found, running.run, random=bool(random))
+            counts = store.write(out, destination, record, found, running.run, going_on)
         else:
             total = out[self._results[0]].data.npartitions
             counts = (total if self._write_netcdf(out, running) else 0), total
@@ -170,14 +185,12 @@ class _Output:
         netcdf.write(out, self._destination, running.run, compress=args.compress)
         return True
 
-    def _stored(self, lengths: Mapping[Hashable, int]) -> xr.Dataset:
-        plan = self._request.plan(chunking.chunked(self._data, lengths))
-        return layout.stored(self._result(plan), self._results)
+    def _stored(self, out: xr.Dataset) -> xr.Dataset:
+        return layout.stored(self._finished(out), self._results)
 
-    def _result(self, plan: Plan) -> xr.Dataset:
-        """Apply the model, and add what a file should carry beside its results."""
+    def _finished(self, out: xr.Dataset) -> xr.Dataset:
+        """Select from a result and average it, as the options say."""
         request, args = self._request, self._request.args
-        out = request.param._labelled(plan, keep=args.keep)
         out = selecting.selected(out, request.of_result, [args.append])
         if args.mean:
             out = means.mean(out, args.mean, self._results)

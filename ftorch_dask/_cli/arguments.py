@@ -23,6 +23,8 @@ _HINTS = {
     "rename={": "Here, that is --rename SPEC=DATA.",
     "boundary={": "Here, that is --boundary DIM=RULE.",
     "correct the 'units' attribute": "Here, that is --units NAME=UNITS.",
+    "pass initial={": "Here, that is --initial NAME=0.",
+    "use rollout()": "Here, that is --along DIM.",
     "No module named": _EXTRA,
     "unrecognized engine": _EXTRA,
 }
@@ -88,6 +90,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_number_or_word, metavar="N", help="threads in each task")
     add("--optimize", action=argparse.BooleanOptionalAction, help="use the tuned kernels")
     add("--precision", choices=PRECISIONS)
+    add("--seed", type=int, metavar="N", help="make a random model's numbers repeat")
+    add("--members", type=int, metavar="N", help="run so many draws, along a dim 'member'")
 
 
 def _add_apply(parser: argparse.ArgumentParser) -> None:
@@ -104,6 +108,14 @@ def _add_apply(parser: argparse.ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--overwrite", action="store_true", help="replace the output, once the new one is whole")
     add("--resume", action="store_true", help="compute only the chunks or files that are missing")
+    add = parser.add_argument_group("rollout options").add_argument
+    add("--along", metavar="DIM", help="step along this dim, carrying the model's state")
+    starts = "a file, or NAME=NUMBER (default: the inputs' first step)"
+    add("--initial", action="append", default=[], metavar="START", help=starts)
+    add("--steps", type=int, metavar="N", help="how many (default: as many as the inputs have)")
+    add("--every", type=int, metavar="N", help="keep only steps 0, N, 2N and so on")
+    add("--tendencies", type=_pairs, metavar="OUTPUT=INPUT", help="advance inputs", **_MANY)
+    add("--dt", type=float, metavar="SECONDS", help="the time step for --tendencies")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--scheduler", metavar="ADDRESS", help="run on a cluster (default: threads here)")
     add("--scheduler-file", metavar="FILE", help="the same, from the scheduler's file")

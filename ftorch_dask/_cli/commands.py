@@ -19,9 +19,9 @@ from ftorch_dask.parameterization import Parameterization
 
 
 def apply(args: Namespace) -> int:
-    from ftorch_dask._cli import applying  # which imports Zarr
+    from ftorch_dask._cli import applying, stepping  # which import Zarr
 
-    applying.apply(Request(args))
+    applying.apply(stepping.request_for(args))
     return 0
 
 

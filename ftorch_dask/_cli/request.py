@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from argparse import Namespace
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
@@ -15,11 +16,19 @@ from ftorch_dask._cli.inputs import chunking, selecting
 from ftorch_dask._cli.inputs.joining import Files
 from ftorch_dask._plan import plan as plans
 from ftorch_dask._runtime.config import Options
+from ftorch_dask._runtime.location import Location
+from ftorch_dask._runtime.warning import warn
 from ftorch_dask.parameterization import load
+
+if TYPE_CHECKING:  # which imports Zarr
+    from ftorch_dask._cli.outputs.chunks import Blocks, Skeleton
 
 
 class Request:
-    """What `apply`, `check` and `bench` share. `options` are those of a call."""
+    """What `apply`, `check` and `bench` share. `options` are those of a call.
+
+    `spec` has the inputs that are read from the files, and `results` names what is computed.
+    """
 
     def __init__(self, args: Namespace) -> None:
         self.args, self.storage = args, dict(args.storage_options)
@@ -31,10 +40,22 @@ class Request:
         names = {"rename": self.rename, "boundary": self.boundary}
         self.options: dict[str, Any] = self.run_options | names
         self.spec = self.param._spec.renamed(self.rename)
+        self.results = self.spec.outputs.names
+        self.other_files: list[Location] = []  # that are read, and are not among the inputs
         # Cells beside a region must come from the data, and not from a boundary rule.
         later = {*self.spec.halo, *self.spec.outputs.dims} - set(self.spec.inputs.dims)
+        # One level is that of the result. The model needs its whole column.
+        later |= {
+            dim for dim, text in args.sel if ":" not in text and dim in self.spec.outputs.dims
+        }
+        if len(dict(args.sel)) < len(args.sel):
+            raise ValueError("--sel names a dim twice. Give each one label, or one range.")
         self.of_result = {dim: text for dim, text in args.sel if dim in later}
         self._of_inputs = {dim: text for dim, text in args.sel if dim not in later}
+        for dim in (self._of_inputs.keys() & self.spec.inputs.dims) - set(
+            self.spec.declared_sizes()
+        ):
+            warn(f"--sel cuts the core dim {dim!r}, so the model sees only those points of it.")
 
     def files(self) -> Files:
         return inputs.open_all(self.locations, self.spec, self.args.group, dict(self.args.units))
@@ -43,7 +64,8 @@ class Request:
         """Join and select, with no chunks yet."""
         data = inputs.combined(files, self.spec, keep, self.args.concat_dim)
         chunking.requested(dict(self.args.chunks), data)
-        kept = [*self.spec.inputs.dims, *dict(self.args.chunks), getattr(self.args, "append", None)]
+        kept = [*self.spec.inputs.dims, *dict(self.args.chunks)]
+        kept += [getattr(self.args, name, None) for name in ("append", "along")]
         return selecting.selected(data, self._of_inputs, kept)
 
     def outline(self, data: xr.Dataset) -> plans.Plan:
@@ -54,10 +76,29 @@ class Request:
     def plan(self, data: xr.Dataset) -> plans.Plan:
         return self.param._plan(data, self.rename, self.boundary, self.run_options)
 
+    def result(self, data: xr.Dataset) -> xr.Dataset:
+        return self.param._labelled(self.plan(data), keep=self.args.keep)
+
+    def going_on(
+        self, data: xr.Dataset, skeleton: Skeleton, folder: Location, missing: Blocks
+    ) -> tuple[xr.Dataset | None, Blocks]:
+        """Give the blocks that a resumed run must write, and any new result to take them from."""
+        # Every variable of a chunk must come from one draw.
+        return None, skeleton.with_siblings(missing) if self.outline(data).job.draw else missing
+
+    def samples(self, outline: plans.Plan) -> int:
+        return math.prod(outline.sizes.values())
+
     def lengths(self, outline: plans.Plan, threads: int) -> Mapping[Hashable, int]:
         """Choose the chunks' lengths, where ``--chunks`` does not."""
-        fixed = chunking.requested(dict(self.args.chunks), outline.data)
+        # `data` has checked them. A rollout's outline lacks its dim.
+        given = {dim: n for dim, n in self.args.chunks if dim in outline.data.dims}
+        fixed = chunking.requested(given, outline.data)
+        fixed |= {plans.MEMBER: self.args.members} if self.args.members else {}
         return fixed | chunking.choose(outline, fixed, threads)
+
+    def in_chunks(self, data: xr.Dataset, lengths: Mapping[Hashable, int]) -> xr.Dataset:
+        return chunking.chunked(data, lengths)
 
     def chunked(self, threads: int) -> xr.Dataset:
         """Give all the data in chunks. If it does not fit the model, a call will say why."""

@@ -28,16 +28,22 @@ def common_chunks(job: Job, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
         chunks[halo.dim] = (halo.size,) if whole else tuple(n for n in chunks[halo.dim] if n)
     given = max([1, *(math.prod(array.chunksize) * array.itemsize for _, array in lazy)])
     growth = max([0, *(chunk_bytes(job, [source], chunks) for source, _ in lazy)]) / given
-    if job.derivative:  # a Jacobian is many times the size of its input
+    if job.derivative or job.options.members:  # the result is many times the size of the input
         limit = parse_bytes(dask.config.get("array.chunk-size"))
         growth = max(growth, math.ceil(chunk_bytes(job, job.results, chunks) / limit))
-    return _shrunk(chunks, job.batch, growth)
+    # Members stay together, so that they share one read.
+    return _shrunk(chunks, job.batch[bool(job.options.members) :], growth)
 
 
-def rechunked(array: Any, source: Operand, chunks: Chunks) -> da.Array:
-    """`array` in these chunks, and whole along every other dim."""
+def rechunked(array: Any, source: Operand, chunks: Chunks, *, hashed: bool = True) -> da.Array:
+    """Give `array` in these chunks, and whole along every other dim.
+
+    One in memory is named by its content if it is `hashed`, which takes a pass over it.
+    """
     wanted = tuple(chunks.get(dim, (n,)) for dim, n in zip(source.dims, array.shape, strict=True))
-    return array.rechunk(wanted) if isinstance(array, da.Array) else da.from_array(array, wanted)
+    if isinstance(array, da.Array):
+        return array.rechunk(wanted)
+    return da.from_array(array, wanted, name=None if hashed else False)
 
 
 def chunk_bytes(job: Job, operands: Sequence[Operand], chunks: Chunks) -> int:

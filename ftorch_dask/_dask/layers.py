@@ -81,7 +81,7 @@ def _forward(
     for source, array in zip(job.sources, blocks, strict=True):
         pairs += [array, _index(source.dims, dims)]
     token = tokenize(job, model.name, [array.name for array in blocks])
-    name = f"ftorch_{_word(PurePath(job.name).stem)}-{token}"
+    name = f"ftorch_{task_name(PurePath(job.name).stem)}-{token}"
     meta = np.empty((0,) * len(dims), object)
     return da.blockwise(
         task, _index(dims, dims), *pairs, name=name, meta=meta, align_arrays=False
@@ -96,7 +96,7 @@ def _result(job: Job, number: int, forward: da.Array, dims: list[Hashable], xp: 
         _index(result.dims, dims + new),
         *(forward, _index(dims, dims), number, None),
         new_axes={len(dims) + i: job.core_sizes[dim] for i, dim in enumerate(new)},
-        name=f"{_word(result.name)}-{tokenize(forward.name, number)}",
+        name=f"{task_name(result.name)}-{tokenize(forward.name, number)}",
         meta=xp.empty((0,) * len(result.dims), result.dtype),
         align_arrays=False,
     )
@@ -113,6 +113,6 @@ def _index(some: Any, dims: list[Hashable]) -> tuple[int, ...]:
     return tuple(dims.index(dim) for dim in some)
 
 
-def _word(name: str) -> str:
+def task_name(name: str) -> str:
     """Dask's dashboard cuts a task's name at a hyphen."""
     return re.sub(r"\W+", "_", name, flags=re.ASCII)

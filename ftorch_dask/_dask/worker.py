@@ -8,7 +8,7 @@ import socket
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -22,7 +22,7 @@ from distributed.metrics import context_meter
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._kernel.chunk import Place
 from ftorch_dask._kernel.engines import Tally
-from ftorch_dask._kernel.run import run
+from ftorch_dask._kernel.run import Outcome, run
 from ftorch_dask._model.cache import cache_info
 from ftorch_dask._runtime import devices
 from ftorch_dask._runtime.threads import current_threads
@@ -43,14 +43,19 @@ _LOCK = threading.Lock()
 
 
 def execute(
-    job: Job, archive: Archive, arrays: Sequence[Any], place: Place, tasks: int = 1
+    job: Job,
+    archive: Archive,
+    arrays: Sequence[Any],
+    place: Place,
+    tasks: int = 1,
+    kernel: Callable[..., Outcome] = run,
 ) -> list[Any]:
     """One chunk's results. `tasks` is the number of chunks that might be running beside it."""
     worker = _current_worker()
     device = _device(job.options.device, worker)
     if job.draw and (worker or multiprocessing.parent_process()):
         _reseed()
-    outcome = run(
+    outcome = kernel(
         job, archive, arrays, place, device, job.options.threads or _threads(worker, tasks)
     )
     with _LOCK:

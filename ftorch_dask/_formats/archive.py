@@ -17,7 +17,7 @@ from typing import Any, Literal
 import fsspec
 import torch
 
-from ftorch_dask._formats import exported, live, pickling, torchscript
+from ftorch_dask._formats import dropout, exported, live, pickling, torchscript
 from ftorch_dask._formats.quiet import quietly
 
 Format = Literal["torchscript", "pt2", "pickle"]
@@ -35,6 +35,7 @@ class Archive:
     """A model's bytes. Two archives are equal when their bytes are.
 
     One that was compiled from a live module has a pickle of that `original`, in this process only.
+    One that is `dropping` opens with its dropout switched on.
     """
 
     sha256: str
@@ -42,6 +43,7 @@ class Archive:
     format: Format = field(compare=False)
     name: str = field(compare=False)
     original: Archive | None = field(default=None, repr=False, compare=False)
+    dropping: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, data: bytes, name: str, format: Format | None = None) -> Archive:
@@ -73,7 +75,14 @@ class Archive:
         """Load a new ScriptModule, ExportedProgram or nn.Module on `device`."""
         readers = {"torchscript": torchscript, "pt2": exported, "pickle": pickling}
         try:
-            return readers[self.format].read(self.data, device)
+            if not self.dropping:
+                return readers[self.format].read(self.data, device)
+            if self.format == "torchscript":
+                return dropout.in_layers(
+                    torchscript.read(dropout.in_torchscript(self.data), device)
+                )
+            switch: Any = dropout.in_export if self.format == "pt2" else dropout.InPython
+            return switch(readers[self.format].read(self.data, device))
         except torchscript.UnavailableError as error:
             raise RuntimeError(f"{self.name} is a TorchScript file, but {error}") from None
         except Exception as error:
@@ -81,6 +90,14 @@ class Archive:
                 f"torch {torch.__version__} cannot load {self.name} on {device}: {error}\n"
                 + (_ON_GPU if self.format == "pt2" and "CUDA" in str(error) else _TOO_OLD)
             ) from error
+
+    def with_dropout(self) -> Archive:
+        """Return this model with its dropout on, under a hash of its own."""
+        if self.dropping:
+            return self
+        sha256 = hashlib.sha256(f"{self.sha256} with dropout".encode()).hexdigest()
+        original = self.original and self.original.with_dropout()
+        return replace(self, sha256=sha256, original=original, dropping=True)
 
     def may_draw(self) -> bool:
         """Whether the model's code names anything random. This does not load it."""
@@ -95,7 +112,7 @@ class Archive:
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Archive, (self.sha256, self.data, self.format, self.name)
+        return Archive, (self.sha256, self.data, self.format, self.name, None, self.dropping)
 
     def __dask_tokenize__(self) -> str:
         return self.sha256

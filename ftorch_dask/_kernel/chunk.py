@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ftorch_dask._kernel.samples import Samples, namespace
+from ftorch_dask._kernel.samples import Samples, Selection, namespace
+from ftorch_dask._program.draws import Supply
+from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Chosen, Field, Job, Operand
+from ftorch_dask._trials.seeding import Seeded, identities
 from ftorch_dask.tensors import unmask
 
 Place = Mapping[Hashable, range]
@@ -42,6 +46,8 @@ class Chunk:
         self.count = math.prod(self._batch.values())
         self._results = [self._allocate(result) for result in job.results]
         self._lined_up: dict[Any, Samples] = {}
+        self.seeded: Seeded | None = None
+        self.at = dict(job.at)
 
     def source(self, field: Field, corner: Corner = ()) -> Samples:
         operand = self.job.sources[field.array]
@@ -55,9 +61,34 @@ class Chunk:
             self._results[field.array][corner], self.job.results[field.array], field
         )
 
+    def supply(
+        self, samples: Selection, rows: int, windows: Sequence[Window] = ()
+    ) -> Supply | None:
+        """Give the random numbers for some samples, padded to `rows`, if there is a seed."""
+        if self.seeded is None:
+            return None
+        picks = slice(samples.start, samples.stop) if isinstance(samples, range) else samples
+        found = self._identities[picks.get() if hasattr(picks, "get") else picks]
+        found = np.pad(found, (0, rows - len(found)), "edge") if rows > len(found) else found
+        for dim, index in self.at.items():
+            found = found + identities(dim, np.array([index]))
+        return self.seeded.supply(found, windows)
+
+    @functools.cached_property
+    def _identities(self) -> np.ndarray:
+        found = np.zeros((), "int64")
+        for dim in self._batch:
+            cells = self.place[dim]
+            found = found[..., None] + identities(dim, np.arange(cells.start, cells.stop))
+        return found.ravel()
+
     def results(self) -> list[Any]:
         lists = [list(each.values()) for each in self._results]
         return [each if self.job.spreads else each[0] for each in lists]
+
+    def refresh(self) -> None:
+        """Drop any copies of chosen levels, since the sources may have changed."""
+        self._lined_up = {key: x for key, x in self._lined_up.items() if not key[-1]}
 
     def clear(self) -> None:
         """Fill the results that batches add to, or leave gaps in."""
@@ -105,13 +136,11 @@ class Chunk:
 
     def _batch_order(self) -> list[Hashable]:
         """The batch dims as the largest full source has them in memory, slowest first."""
-        full = [
-            (source.dims, next(iter(arrays.values())))
-            for source, arrays in zip(self.job.sources, self._sources, strict=True)
-            if set(self.job.batch) <= set(source.dims)
-        ]
-        dims, array = max(full, key=lambda pair: pair[1].size)
-        moving = [dim for dim in self.job.batch if len(self.place[dim]) > 1]
+        given = zip(self.job.sources, self._sources, strict=True)
+        every = [(source.dims, next(iter(arrays.values()))) for source, arrays in given]
+        dims, array = max(every, key=lambda x: (len(set(self.job.batch) & set(x[0])), x[1].size))
+        # No large source has an ensemble's dim, which stays where it is.
+        moving = [dim for dim in self.job.batch if len(self.place[dim]) > 1 and dim in dims]
         moving.sort(key=lambda dim: -abs(array.strides[dims.index(dim)]) or -math.inf)
         slots = iter(moving)
         return [next(slots) if dim in moving else dim for dim in self.job.batch]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -17,6 +17,7 @@ from ftorch_dask._backends.fused.columns import Fused, Strided
 from ftorch_dask._kernel.chunk import Chunk
 from ftorch_dask._kernel.columns import Columns
 from ftorch_dask._kernel.tiles import Tile
+from ftorch_dask._program.draws import Redraw
 from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.packer import Packer
 from ftorch_dask.tensors import view
@@ -92,6 +93,12 @@ def tensors_of(
     return data, copied
 
 
+def drawing(batch: Batch) -> AbstractContextManager[Any]:
+    """Make a batch's random numbers follow the job's seed, if it has one."""
+    supply = batch.chunk.supply(batch.samples, batch.rows, batch.windows)
+    return Redraw(supply) if supply else nullcontext()
+
+
 def run_in_place(batches: Iterable[Batch], step: Forward, xp: Any, packed: list[bool]) -> Tally:
     """Run where the chunk lives: NumPy's on the host, CuPy's on its GPU.
 
@@ -103,7 +110,7 @@ def run_in_place(batches: Iterable[Batch], step: Forward, xp: Any, packed: list[
             data, copied = tensors_of(batch, step, scratch)
         staged = (id(slot.fields[0]) in copied for slot in step.job.inputs)
         tally.copies += sum(map(max, packed, staged))
-        with tally.timing("forward"):
+        with tally.timing("forward"), drawing(batch):
             results = step(data, batch.windows)
         with tally.timing("transfer"):
             for field, y in zip(step.job.writes, results, strict=True):
@@ -111,23 +118,44 @@ def run_in_place(batches: Iterable[Batch], step: Forward, xp: Any, packed: list[
     return tally
 
 
-def run_fused(
-    batches: Iterable[range], chunk: Chunk, step: Forward, fused: Fused, copies: int
-) -> Tally:
-    """Run from the chunk straight into its results. Only data of an odd dtype is staged."""
-    tally, scratch, memory, job = Tally(), Scratch(), fused.scratch(), step.job
-    given = [Strided(x.array, x.axes) for x in map(chunk.source, job.reads)]
-    targets = [Strided(x.array, x.axes) for x in map(chunk.result, job.writes)]
-    for samples in batches:
-        with tally.timing("transfer"):
+class FusedEngine:
+    """Runs from a chunk straight into its results. Only data of an odd dtype is staged."""
+
+    def __init__(self, chunk: Chunk, step: Forward, fused: Fused, copies: int) -> None:
+        self._chunk, self._step, self._fused, self._copies = chunk, step, fused, copies
+        job = step.job
+        given = [x.array.dtype for x in map(chunk.source, job.reads)]
+        self._staged = [i for i, dtype in enumerate(step.dtypes) if given[i] != dtype]
+        # Whether every batch has the same arrays, which a rollout then links only once.
+        self._steady = not (self._staged or fused.draws or any(x.levels for x in job.reads))
+        self._idle: list[Callable[[range], None]] = []
+
+    def __call__(self, batches: Iterable[range]) -> Tally:
+        tally = Tally()
+        try:
+            run = self._idle.pop()
+        except IndexError:
+            run = self._for_one_thread()
+        for samples in batches:
+            with tally.timing("forward"):
+                run(samples)
+            tally.copies += self._copies
+        self._idle += [run] * self._steady
+        return tally
+
+    def _for_one_thread(self) -> Callable[[range], None]:
+        chunk, step, fused, job = self._chunk, self._step, self._fused, self._step.job
+        given = [Strided(x.array, x.axes) for x in map(chunk.source, job.reads)]
+        targets = [Strided(x.array, x.axes) for x in map(chunk.result, job.writes)]
+        scratch, memory, skip = Scratch(), fused.scratch(), job.missing == "skip"
+
+        def run(samples: range) -> None:
             batch, sources = Columns(chunk, samples, len(samples)), list(given)
-            for index, dtype in enumerate(step.dtypes):
-                if given[index].array.dtype != dtype:
-                    sources[index] = Strided(stage(batch, index, step, scratch), 1, samples.start)
-        with tally.timing("forward"):
-            fused.run(sources, targets, samples, memory, job.missing == "skip")
-        tally.copies += copies
-    return tally
+            for index in self._staged:
+                sources[index] = Strided(stage(batch, index, step, scratch), 1, samples.start)
+            fused.run(sources, targets, samples, memory, skip, chunk.supply(samples, len(samples)))
+
+        return fused.bound(given, targets, memory, skip) if self._steady else run
 
 
 class Shared:

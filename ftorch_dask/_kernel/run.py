@@ -18,7 +18,7 @@ from ftorch_dask._formats.archive import Archive
 from ftorch_dask._kernel import real_rows, sizing
 from ftorch_dask._kernel.chunk import Chunk, Place
 from ftorch_dask._kernel.columns import columns, cuts
-from ftorch_dask._kernel.engines import Shared, Tally, run_fused, run_in_place
+from ftorch_dask._kernel.engines import FusedEngine, Shared, Tally, run_in_place
 from ftorch_dask._kernel.streams import run_on_streams
 from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model import cache
@@ -52,33 +52,82 @@ def run(
     threads: int,
 ) -> Outcome:
     """Compute the results at `place` from `arrays`, one for each of `job.sources`."""
-    chunk, tally = Chunk(job, arrays, place), Tally()
-    if job.missing == "raise":
-        chunk.refuse_nan()
-    if not chunk.count:
-        return Outcome(chunk.results(), tally)
-    keep_batch_memory()
-    with _modes(job, device):
-        with tally.timing("load"):
-            model = cache.load(archive, device)
-            path = path_for(job, model)
-            path.tune()
-            kind = Gradient if job.derivative else Forward
-            step = kind(job, model, _home(chunk, device), chunk, path.call)
+    runner = Runner(job, archive, arrays, place, device, threads)
+    with modes(job, device):
+        runner.run()
+    return runner.finish(runner.chunk.results())
+
+
+class Runner:
+    """Fills a chunk's results, under `modes`. A rollout changes its arrays, and runs it again."""
+
+    def __init__(
+        self,
+        job: Job,
+        archive: Archive,
+        arrays: Sequence[Any],
+        place: Place,
+        device: torch.device,
+        threads: int,
+    ) -> None:
+        self.chunk, self._tally = Chunk(job, arrays, place), Tally()
+        self._archive = archive.with_dropout() if job.keep_dropout else archive
+        self._device, self._threads, self._halvings = device, threads, 0
+        self._ready: tuple[Forward, Path] | None = None
+        self._fused: object = None
+        self._drive: Callable[[], Tally] | None = None
+
+    def run(self) -> None:
+        chunk, job = self.chunk, self.chunk.job
+        if job.missing == "raise":
+            chunk.refuse_nan()
+        if not chunk.count:
+            return
+        with self._tally.timing("load"):
+            step, path = self._ready = self._ready or self._load()
             real_rows.verify(chunk, path, step)
-        # Each chunk starts at full size again, since memory that ran out once may be free now.
-        halvings = 0
-        while not _attempt(chunk, step, path, threads, halvings, tally):
-            chunk, halvings = Chunk(job, arrays, place), halvings + 1
-    if not path.fused:
-        model.check_state()
-    tally.samples = chunk.count
-    return Outcome(chunk.results(), tally, str(path))
+        while not self._attempt(step, path):
+            # Each chunk starts at full size again, since memory may be free by then.
+            self._halvings, self._drive = self._halvings + 1, None
+        self._tally.samples += chunk.count
+
+    def finish(self, results: list[Any]) -> Outcome:
+        if not self._ready:
+            return Outcome(results, self._tally)
+        step, path = self._ready
+        if not path.fused:
+            step.model.check_state()
+        return Outcome(results, self._tally, str(path))
+
+    def _load(self) -> tuple[Forward, Path]:
+        keep_batch_memory()
+        chunk, job, model = self.chunk, self.chunk.job, cache.load(self._archive, self._device)
+        path = path_for(job, model)
+        path.tune()
+        chunk.seeded = path.seeded(job)
+        kind = Gradient if job.derivative else Forward
+        return kind(job, model, _home(chunk, self._device), chunk, path.call), path
+
+    def _attempt(self, step: Forward, path: Path) -> bool:
+        """False if memory ran out and smaller batches are worth a try."""
+        size = partial(sizing.size, step.job, step.model, path, self.chunk.place)
+        if self._drive is None or path.fused is not self._fused:
+            self._fused = path.fused
+            self._drive = _driver(self.chunk, step, path, size(self._halvings), self._threads)
+        try:
+            self._tally.add(self._drive())
+        except (RuntimeError, MemoryError) as error:
+            if not _out_of_memory(error) or size(self._halvings + 1) == size(self._halvings):
+                raise
+            return False
+        return True
 
 
 def why_packed(step: Forward, path: Path, index: int) -> str | None:
     """Say why an argument cannot reach the model as a view of any chunk, if it cannot."""
     job, slot, dtype = step.job, step.job.inputs[index], step.model_dtypes[index]
+    if slot.noise:
+        return "it has noise drawn into it"
     source = job.sources[slot.reads[0].array]
     reasons = {
         f"the model runs on {step.model.device}": step.model.device.type != "cpu",
@@ -96,7 +145,7 @@ def why_packed(step: Forward, path: Path, index: int) -> str | None:
 
 
 @contextmanager
-def _modes(job: Job, device: torch.device) -> Iterator[None]:
+def modes(job: Job, device: torch.device) -> Iterator[None]:
     with without_gradients(), arithmetic(job.options.precision, device):
         yield
 
@@ -108,22 +157,6 @@ def _home(chunk: Chunk, device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def _attempt(
-    chunk: Chunk, step: Forward, path: Path, threads: int, halvings: int, tally: Tally
-) -> bool:
-    """Fill the chunk's results. False if memory ran out and smaller batches are worth a try."""
-    job, model = step.job, step.model
-    size = sizing.size(job, model, path, chunk.place, halvings)
-    try:
-        tally.add(_drive(chunk, step, path, size, threads))
-    except (RuntimeError, MemoryError) as error:
-        smaller = sizing.size(job, model, path, chunk.place, halvings + 1)
-        if not _out_of_memory(error) or smaller == size:
-            raise
-        return False
-    return True
-
-
 def _out_of_memory(error: BaseException) -> bool:
     cause = error.__cause__ if isinstance(error, ModelError) else error
     # TorchScript reports it as a plain RuntimeError, after a listing of the model's source.
@@ -132,32 +165,42 @@ def _out_of_memory(error: BaseException) -> bool:
     return isinstance(cause, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
-def _drive(chunk: Chunk, step: Forward, path: Path, size: sizing.Sizing, threads: int) -> Tally:
+def _driver(
+    chunk: Chunk, step: Forward, path: Path, size: sizing.Sizing, threads: int
+) -> Callable[[], Tally]:
+    """Choose the engine and its batches, and give what runs them all."""
     job, device, rows = step.job, step.model.device, size.rows
     packed = [bool(why_packed(step, path, index)) for index in range(len(job.inputs))]
-    batches: Iterator[Any]
-    if (fused := path.fused) and chunk.xp is np:
+    batches: Callable[[], Iterator[Any]]
+    if fused := path.fused if chunk.xp is np else None:
         share = math.ceil(chunk.count / threads / 4) if threads > 1 else chunk.count
         rows = job.options.batch_size or fused.batch(share)
-        batches = cuts(range(chunk.count), rows)
-        engine: Engine = partial(run_fused, chunk=chunk, step=step, fused=fused, copies=sum(packed))
+        batches = partial(cuts, range(chunk.count), rows)
+        engine: Engine = FusedEngine(chunk, step, fused, sum(packed))
     else:
-        chunk.clear()
         lone = [slot.fields[0] for slot, copy in zip(job.inputs, packed, strict=True) if not copy]
-        batches = tiles(chunk, size) if job.halos else columns(chunk, size, lone)
+        batches = partial(tiles, chunk, size) if job.halos else partial(columns, chunk, size, lone)
         move: Engine = partial(run_in_place, step=step, xp=chunk.xp, packed=packed)
         if chunk.xp is np and device.type == "cuda":
             move = partial(run_on_streams, step=step)
         # Tiles share torch's threads. Columns get threads of our own, a batch each.
         engine = torch_threads(threads if job.halos else 1)(move)
-    threads = min(threads, chunk.count // rows) if device.type == "cpu" and not job.halos else 1
-    return _in_parallel(Shared(batches), engine, step, threads) if threads > 1 else engine(batches)
+    lanes = min(threads, chunk.count // rows) if device.type == "cpu" and not job.halos else 1
+
+    def drive() -> Tally:
+        if not fused:
+            chunk.clear()
+        if lanes > 1:
+            return _in_parallel(Shared(batches()), engine, step, lanes)
+        return engine(batches())
+
+    return drive
 
 
 def _in_parallel(batches: Shared, engine: Engine, step: Forward, threads: int) -> Tally:
     def lane() -> Tally:
         try:
-            with _modes(step.job, step.model.device):
+            with modes(step.job, step.model.device):
                 return engine(batches)
         finally:
             batches.abandon()

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ftorch_dask._kernel.engines import Batch, Scratch, Tally, stage
+from ftorch_dask._kernel.engines import Batch, Scratch, Tally, drawing, stage
 from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.job import Job
@@ -43,7 +43,8 @@ class _Lane:
         tally.copies += len(job.inputs)
         with tally.timing("forward"), self.stream:
             data = [x.to(self.device, non_blocking=True).contiguous() for x in staged]
-            results = step(data, batch.windows)
+            with drawing(batch):
+                results = step(data, batch.windows)
             self._pending = batch, [self._fetch(job, i, y) for i, y in enumerate(results)]
 
     def finish(self, tally: Tally) -> None:

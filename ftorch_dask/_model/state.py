@@ -18,7 +18,7 @@ class StatefulModelError(ValueError):
     def of(cls, model: str, attribute: str) -> "StatefulModelError":
         return cls(
             f"{model} changes its own state ({attribute!r}) when it runs, so its results would "
-            "depend on the order of chunks. Pass that state in and out as a variable. If the "
+            "depend on the order of chunks. Pass that state in and out, with state=. If the "
             "model was traced or exported in training mode, call .eval() first."
         )
 

@@ -65,6 +65,8 @@ def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None
     job = plan.job
     if not isinstance(cotangents, xr.Dataset) or not cotangents.data_vars:
         raise TypeError(f"cotangents must be a Dataset of some of {plan.spec.outputs.names}.")
+    if job.options.members:
+        raise ValueError("vjp takes no members. Give it a seed, for the gradient of one draw.")
     floating = [source.name for source in job.sources if source.dtype.kind == "f"]
     names = floating if wrt is None else [wrt] if isinstance(wrt, str) else dict.fromkeys(wrt)
     if not names:

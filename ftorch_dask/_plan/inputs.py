@@ -90,16 +90,21 @@ def spread_sizes(spec: Spec, variables: Mapping[str, xr.Variable]) -> dict[Hasha
 
 
 def template(spec: Spec, variables: Mapping[str, xr.Variable]) -> str:
-    """The first input of highest rank, among those with every batch and halo dim."""
-    outer = {
-        name: [d for d in v.dims if d not in spec.inputs.dims] for name, v in variables.items()
-    }
-    everything = {dim for dims in outer.values() for dim in dims}
+    """Name the first input of highest rank, among those with every batch and halo dim."""
+    everything = {dim for x in variables.values() for dim in x.dims if dim not in spec.inputs.dims}
     if absent := [dim for dim in spec.halo if dim not in everything]:
         raise ValueError(
             f"The halo is along {absent}, but the inputs have only {sorted(map(str, everything))}. "
             "Use rename to match them."
         )
+    return fullest(spec, variables)
+
+
+def fullest(spec: Spec, variables: Mapping[str, xr.Variable]) -> str:
+    """Name the first variable of highest rank, among those with all the others' batch dims."""
+    core = spec.inputs.dims
+    outer = {name: [d for d in x.dims if d not in core] for name, x in variables.items()}
+    everything = {dim for dims in outer.values() for dim in dims}
     full = [name for name, dims in outer.items() if set(dims) == everything]
     if not full:
         listed = ", ".join(f"{name!r} has {tuple(dims)}" for name, dims in outer.items() if dims)

@@ -33,7 +33,7 @@ class Levels:
                 f"the {self.sizes[var.dims[0]]} along {var.dims[0]!r}. Give it for those alone."
             )
         for dim, own in var.labels[role].items():
-            if dim not in self.labels or not values.ndim:
+            if dim not in self.labels or not (values.ndim or var.levels):
                 continue
             labels = self.labels[dim][var.levels or slice(None)]
             order = _order(labels, own)
@@ -44,7 +44,7 @@ class Levels:
                     f"{_brief(labels)}. If only the order differs, give the model's in "
                     f"coords={{{dim!r}: ...}}. To match by position, pass its .values."
                 )
-            values = values.take(order, var.dims.index(dim))
+            values = values.take(order, var.dims.index(dim)) if values.ndim else values
         return values
 
 

@@ -15,8 +15,8 @@ BOUNDS = ("bounds", "climatology")
 _REFERENCES = (*_OF_THE_GRID, *BOUNDS, "formula_terms", "ancillary_variables", "edges")
 _OF_THE_INPUT_ALONE = (
     "branded_variable branding_suffix cmor_version coordinates creation_date date_created "
-    "date_issued date_modified external_variables file_name filename ftorch_run id table_id "
-    "TimeStamp timeStamp tracking_id uuid variable_id"
+    "date_issued date_modified external_variables file_name filename ftorch_run ftorch_seed "
+    "id table_id TimeStamp timeStamp tracking_id uuid variable_id"
 ).split()
 
 

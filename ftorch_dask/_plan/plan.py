@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from ftorch_dask._formats.archive import Archive
@@ -16,8 +17,10 @@ from ftorch_dask._plan.slots import input_slots, with_derived
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._runtime.warning import warn
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._step.job import Job
+from ftorch_dask._step.job import Job, Operand
 from ftorch_dask._trials import probe
+
+MEMBER = "member"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Plan:
         """Label results with all that the data says of their dims, but for dims of their `own`."""
         dims = dict.fromkeys(dim for x in variables.values() for dim in x.dims if dim not in own)
         attrs = metadata.result_attrs(self.data.attrs, provenance)
+        attrs |= {} if (seed := self.job.options.seed) is None else {"ftorch_seed": seed}
         out = xr.Dataset(variables, self.coords(list(dims), list(variables)), attrs)
         shared = [dim for dim in dims if dim in self.sizes or dim in self.spec.inputs.dims]
         return metadata.located(out, self.data, self.spec.inputs.names, shared, keep)
@@ -92,6 +96,7 @@ def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: O
         sources=tuple(inputs.operand(*item) for item in variables.items()),
         inputs=input_slots(spec.inputs, matched, {name: x.attrs for name, x in variables.items()}),
         signature=spec.inputs.signature,
+        keep_dropout=spec.keep_dropout,
     )
     _check_call(spec, job, sizes)
     return Plan(
@@ -112,23 +117,67 @@ def make_plan(
     spec: Spec, archive: Archive, data: Any, boundary: boundaries.Boundary, options: Options
 ) -> Plan:
     """Raises every error that can be seen without computing the data."""
+    archive = archive.with_dropout() if spec.keep_dropout else archive
     plan = plan_outputs(plan_inputs(spec, data, boundary, options), archive)
     job, cautions = plan.job, list(half_levels(plan.job, plan.levels))
-    if outputs.declared(spec, plan.levels) and not archive.original:
-        random = archive.may_draw()
+    declared = outputs.declared(spec, plan.levels)
+    if declared and not (archive.original or spec.keep_dropout or options.members):
+        draws = random = archive.may_draw() or job.has_noise
     else:
         inspection = probe.inspected(job, archive)
         # What cannot be recorded could draw in a branch, or from NumPy.
-        random = inspection.draws or bool(inspection.obstacle and archive.may_draw())
-        if not outputs.declared(spec, plan.levels):
+        draws = inspection.draws or (inspection.program is None and archive.may_draw())
+        random = draws or bool(inspection.obstacle and archive.may_draw())
+        if not declared:
             probe.require_independent(job, archive)
         cautions += probe.cautions(job, archive)
+        if spec.keep_dropout and inspection.program and not inspection.program.draws:
+            raise ValueError(
+                f"keep_dropout finds no dropout in {spec.name}. Freezing removes it, and so does "
+                "tracing or exporting an attention layer."
+            )
     for text in cautions:
         warn(text)
-    return replace(plan, job=replace(job, draw=uuid.uuid4().hex)) if random else plan
+    if options.members:
+        if not (draws or (random and probe.varies(job, archive))):
+            raise ValueError(
+                f"{spec.name} draws no random numbers, so its members would all be the same. Give "
+                "it a Noise input, or keep_dropout=True."
+            )
+        plan = _with_members(plan, options.members)
+    if random and options.seed is not None:
+        probe.require_seedable(job, archive)
+    elif random:
+        plan = replace(plan, job=replace(plan.job, draw=uuid.uuid4().hex))
+    return plan
+
+
+def _with_members(plan: Plan, count: int) -> Plan:
+    """Add a first batch dim, which only an array of its own has."""
+    job, numbers = plan.job, np.arange(count)
+    if MEMBER in {*plan.sizes, *plan.spec.core_dims, *plan.spec.outputs.names}:
+        raise ValueError(f"members adds the dim {MEMBER!r}, and that name is taken. Rename it.")
+    job = replace(
+        job,
+        batch=(MEMBER, *job.batch),
+        sources=(*job.sources, Operand(MEMBER, (MEMBER,), numbers.dtype)),
+        produced=tuple(replace(x, dims=(MEMBER, *x.dims)) for x in job.produced),
+    )
+    labels = plan.labels.to_dataset()
+    labels = labels.drop_dims(MEMBER, errors="ignore").drop_vars(MEMBER, errors="ignore")
+    labels = labels.assign_coords({MEMBER: (MEMBER, numbers, {"standard_name": "realization"})})
+    sizes = {MEMBER: count, **plan.sizes}
+    return replace(plan, job=job, arrays=[*plan.arrays, numbers], sizes=sizes, labels=labels.coords)
 
 
 def _check_call(spec: Spec, job: Job, sizes: Mapping[Hashable, int]) -> None:
+    for source in (x for x in job.sources if x.name in spec.state.values()):
+        if lacking := [dim for dim in job.batch if dim not in source.dims and sizes[dim] > 1]:
+            raise ValueError(
+                f"{source.name!r} is the state of {spec.name}, but lacks {lacking}, so every step "
+                "would start from the same one. To carry it along a dim, use rollout(). For one "
+                "step from each sample, broadcast it first."
+            )
     dims = {*sizes, *spec.outputs.dims}
     if clash := [name for name in spec.outputs.names if name in dims]:
         raise ValueError(f"The output {clash[0]!r} has the name of a dim. Use rename to change it.")

@@ -14,7 +14,7 @@ from ftorch_dask._spec import units
 from ftorch_dask._spec.entries import Entry, Stack, members, tensor_shape, widest
 from ftorch_dask._spec.functions import Frozen
 from ftorch_dask._spec.side import Side
-from ftorch_dask._spec.variables import Derived, Function, Var
+from ftorch_dask._spec.variables import Derived, Function, Noise, Var
 from ftorch_dask._step.job import Chosen, Field, Slot
 from ftorch_dask._trials.functions import Arguments, tried
 
@@ -23,6 +23,8 @@ def with_derived(levels: Levels, inputs: Side) -> Levels:
     """Add the lengths of the dims that only a Derived has, by trying its function."""
     sizes = dict(levels.sizes)
     for var in inputs.everything:
+        if isinstance(var, Noise) and (unknown := [dim for dim in var.dims if dim not in sizes]):
+            raise ValueError(f"The Noise {var.name!r} needs the lengths of {unknown} in sizes=.")
         if isinstance(var, Derived) and not sizes.keys() >= set(var.dims):
             _, shape = tried(
                 var.function, f"The function of {var.name!r}", arguments(var.of, sizes)
@@ -38,17 +40,28 @@ def arguments(given: Sequence[Var], sizes: Mapping[str, int]) -> Arguments:
 def input_slots(inputs: Side, levels: Levels, attrs: Mapping[str, Mapping]) -> tuple[Slot, ...]:
     """`attrs` are those of each of the data's variables, in the order of the job's sources."""
 
-    def physical(var: Var) -> Field:
-        """Make the field that is in the spec's units, on its levels and in the model's order."""
+    stated = {var.name: var.units for var in inputs.variables[::-1] if var.units}
+
+    def physical(var: Var, argument: bool = False) -> Field:
+        """Make the field that is in the spec's units, on its levels and in the model's order.
+
+        Unlabelled data is in the first units stated for it, as is a function's bare `argument`.
+        """
         plain = _plain(var, levels)
+        if isinstance(var, Noise):
+            return replace(plain, distribution=var.distribution)
         if isinstance(var, Derived):
             shape = plain.shape if var.narrowed else plain.whole
             function = _frozen(
                 var.function, var, "function", arguments(var.of, levels.sizes), shape
             )
-            given = tuple(replace(physical(each), dtype=each.dtype) for each in var.of)
+            given = tuple(replace(physical(each, True), dtype=each.dtype) for each in var.of)
             return replace(plain, function=function, of=given, narrowed=var.narrowed)
-        factor, offset = units.conversion(var.name, attrs[var.name], var.units)
+        first, own = stated.get(var.name), attrs[var.name]
+        label = own if own.get("units") else {"units": first}
+        factor, offset = units.conversion(
+            var.name, label, var.units or (first if argument else None)
+        )
         orders = [(i, order[var.levels or slice(None)]) for i, order in _orders(var, levels)]
         ranks = [(axis, tuple(order.argsort().argsort().tolist())) for axis, order in orders]
         read = replace(plain, array=list(attrs).index(var.name), factor=factor, offset=offset)

@@ -40,6 +40,12 @@ class Interceptor:
         if not draws(operator, args) or args.get("generator"):
             return operator(**args)
         name = operator.overloadpacket.__name__
+        if name == "native_dropout":  # which takes no generator
+            x, kept = args["input"], 1 - args["p"]
+            mask = Interceptor.run(
+                self, torch.ops.aten.bernoulli.p, {"self": x, "p": kept, "generator": None}
+            )
+            return x * mask * (1 / kept if kept else 0.0), mask.bool()
         if seeded := operator if "generator" in args else overload(operator, name, "generator"):
             devices = (x.device for x in flattened(args.values(), torch.Tensor))
             device = args.get("device") or next(devices, torch.device("cpu"))

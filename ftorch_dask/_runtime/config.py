@@ -54,13 +54,18 @@ class Options:
     precision: str
     threads: int | None
     tile_size: int | None
+    seed: int | None = None
+    members: int | None = None
 
     @classmethod
     def read(cls, **given: Any) -> Options:
         names = [field.name for field in fields(cls)]
         if unknown := [name for name in given if name not in names]:
             raise TypeError(f"{unknown} are not run options. These are: {', '.join(names)}.")
-        values = {name: setting(name) for name in names} | given
+        values = {name: setting(name) for name in names if name in _DEFAULTS} | given
+        seed, members = values.get("seed"), values.get("members")
+        if seed is not None and whole_number(seed, "seed", 0) >= 1 << 63:
+            raise ValueError(f"seed must be under 2**63, not {seed}.")
         return cls(
             device=_device(str(values["device"])),
             batch_size=_auto_or_number(values["batch_size"], "batch_size"),
@@ -68,6 +73,8 @@ class Options:
             precision=one_of(values["precision"], PRECISIONS, "precision"),
             threads=_auto_or_number(values["threads"], "threads"),
             tile_size=_auto_or_number(values["tile_size"], "tile_size"),
+            seed=None if seed is None else int(seed),
+            members=None if members is None else whole_number(members, "members"),
         )
 
 

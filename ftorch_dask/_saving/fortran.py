@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ftorch_dask._formats import exported, torchscript
+from ftorch_dask._formats import dropout, exported, torchscript
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._plan.slots import input_slots, output_slots
@@ -60,8 +60,10 @@ class Folded(torch.nn.Module):
 def folded(archive: Archive, spec: Spec, seen: Mapping[str, int], packed: bool) -> bytes:
     """`seen` has the lengths of core dims in the latest call, at which functions can be tried."""
     spec = functions.with_stored_functions(spec, seen, ("function", "transform"))
-    model = Loaded(archive, CPU)
+    model = Loaded(archive.with_dropout() if spec.keep_dropout else archive, CPU)
     module = Folded(spec, model, seen, packed).eval()
+    if spec.keep_dropout:
+        dropout.in_layers(module)
     source = _forward(spec, model, module.call, packed)
     described = json.dumps(interface.describe(spec, module.arguments.sizes, packed), indent=1)
     try:

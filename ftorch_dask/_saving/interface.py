@@ -39,6 +39,7 @@ def describe(spec: Spec, sizes: Mapping[str, int], packed: bool) -> dict[str, An
         "coords": {dim: list(map(str, labels)) for dim, labels in spec.coords.items()},
         "halo": {dim: width and int(width) for dim, width in spec.halo.items()},
         "missing": spec.missing,
+        "state": dict(spec.state),
     }
 
 
@@ -59,5 +60,6 @@ def text(archive: Archive) -> str | None:
             units = f" in {var['units']!r}" if var["units"] else ""
             lines.append(f"    {number}: {var['name']!r} ({axes}){units}")
     lines += [f"Order of {dim!r}: {x[0]} to {x[-1]}" for dim, x in record["coords"].items()]
+    lines += [f"Pass {new!r} back as {old!r}" for new, old in record["state"].items()]
     lines += [f"Halo: {record['halo']}"] * bool(record["halo"])
     return "\n".join([*lines, f"Missing: {record['missing']}"])

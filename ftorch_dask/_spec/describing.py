@@ -74,5 +74,7 @@ def _settings(spec: Spec) -> dict[str, object]:
         "Halo": spec.halo,
         "Align": spec.align * (spec.align > 1),
         "Fixed batch": spec.fixed_batch,
+        "State": spec.state,
+        "Keep dropout": spec.keep_dropout,
     }
     return {key: value for key, value in settings.items() if value}

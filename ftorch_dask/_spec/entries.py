@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
-from ftorch_dask._spec.variables import Derived, Var, as_floats, permutation
+from ftorch_dask._spec.variables import Derived, Noise, Var, as_floats, permutation
 
 
 class Group:
@@ -40,7 +41,11 @@ class Group:
         for var in self.variables:
             if var.permute_dims:
                 raise ValueError(f"Give permute_dims to the {title}, and not to {var.name!r}.")
-            if var.scaled and (mean is not None or std is not None):
+            if (
+                var.has_scaling
+                and not isinstance(var, Noise)
+                and (mean is not None or std is not None)
+            ):
                 raise ValueError(f"{var.name!r} has scaling, and so has its {title}. Give it once.")
         if mean is not None or std is not None:
             means, stds = self._shared_out(mean, "mean"), self._shared_out(std, "std")
@@ -49,7 +54,17 @@ class Group:
     def _shared_out(self, value: Any, role: str) -> list[Any]:
         """Give each variable's part of a mean or std, and keep a flat one for later."""
         names, title = [var.name for var in self.variables], type(self).__name__
+        for dim, labels in getattr(value, "indexes", {}).items():  # as to_dataarray gives
+            value = value.to_dataset(dim) if labels.isin(names).any() else value
+            if isinstance(value, Mapping):
+                break
+        if isinstance(value, pd.Series) and value.index.isin(names).any():
+            value = value.to_dict()
+        core = {dim for var in self.variables for dim in var.dims}
+        if not isinstance(value, Mapping) and core.intersection(getattr(value, "dims", ())):
+            return [value] * len(names)  # one profile for them all
         if isinstance(value, Mapping):
+            value = {x.name: None for x in self.variables if isinstance(x, Noise)} | dict(value)
             if absent := [name for name in names if name not in value]:
                 raise ValueError(f"The {role} of a {title} is matched by name, and lacks {absent}.")
             return [value[name] for name in names]

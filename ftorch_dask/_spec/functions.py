@@ -39,10 +39,18 @@ class Frozen:
         return _loaded(self)
 
     def __call__(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        flowing: list[torch.Tensor] = []  # the latest gradient of the result
+        for x in (x for x in tensors if x.requires_grad):
+            x.register_hook(functools.partial(_flat_where_unused, flowing))
         if (device := tensors[0].device).type == "cpu":
-            return self.function(*tensors)
-        with device, _Moved(device):
-            return self.function(*tensors)
+            y = self.function(*tensors)
+        else:
+            with device, _Moved(device):
+                y = self.function(*tensors)
+        if y.requires_grad:
+            y = y.clone()
+            y.register_hook(lambda gradient: flowing.__setitem__(slice(None), [gradient]))
+        return y
 
     def __dask_tokenize__(self) -> str:
         return self.token
@@ -51,6 +59,13 @@ class Frozen:
 @functools.lru_cache(256)
 def _loaded(frozen: Frozen) -> Callable[..., torch.Tensor]:
     return pickle.loads(frozen.data)
+
+
+def _flat_where_unused(flowing: list[torch.Tensor], gradient: torch.Tensor) -> torch.Tensor:
+    """Take 0 times an infinite slope for 0, as where a clip bounds the log of 0."""
+    if not flowing or flowing[0].shape != gradient.shape:
+        return gradient
+    return gradient.masked_fill(gradient.isnan() & (flowing[0] == 0), 0)
 
 
 class _Moved(TorchFunctionMode):

@@ -114,19 +114,33 @@ class Application(torch.nn.Module):
 
 
 class Pack(torch.nn.Module):
-    """Makes the model's tensors from the data, on its chosen levels. With `fill`, NaN becomes 0."""
+    """Makes the model's tensors from the data, on its chosen levels. With `fill`, NaN becomes 0.
+
+    `noise` has the core dims of each input that is drawn, and whether it is normal or uniform.
+    """
 
     layouts: list[Layout]
+    noise: list[tuple[list[str], bool]]
 
     def __init__(
-        self, layouts: list[Layout], applications: list[Application], halo: int, fill: bool
+        self,
+        layouts: list[Layout],
+        noise: list[tuple[list[str], bool]],
+        applications: list[Application],
+        halo: int,
+        fill: bool,
     ) -> None:
         super().__init__()
-        self.layouts, self.halo, self.fill = layouts, halo, fill
+        self.layouts, self.noise, self.halo, self.fill = layouts, noise, halo, fill
         self.applications = torch.nn.ModuleList(applications)
 
     def forward(self, data: list[Tensor], sizes: dict[str, int]) -> list[Tensor]:
-        values, gaps = data.copy(), [x.isnan() for x in data[: len(data) if self.fill else 0]]
+        values, like = data.copy(), data[0]
+        for dims, normal in self.noise:
+            shape = shape_of(like.size(0), [sizes[dim] for dim in dims], like, self.halo)
+            drawn = torch.empty(shape, dtype=torch.float32, device=like.device)
+            values.append(drawn.normal_() if normal else drawn.uniform_())
+        gaps = [x.isnan() for x in values[: len(values) if self.fill else 0]]
         for application in self.applications:
             application(values, gaps, sizes)
         tensors: list[Tensor] = []

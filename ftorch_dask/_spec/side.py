@@ -8,7 +8,7 @@ from typing import Any
 
 from ftorch_dask._spec.entries import Entry, mapped, members, unflattened
 from ftorch_dask._spec.signature import Argument, Const, Signature
-from ftorch_dask._spec.variables import Derived, Var
+from ftorch_dask._spec.variables import Derived, Noise, Var
 
 Item = Entry | Const | str
 Entries = Item | Sequence[Item | Sequence[Item]] | Mapping[str, Item | Sequence[Item]]
@@ -74,7 +74,7 @@ class Side:
     @property
     def variables(self) -> list[Var]:
         """Each listing of one of the data's variables."""
-        return [each for each in self.everything if not isinstance(each, Derived)]
+        return [each for each in self.everything if not isinstance(each, Derived | Noise)]
 
     @property
     def names(self) -> list[str]:

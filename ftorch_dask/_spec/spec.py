@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ftorch_dask._runtime.config import one_of, whole_number
 from ftorch_dask._spec.entries import Entry, Group, Stack, fitting_lengths, members, tensor_dims
 from ftorch_dask._spec.side import Side, dims_of
-from ftorch_dask._spec.variables import Derived, Var
+from ftorch_dask._spec.variables import Derived, Noise, Var
 
 MISSING = ("propagate", "skip", "fill", "raise")
 
@@ -31,6 +31,8 @@ class Spec:
     halo: Mapping[str, int | None]
     align: int
     fixed_batch: int | None
+    keep_dropout: bool = False
+    state: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -38,6 +40,10 @@ class Spec:
         _check_inputs(self)
         self.declared_sizes()
         _check_outputs(self)
+        _check_state(self)
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update({"state": {}} | stored)  # a pickle from release 0.1 has none
 
     @property
     def variables(self) -> list[Var]:
@@ -113,6 +119,7 @@ class Spec:
             sizes=_rekeyed(self.sizes, names),
             coords=_rekeyed(self.coords, names),
             halo=_rekeyed(self.halo, names),
+            state={names.get(new, new): names.get(old, old) for new, old in self.state.items()},
         )
 
 
@@ -134,6 +141,7 @@ def _repeated(names: Iterable[str]) -> list[str]:
 
 def _check_numbers(spec: Spec) -> None:
     one_of(spec.missing, MISSING, "missing")
+    one_of(spec.keep_dropout, (True, False), "keep_dropout")
     whole_number(spec.align, "align")
     if spec.fixed_batch is not None:
         whole_number(spec.fixed_batch, "fixed_batch")
@@ -176,6 +184,13 @@ def _check_dims(spec: Spec) -> None:
 
 
 def _check_inputs(spec: Spec) -> None:
+    if not spec.inputs.names:
+        raise ValueError("At least one input must come from the data, to say what the samples are.")
+    noise = [var.name for var in spec.inputs.everything if isinstance(var, Noise)]
+    if repeated := _repeated(noise):
+        raise ValueError(
+            f"The Noise {repeated} is listed twice, which would be two draws. Name each."
+        )
     for entry in spec.inputs.entries:
         if len({str(each.dtype) for each in members(entry) if each.dtype is not None}) > 1:
             raise ValueError(f"One tensor has one dtype, but {entry} asks for several.")
@@ -184,8 +199,8 @@ def _check_inputs(spec: Spec) -> None:
 def _check_outputs(spec: Spec) -> None:
     sized = {*dims_of(spec.inputs.everything), *spec.declared_sizes()}
     for var in spec.outputs.members:
-        if isinstance(var, Derived) or var.training_range:
-            what = "has a training_range" if var.training_range else "is Derived"
+        if isinstance(var, Derived | Noise) or var.training_range:
+            what = "has a training_range" if var.training_range else f"is {type(var).__name__}"
             raise ValueError(f"The output {var.name!r} {what}, which is for inputs.")
         if var.levels and var.dims[0] not in sized:
             raise ValueError(
@@ -197,3 +212,21 @@ def _check_outputs(spec: Spec) -> None:
     for entry in spec.outputs.entries:
         if isinstance(entry, Stack) and any(each.dims != entry.dims for each in entry.variables):
             raise ValueError(f"Every output in {entry} needs the core dims {entry.dims}.")
+
+
+def _check_state(spec: Spec) -> None:
+    outputs = {var.name: var for var in spec.outputs.variables}
+    if repeated := _repeated(spec.state.values()):
+        raise ValueError(f"state gives the input {repeated[0]!r} several outputs.")
+    for new, old in spec.state.items():
+        if new not in outputs or old not in spec.inputs.names:
+            raise ValueError(
+                f"state has {new!r}: {old!r}. Each key must be one of the outputs {list(outputs)}, "
+                f"and its value the input that it becomes, among {spec.inputs.names}."
+            )
+        dims = next(var.dims for var in spec.inputs.variables if var.name == old)
+        if set(outputs[new].dims) != set(dims):
+            raise ValueError(
+                f"The state {new!r} has the core dims {outputs[new].dims}, but it becomes {old!r}, "
+                f"which has {dims}. Give them the same dims, and so the same shape."
+            )

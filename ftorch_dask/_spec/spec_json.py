@@ -14,11 +14,12 @@ from ftorch_dask._spec.side import Side
 from ftorch_dask._spec.signature import Const
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.stored import Stored
-from ftorch_dask._spec.variables import Derived, Var
+from ftorch_dask._spec.variables import Derived, Noise, Var
 
 Record = dict[str, Any]
 _GROUPS = {group.kind: group for group in (Concat, Stack)}
 _SPARE_BYTES = 1 << 24
+_LATER = ("keep_dropout", "state")
 _FUNCTIONS = ("function", "transform", "inverse")
 # All the keys of version 1, by the kind of entry.
 _FIRST = {"var": {"kind", "name", "dims", "units", "dtype", "mean", "std", "labels", "attrs"}}
@@ -45,7 +46,8 @@ def version(record: Record) -> int:
     entries = record["inputs"]["entries"] + record["outputs"]["entries"]
     entries += [var for entry in entries for var in entry.get("variables", ())]
     first = all(entry.keys() == _FIRST.get(entry["kind"]) for entry in entries)
-    return 1 if first and "arguments" not in record["inputs"] else 2
+    later = "arguments" in record["inputs"] or record.keys() & set(_LATER)
+    return 1 if first and not later else 2
 
 
 def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.record) -> Record:
@@ -60,6 +62,7 @@ def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.re
         "halo": [[dim, None if width is None else int(width)] for dim, width in spec.halo.items()],
         "align": int(spec.align),
         "fixed_batch": spec.fixed_batch and int(spec.fixed_batch),
+        **{key: getattr(spec, key) for key in _LATER if getattr(spec, key)},
     }
 
 
@@ -73,6 +76,7 @@ def decode(record: Record, size: int) -> dict[str, Any]:
         "outputs": _decode_side(record["outputs"]),
         "coords": {dim: decode_value(labels) for dim, labels in record["coords"].items()},
         "halo": dict(record["halo"]),
+        **{key: record[key] for key in _LATER if key in record},
     }
 
 
@@ -120,6 +124,8 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> Record:
     later = {key: encode_value(getattr(entry, key)) for key in ("clip", "training_range")}
     later |= {"levels": levels, "permute_dims": entry.permute_dims}
     later |= {x: function(f) for x in _FUNCTIONS if (f := getattr(entry, x, None)) is not None}
+    if isinstance(entry, Noise):
+        record |= {"kind": "noise", "distribution": entry.distribution}
     if isinstance(entry, Derived):
         later["of"] = [_encode_entry(each, function) for each in entry.of]
     return record | {key: value for key, value in later.items() if value is not None}
@@ -127,7 +133,7 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> Record:
 
 def _decode_entry(record: Record) -> Any:
     given = {key: decode_value(record.get(key)) for key in ("mean", "std", "permute_dims")}
-    if record["kind"] not in ("var", "derived"):
+    if record["kind"] not in ("var", "derived", "noise"):
         return _GROUPS[record["kind"]](*map(_decode_entry, record["variables"]), **given)
     given |= {key: decode_value(record[key]) for key in ("mean", "std", "attrs")}
     given |= {key: record[key] for key in ("name", "dims", "units", "dtype")}
@@ -136,6 +142,9 @@ def _decode_entry(record: Record) -> Any:
     given |= {"levels": slice(*record["levels"])} if "levels" in record else {}
     if record["kind"] == "derived":
         var: Var = Derived(of=list(map(_decode_entry, record["of"])), **given)
+    elif record["kind"] == "noise":
+        var = Noise(record["name"], record["dims"], record["distribution"])
+        return var.with_scaling(given["mean"], given["std"])
     else:
         var = Var(**given)
     # One end at a time, since without their labels the two may seem to cross.

@@ -104,6 +104,8 @@ def _graph(record: dict[str, Any]) -> tuple[torch.nn.Module, fx.Graph]:
                 return getattr(torch, name)
             case {"device": None}:
                 return device
+            case {"float": "nan"}:  # which TorchScript has no literal for
+                return graph.call_function(_nan)
             case {"float": str()} | bool() | int() | float() | str() | None:
                 return decode_value(arg)
         raise ValueError(f"{arg!r:.40} is no argument of an operator")
@@ -127,6 +129,10 @@ def _graph(record: dict[str, Any]) -> tuple[torch.nn.Module, fx.Graph]:
 
 def _device(given: list[torch.Tensor]) -> torch.device:
     return given[0].device
+
+
+def _nan() -> float:
+    return float("nan")
 
 
 def _within(given: list[torch.Tensor], number: int, bounds: list[list[int]]) -> torch.Tensor:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ftorch_dask._runtime.config import one_of
 from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._spec.functions import name_of
 
@@ -250,7 +251,9 @@ class Var:
 
     def __repr__(self) -> str:
         parts = [repr(self.name), *([repr(self.dims)] if self.dims else [])]
-        return f"Var({', '.join([*parts, *map('='.join, self.settings().items())])})"
+        return (
+            f"{type(self).__name__}({', '.join([*parts, *map('='.join, self.settings().items())])})"
+        )
 
 
 class Derived(Var):
@@ -313,6 +316,35 @@ class Derived(Var):
         (_, function), of, *rest = self.settings().items()
         named = [of, *([("dims", repr(self.dims))] if self.dims else []), *rest]
         return f"Derived({', '.join([repr(self.name), function, *map('='.join, named)])})"
+
+
+class Noise(Var):
+    """An input of random numbers, which are drawn afresh for each sample and cell.
+
+    They follow a call's `seed`. The data need not have it.
+
+    Parameters
+    ----------
+    name : str
+    dims : str or sequence of str, optional
+        Its core dims. One that no other input has needs its length in `sizes`.
+    distribution : {"normal", "uniform"}
+        Standard normal, or uniform in [0, 1).
+
+    Examples
+    --------
+    >>> Noise("z", "latent")
+    Noise('z', ('latent',), distribution='normal')
+    """
+
+    def __init__(
+        self, name: str, dims: str | Iterable[str] = (), distribution: str = "normal"
+    ) -> None:
+        super().__init__(name, dims, mean=0)
+        self.distribution = one_of(distribution, ("normal", "uniform"), "distribution")
+
+    def settings(self) -> dict[str, str]:
+        return {"distribution": repr(self.distribution)} | super().settings()
 
 
 def as_floats(value: Any) -> np.ndarray:

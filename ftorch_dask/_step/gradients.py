@@ -130,9 +130,12 @@ class Tape:
         step = self._step
         moved = [move(x) if index in inputs else x.clone() for index, x in enumerate(self._data)]
         after = step.unmasked(moved, self._windows)
+        again = step.unmasked([x.clone() for x in self._data[: len(moved)]], self._windows)
         for number in outputs:
             before = self.results[number].detach()
             changed = ~torch.isclose(before, after[number], rtol=1e-6, atol=0, equal_nan=True)
+            # An unseeded draw changes it anyway.
+            changed &= torch.isclose(before, again[number], rtol=1e-6, atol=0, equal_nan=True)
             cells = math.prod(changed.shape[changed.ndim - len(self._windows) :])
             if changed.reshape(len(before), -1, cells).any(1).float().mean() > 0.5:
                 raise ModelError(

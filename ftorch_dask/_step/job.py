@@ -61,6 +61,7 @@ class Field:
     function: Frozen | None = None
     of: tuple[Field, ...] = ()
     narrowed: bool = True
+    distribution: str | None = None  # of noise, which has no operand either
     dtype: np.dtype | None = None  # as a function's argument, if it is not float64
 
     @property
@@ -75,7 +76,14 @@ class Field:
     def key(self) -> Hashable:
         """Equal for fields that are packed alike."""
         scale = tuple((each.shape, each.tobytes()) for each in self.scale or ())
-        steps = self.levels, self.clip, self.function, self.narrowed, str(self.dtype)
+        steps = (
+            self.levels,
+            self.clip,
+            self.function,
+            self.narrowed,
+            str(self.dtype),
+            self.distribution,
+        )
         return self.dims, self.shape, scale, self.orders, *steps, *(each.key for each in self.of)
 
     def walk(self) -> Iterator[Field]:
@@ -105,7 +113,11 @@ class Slot:
     @property
     def reads(self) -> tuple[Field, ...]:
         """The fields that come straight from the data."""
-        return tuple(each for field in self.fields for each in field.walk() if not each.of)
+        return tuple(each for field in self.fields for each in field.walk() if each.array >= 0)
+
+    @property
+    def noise(self) -> tuple[Field, ...]:
+        return tuple(each for field in self.fields for each in field.walk() if each.distribution)
 
     def permuted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(shape[axis] for axis in self.permute) if self.permute else shape
@@ -131,6 +143,7 @@ class Job:
     """`inputs` are packed from `sources`, and `outputs` are unpacked to `produced`.
 
     `draw` tells two calls of a random model apart, which Dask would otherwise compute as one.
+    With a seed, draws are those `at` these indices of dims that the data lacks, such as a step's.
     """
 
     name: str
@@ -147,6 +160,8 @@ class Job:
     output_keys: tuple[str, ...] | None = None
     derivative: Derivative | None = None
     draw: str | None = None
+    keep_dropout: bool = False
+    at: tuple[tuple[str, int], ...] = ()
 
     @property
     def input_fields(self) -> tuple[Field, ...]:
@@ -173,6 +188,10 @@ class Job:
     @property
     def has_functions(self) -> bool:
         return any(field.function for slot in self.inputs + self.outputs for field in slot.fields)
+
+    @property
+    def has_noise(self) -> bool:
+        return any(slot.noise for slot in self.inputs)
 
     @property
     def halo_dims(self) -> tuple[str, ...]:

@@ -20,9 +20,11 @@ def model_dtype(job: Job, model: Loaded | None, index: int) -> torch.dtype:
     slot = job.inputs[index]
     if model is None:  # as a new module's weights will be
         return torch.get_default_dtype() if slot.dtype is None else torch_dtype(slot.dtype)
-    names = " or ".join(repr(job.sources[field.array].name) for field in slot.reads)
-    data = np.result_type(*(job.sources[field.array].dtype for field in slot.reads))
-    data = np.dtype("float32") if slot.scaled and data.kind not in "fc" else data
+    names = " or ".join(repr(field.name) for field in slot.reads)
+    data = np.result_type(
+        *[job.sources[field.array].dtype for field in slot.reads] or [np.dtype("f4")]
+    )
+    data = np.dtype("float32") if (slot.scaled or slot.noise) and data.kind not in "fc" else data
     expected = model.input_dtype(job.signature.places[index])
     dtype = torch_dtype(slot.dtype) if slot.dtype is not None else expected or torch_dtype(data)
     narrowed = slot.dtype is None and data == "float64" and dtype != torch.float64
@@ -46,12 +48,16 @@ class Builder:
 
     def pack(self, slots: Sequence[Slot], dtypes: Sequence[torch.dtype | None], fill: bool) -> Pack:
         """`dtypes` has one for each slot."""
-        count = sum(len(slot.reads) for slot in slots)
-        reads, applications = iter(range(count)), list[Application]()
+        noise = [
+            (list(map(str, x.dims)), x.distribution == "normal") for s in slots for x in s.noise
+        ]
+        count = sum(len(slot.reads) for slot in slots) + len(noise)
+        reads, draws = iter(range(count)), iter(range(count - len(noise), count))
+        applications: list[Application] = []
 
         def variable(field: Field, dtype: torch.dtype | None) -> Variable:
             if not field.of:
-                return self.variable(field, next(reads), dtype)
+                return self.variable(field, next(draws if field.distribution else reads), dtype)
             given = [variable(x, torch_dtype(x.dtype or np.dtype("f8"))) for x in field.of]
             result = self.variable(field, count + len(applications), dtype)
             applications.append(self._application(field, given, result))
@@ -61,7 +67,7 @@ class Builder:
         layouts = [
             _layout(slot, [variable(x, dtype) for x in slot.fields]) for slot, dtype in pairs
         ]
-        return Pack(layouts, applications, self._halo, fill)
+        return Pack(layouts, noise, applications, self._halo, fill)
 
     def unpack(self, slots: Sequence[Slot], dtypes: Sequence[torch.dtype | None]) -> Unpack:
         """`dtypes` has one for each field."""

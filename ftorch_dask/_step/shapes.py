@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from ftorch_dask._model.calling import Keys
+from ftorch_dask._spec.signature import Const
 from ftorch_dask._step.halo import Window, inner_cells
 from ftorch_dask._step.job import Job, Slot
 
@@ -163,6 +164,14 @@ def _remedy(job: Job, cause: str, rows: int) -> str | None:
         return (
             "A device seems to be baked into it, as tracing does. Script the model instead, or "
             "run it on that device, with every output's size and dtype declared."
+        )
+    numbers = (x for x in job.signature.items.values() if isinstance(x, Const))
+    if re.search(r"Guard failed: (?!.*size)|Expected input at \S+ to be equal", cause) and any(
+        numbers
+    ):
+        return (
+            "Exporting bakes a Const's number in. To change it later, annotate that argument, as "
+            "in dt: float, and save the module again; or make it a tensor."
         )
     if re.search(r"Guard failed|Expected input at|is invalid for input of size", cause):
         return (

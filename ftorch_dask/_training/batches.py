@@ -21,6 +21,7 @@ from ftorch_dask._plan import features, inputs
 from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.plan import plan_inputs
 from ftorch_dask._runtime.config import Options, whole_number
+from ftorch_dask._spec.entries import mapped, members
 from ftorch_dask._spec.side import Side
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._training.pool import batched
@@ -53,8 +54,14 @@ class Batches(torch.utils.data.IterableDataset):
         data = inputs.as_dataset(data, spec)
         if absent := [name for name in spec.outputs.names if name not in data.variables]:
             raise ValueError(f"Training needs the outputs in the data too, and it lacks {absent}.")
-        both = Side(spec.inputs.entries + spec.outputs.mapped(target).entries)
-        reading = replace(spec, inputs=both, outputs=Side(()), fixed_batch=None)
+        targets = spec.outputs.mapped(target)
+        # A tensor of several variables has the model's dtype.
+        entries = (
+            x if len(members(x)) == 1 else mapped(x, lambda y: y.changed(dtype=None))
+            for x in targets.entries
+        )
+        both = Side((*spec.inputs.entries, *entries))
+        reading = replace(spec, inputs=both, outputs=Side(()), fixed_batch=None, state={})
         plan = plan_inputs(reading, data, boundary, Options.read(**features.OPTIONS))
         for output in spec.outputs.members:
             require_inverse(output, plan.levels.sizes)

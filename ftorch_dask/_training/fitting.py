@@ -19,7 +19,7 @@ from ftorch_dask._runtime.config import one_of
 from ftorch_dask._spec.entries import Group, members
 from ftorch_dask._spec.side import Side
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._spec.variables import Var
+from ftorch_dask._spec.variables import Derived, Noise, Var
 from ftorch_dask._training.targets import require_inverse, target
 
 _PIECE_BYTES = 1 << 27
@@ -41,7 +41,7 @@ def fitted(spec: Spec, names: Mapping[str, str], data: Any, method: str) -> Spec
     one_of(method, ("standard", "range"), "method")
     theirs = spec.renamed(names)
     data = inputs.as_dataset(data, theirs)
-    given = theirs.inputs.members
+    given = [var for var in theirs.inputs.members if not isinstance(var, Noise)]
     held = [x for x in _unscaled(theirs.outputs) if x.name in data.variables]
     variables = [*given, *map(target, held)]
     plan = features.by_cell(theirs, variables, data)
@@ -61,12 +61,16 @@ def fitted(spec: Spec, names: Mapping[str, str], data: Any, method: str) -> Spec
             if twin in wanting:
                 var = var.with_scaling(*map(profile, _scaling(twin, physical, seen, method)))
             if own is spec.inputs and not var.training_range:
-                found = physical.samples > 0
-                ends = (
-                    np.where(found, physical.low, -np.inf),
-                    np.where(found, physical.high, np.inf),
+                # A level that was all NaN has its low above its high, so nothing is in its range.
+                low, high = (
+                    var.with_range((profile(x), None)) for x in (physical.low, physical.high)
                 )
-                var = var.with_range((profile(ends[0]), profile(ends[1])))
+                labels = var.labels | {"low": low.labels["low"], "high": low.labels["low"]}
+                var = var.changed(
+                    training_range=(low.profiles()["low"], high.profiles()["low"]), labels=labels
+                )
+            if not (var.units or isinstance(var, Derived) or "units" in var.attrs):
+                var = var.changed(units=data.variables[twin.name].attrs.get("units"))
             return var
 
         return own.mapped(changed)

@@ -25,7 +25,7 @@ def out_of_range(spec: Spec, data: Any, provenance: Mapping[str, str]) -> xr.Dat
     plan, flags = features.by_cell(spec, spec.inputs.members, data), []
     for number, var in enumerate(ranged):
         low, high = (plan.levels.scale(var, role) for role in ("low", "high"))
-        limits = low - _ROUNDING * abs(low), high + _ROUNDING * abs(high)
+        limits = low * (1 - _ROUNDING * np.sign(low)), high * (1 + _ROUNDING * np.sign(high))
         outside = functools.partial(_outside, np.asarray(limits[0]), np.asarray(limits[1]))
         flags.append(Var(f"({number})", var.dims, levels=var.levels, transform=outside, dtype=bool))
     whole, results = features.passed_through(plan, list(map(features.physical, ranged)), flags)

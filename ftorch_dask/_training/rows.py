@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ftorch_dask._kernel.chunk import Chunk, Place
@@ -16,9 +17,10 @@ from ftorch_dask._kernel.sizing import Sizing
 from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._runtime.allocator import keep_batch_memory
+from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._spec.signature import Signature
 from ftorch_dask._step.halo import inner_cells
-from ftorch_dask._step.job import Job
+from ftorch_dask._step.job import Job, Slot
 from ftorch_dask._step.layouts import model_dtype
 from ftorch_dask._step.packer import Packer
 from ftorch_dask._trials.dummy import CPU
@@ -38,9 +40,10 @@ class RowMaker:
         given = replace(job, inputs=tuple(slots[:count]), signature=signature)
         taken = [model_dtype(given, model, index) for index in range(count)]
         floats = (x for x in (model and model.dtype, *taken) if x and x.is_floating_point)
-        made = [next(floats, torch.get_default_dtype())] * (len(slots) - count)
+        usual = next(floats, torch.get_default_dtype())
+        made = [usual if x.dtype is None else torch_dtype(x.dtype) for x in slots[count:]]
         # A target's NaN is for the loss to mask.
-        wanted = replace(job, inputs=tuple(slots[count:]), missing="propagate")
+        wanted = replace(job, inputs=tuple(map(_keeping_nan, slots[count:])), missing="propagate")
         self._packers = Packer(given, taken, CPU), Packer(wanted, made, CPU)
         # With "fill", tiles of nothing but land would be passed over.
         self._job = replace(job, missing="propagate") if job.missing == "fill" else job
@@ -60,5 +63,28 @@ class RowMaker:
         for batch in batches:
             with torch.no_grad():
                 pairs = zip(self._packers, scratch, strict=True)
-                given, wanted = (x.pack(tensors_of(batch, x, memory)[0]) for x, memory in pairs)
+                given, wanted = (_packed(x, tensors_of(batch, x, memory)[0]) for x, memory in pairs)
             yield [x.cpu() for x in (*given, *(y[inner_cells(batch.windows)] for y in wanted))]
+
+
+def _keeping_nan(slot: Slot) -> Slot:
+    """Make a std of 0 infinite, which gives 0 too but leaves NaN as it is."""
+    fields = (
+        replace(x, scale=(x.scale[0], np.where(x.scale[1], x.scale[1], np.inf))) if x.scale else x
+        for x in slot.fields
+    )
+    return replace(slot, fields=tuple(fields))
+
+
+def _packed(packer: Packer, data: Rows) -> Rows:
+    """Pack, and refuse NaN or infinity that a function makes of a sample that had none."""
+    tensors = packer.pack(data)
+    for slot, y in zip(packer.job.inputs, tensors, strict=True):
+        if (names := [x.name for x in slot.fields if x.function]) and not y.isfinite().all():
+            whole = torch.stack([x.isfinite().reshape(len(x), -1).all(1) for x in data]).all(0)
+            if not y[whole].isfinite().all():
+                raise ValueError(
+                    f"The function of {' or '.join(map(repr, names))} gives NaN or infinity on "
+                    "finite data, as the log of 0 does."
+                )
+    return tensors

@@ -35,7 +35,7 @@ def signature(job: Job) -> tuple[Hashable, ...]:
     """Give what a job's tensors depend on, apart from their rows and windows."""
     slots = [(slot.shape, slot.permute, str(slot.dtype), slot.scaled) for slot in job.inputs]
     dtypes = [job.sources[field.array].dtype for field in job.input_fields]
-    return (*slots, *dtypes, job.signature, job.fixed_batch, len(job.halos))
+    return (*slots, *dtypes, job.signature, job.fixed_batch, len(job.halos), job.has_noise)
 
 
 def windows(job: Job, cells: int, whole: bool = True) -> tuple[Window, ...]:

@@ -33,11 +33,21 @@ def tried(
         shapes = {_shape(function, title, next(examples(arguments, rows))) for rows in (3, 7)}
         if len(shapes) > 1:
             raise ValueError(f"{title} gives a shape that depends on the number of samples.")
-        results = [_independent(function, title, given) for given in examples(arguments, 5)]
+        trials = [*examples(arguments, 5), *_awkward(arguments)]
+        results = [_independent(function, title, given) for given in trials]
     try:
         return Frozen.of(function, b"".join(results)), shapes.pop()
     except Exception as error:
         raise TypeError(f"{title} cannot be sent to workers: {error}") from error
+
+
+def _awkward(arguments: Arguments) -> Iterator[list[torch.Tensor]]:
+    """Make arguments whose middle sample is one that a function may treat apart."""
+    for value in (torch.nan, 0.0):
+        given = next(examples(arguments, 5))
+        yield [
+            x.index_fill(0, torch.tensor(2), value) if x.is_floating_point() else x for x in given
+        ]
 
 
 def _shape(function: Callable[..., Any], title: str, given: list[torch.Tensor]) -> tuple[int, ...]:

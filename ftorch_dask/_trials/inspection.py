@@ -97,10 +97,10 @@ def _inspect(job: Job, model: Loaded) -> Inspection:
     try:
         trials = tuple(_on_any_window(job, model, rows) for rows in counts)
     except _RefusedError as error:
-        return Inspection(obstacle="it fails on dummy values", failure=error.args)
+        return Inspection((), "it fails on dummy values", draws=job.has_noise, failure=error.args)
     other, last = trials
     if not (other.program and last.program):
-        return Inspection(trials, "its operations cannot be recorded")
+        return Inspection(trials, "its operations cannot be recorded", draws=job.has_noise)
     program = generalized(last.program, other.program)
     if model.source and model.source.escapes:
         program = replace(program, obstacle="it takes values out of torch, or forks")
@@ -111,7 +111,7 @@ def _inspect(job: Job, model: Loaded) -> Inspection:
         tuple(replace(trial, program=None) for trial in trials),
         program.obstacle,
         program,
-        program.draws,
+        program.draws or job.has_noise,
         bool(program.writes_input or program.obstacle or hidden),
         any(each.results[0].storage in program.varying for each in views),
         max(1, program.widest // (last.rows * math.prod(each.size for each in last.windows))),

@@ -23,6 +23,7 @@ from ftorch_dask._trials import dummy
 from ftorch_dask._trials.compare import agree, attempt
 from ftorch_dask._trials.inspection import inspect, longest
 from ftorch_dask._trials.mixing import require_independent
+from ftorch_dask._trials.seeding import Seeded, Tie, find_ties
 
 _TRIAL_BYTES = 1 << 22  # in the widest layer
 
@@ -33,7 +34,10 @@ def path_for(job: Job, model: Loaded) -> Path:
         (x.kind, x.permute, *(field.key for field in x.fields)) for x in job.inputs + job.outputs
     ]
     wide = [isinstance(halo.boundary, float) for halo in job.halos], job.missing == "fill"
-    rest = repr([wide, [x.dtype for x in job.produced], job.output_keys, _why_saved(job, model)])
+    aligns = [(halo.align, halo.width is None) for halo in job.halos]
+    rest = repr(
+        [wide, aligns, [x.dtype for x in job.produced], job.output_keys, _why_saved(job, model)]
+    )
     key = ("path", job.name, *dummy.signature(job), *dummy.windows(job, 32), *slots, rest)
     return model.remember(key, functools.partial(Path, job, model))
 
@@ -69,6 +73,7 @@ class Path:
         self.fused: Fused | None = None
         self._ops: TorchOps | None = None
         self._why = _why_saved(job, model) or self.inspection.obstacle
+        self._ties: tuple[Tie, ...] | None = None
         self.fallbacks: set[str] = set()
         require_independent(self._step(self.saved), self.inspection)
 
@@ -93,7 +98,9 @@ class Path:
     def _tune(self) -> str:
         program = self.inspection.program
         assert program
-        if all(each.name in EXACT for each in program.computing()) and not self._job.has_functions:
+        if all(each.name in EXACT for each in program.computing()) and not (
+            self._job.has_functions or self._job.has_noise
+        ):
             return "it has nothing to tune"  # it is as fast on a view
         reasons: list[str] = []
         builders = {"not fused": self._fuse, "not replayed": self._replay}
@@ -146,6 +153,15 @@ class Path:
         for x in (x.view(-1) for x in data if x.is_floating_point()):
             x[0], x[len(x) // 2], x[-1] = math.nan, math.inf, -math.inf
         yield "NaN and infinity", data
+
+    def seeded(self, job: Job) -> Seeded | None:
+        """Give the numbers for a job's draws, if it has a seed and may draw any."""
+        if job.options.seed is None or not (self.inspection.draws or self.inspection.obstacle):
+            return None
+        with self._model.lock, dummy.unobserved():
+            if self._ties is None:
+                self._ties = find_ties(self._step(self.saved), self.inspection)
+        return Seeded(job.options.seed, self._ties, job.halos)
 
     def call(self, tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
         """Run the model on packed arguments, in torch's operations where those are tuned."""

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
+
+import numpy as np
 
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._model import cache
 from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._runtime.warning import warn
+from ftorch_dask._spec.dtypes import storable
+from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.gradients import Gradient
 from ftorch_dask._step.job import Job
+from ftorch_dask._step.layouts import model_dtype
 from ftorch_dask._trials import dummy, fidelity
+from ftorch_dask._trials.compare import agree
 from ftorch_dask._trials.differences import missed_outputs
 from ftorch_dask._trials.dummy import CPU, unobserved
 from ftorch_dask._trials.inspection import Inspection, Trial, inspect
@@ -42,11 +49,40 @@ def require_independent(job: Job, archive: Archive) -> None:
         path_for(job, cache.load(archive, CPU))
 
 
+def taken_dtypes(job: Job, archive: Archive, source: int) -> list[np.dtype]:
+    """List the dtypes of the model's tensors that a source goes into."""
+    model = cache.load(archive.with_dropout() if job.keep_dropout else archive, CPU)
+    slots = (i for i, slot in enumerate(job.inputs) if any(x.array == source for x in slot.reads))
+    return [storable(model_dtype(job, model, index)) for index in slots]
+
+
+def varies(job: Job, archive: Archive) -> bool:
+    """Whether two passes over the same dummy values differ, as NumPy's draws make them."""
+    model = cache.load(archive, CPU)
+    with unobserved():
+        path = path_for(job, model)
+        return differs_each_time(Forward(job, model, CPU, dummy.WHERE, path.saved), path.inspection)
+
+
+def differs_each_time(step: Forward, inspection: Inspection) -> bool:
+    for trial in inspection.trials[-1:]:
+        run = functools.partial(step.unmasked, windows=trial.windows)
+        data = dummy.variables(step, trial.rows, trial.windows)
+        return not agree(run, run, data, draws=False, share=1e-5)
+    return False
+
+
+def require_seedable(job: Job, archive: Archive) -> None:
+    """Refuse a model whose draws cannot follow the job's seed."""
+    with unobserved():
+        path_for(job, cache.load(archive, CPU)).seeded(job)
+
+
 def cautions(job: Job, archive: Archive) -> Iterator[str]:
     """Say what the model does that is seldom meant. `job` must have its outputs."""
     inspection, model = inspected(job, archive), cache.load(archive, CPU)
     operations = inspection.program.operations if inspection.program else ()
-    if any(x.draws and str(x.operator) in _DROPOUT for x in operations):
+    if not job.keep_dropout and any(x.draws and str(x.operator) in _DROPOUT for x in operations):
         yield (
             f"{job.name} has dropout switched on, so its results are random. If that is not meant, "
             "call .eval() before tracing or exporting it, and pass training= to F.dropout."
@@ -74,6 +110,7 @@ def _reads_past(job: Job, model: Loaded, axis: int) -> bool:
 
 def try_gradient(job: Job, archive: Archive) -> None:
     """Raise now if the model cannot be differentiated as the job asks, or warn if only in part."""
+    archive = archive.with_dropout() if job.keep_dropout else archive
     trial, model, asked = trials(job, archive)[-1], cache.load(archive, CPU), job.derivative
     assert asked
     with unobserved():

@@ -298,3 +298,29 @@ def test_a_run_that_was_taken_over_stops(refused, hasty, monkeypatch):
 def test_local_workers(run, data):
     run("apply m.pt in.nc -o out.zarr --workers 2 --chunks time=2")
     assert_written("out.zarr", data)
+
+
+def test_append_keeps_times_and_units_right(run, refused, data):
+    def step(name, times, dtype, units="Pa"):
+        time = ("time", np.array(times, dtype), {"units": "days since 1850-01-01"})
+        part = data.isel(time=slice(len(times))).assign_coords(time=time)
+        part.assign(PS=part.ps.assign_attrs(units=units)).to_netcdf(name)
+        return f"apply m.pt {name} -o out.zarr --append time --keep PS"
+
+    run(step("a.nc", [54000], "float32"))
+    run(step("b.nc", [54000.001], "float64"))
+    assert xr.load_dataset("out.zarr", decode_times=False).time.values.tolist() == [
+        54000,
+        54000.001,
+    ]
+    refused(step("c.nc", [54000.002], "float64", "hPa"), "'PS' has other units")
+    refused(step("d.nc", [54000.003, 54000.002], "float64"), "rising order")
+
+
+def test_one_level_is_selected_from_the_result(run, refused, data):
+    data.assign_coords(lev=[200, 500, 850]).to_netcdf("levels.nc")
+    run("apply m.pt levels.nc -o out.nc --sel lev=500")
+    np.testing.assert_array_equal(
+        xr.load_dataset("out.nc").heating, PARAM(data).heating.isel(lev=1)
+    )
+    refused("apply m.pt in.nc -o o.nc --sel x=1,x=2", "twice")

@@ -270,3 +270,24 @@ def test_a_worker_whose_torch_cannot_load_the_file_says_so(client):
         RuntimeError, match=r"torch \S+ cannot load new.pt on (.|\n)*at least as new"
     ):
         out.compute()
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+def test_a_killed_worker_changes_no_member(connect, tmp_path, rolling):
+    inputs = fd.Concat(fd.Var("u", "lev"), fd.Noise("z"), *["h"] * rolling)
+    outputs = fd.Concat(fd.Var("a", "lev"), "b")
+    param = fd.Parameterization(
+        mlp(7 + rolling, 8, 7), inputs, outputs, state={"b": "h"} if rolling else None
+    )
+
+    def ensemble(data):
+        if rolling:
+            return param.rollout(data, "t", initial={"h": 0}, seed=1, members=3)
+        return param(data, seed=1, members=3)
+
+    client, gate = connect(2), Gate(tmp_path)
+    running = client.compute(ensemble(gate.data()))
+    psutil.Process(gate.holding(1)[0]).kill()
+    gate.open()
+    got = running.result(PATIENCE)
+    xr.testing.assert_identical(got, ensemble(U).compute(scheduler="synchronous"))

@@ -66,6 +66,7 @@ def test_a_bad_spec_is_refused(make, words):
         (Var("q", "lev", transform=lambda x: x - x.mean()), "transform of 'q' mixes"),
         (Var("q", "lev", transform=lambda x: x / x.max()), "mixes"),
         (Var("q", "lev", transform=lambda x: x.cumsum(0)), "mixes"),
+        (Var("q", "lev", transform=lambda x: x.where(x == x, x.nanmean())), "mixes"),
         (Var("q", "lev", transform=lambda x: x + torch.rand_like(x)), "other values each time"),
         (Var("q", "lev", transform=lambda x: x[:, 1:]), r"gives \(3,\) for each sample"),
         (Var("q", "lev", transform=lambda x: x.numpy()), "one real tensor"),
@@ -168,7 +169,7 @@ def test_a_functions_own_tensors_follow_its_data():
 
 
 def branching(x):
-    return x if x.isfinite().all() else torch.zeros_like(x)
+    return x.abs() if (x < 0).any() else x
 
 
 @pytest.mark.parametrize("function", [np.log, branching])
@@ -191,6 +192,7 @@ def test_a_function_that_cannot_be_stored_runs_but_is_not_saved(function, tmp_pa
         lambda x: torch.cat([torch.zeros(x.shape[0], 1), x.flip(1).cumsum(1)[:, :-1]], 1),
         lambda x: x.float().reshape(x.shape[0], -1).to(torch.float64) * torch.arange(x.shape[1]),
         lambda x: x - x.max(1, keepdim=True).values,
+        lambda x: torch.where(x > 2, x, float("nan")),
         nn.Softplus(),
     ],
 )
@@ -324,3 +326,39 @@ def test_users_text_stays_text_in_html():
     page = fd.Parameterization(None, inputs, "y", sizes={text: 2}, name=text)._repr_html_()
     assert "<img" not in page
     assert html.unescape(page).count(text) == 9
+
+
+def test_a_name_that_is_listed_twice_has_one_set_of_units(tmp_path):
+    inputs = Concat(Var("p", units="Pa"), Derived("d", torch.clone, "p"), Var("p", units="hPa"))
+    param = seen(inputs)
+    param.to_torchscript(tmp_path / "f.pt")
+    labelled = xr.DataArray([1e3, 1e3], dims="x", attrs={"units": "hPa"})
+    for y in (
+        param(labelled).y,
+        param(100 * labelled.drop_attrs()).y,
+        jit_load(tmp_path / "f.pt")(torch.full([2], 1e5)),
+    ):
+        np.testing.assert_allclose(y[0], [1e5, 1e5, 1e3])
+
+
+def test_a_groups_labelled_scaling_is_matched_by_label():
+    data = xr.Dataset({"a": ("x", [1.0, 3]), "b": ("x", [10.0, 30])})
+    means = data[["b", "a"]].mean().to_dataarray()
+    for mean in (means, means.to_series()):
+        np.testing.assert_array_equal(
+            seen(Concat("a", "b", mean=mean))(data).y, [[-1, -10], [1, 10]]
+        )
+    profile = xr.DataArray([1.0, 2], {"lev": [500, 850]})
+    both = seen(
+        Stack(Var("T", "lev"), Var("T", "lev"), mean=profile[::-1]),
+        Var("y", ("k", "lev")),
+        coords={"lev": [500, 850]},
+    )
+    assert not both(profile.expand_dims(x=2)).y.any()
+
+
+def test_a_clipped_log_of_zero_is_flat():
+    param = seen(Var("q", transform=torch.log, clip=(-5, 5)), "y")
+    np.testing.assert_array_equal(
+        param.jacobian(xr.DataArray([0, 2.0], dims="x"), "y", "q"), [0, 0.5]
+    )

@@ -134,3 +134,21 @@ def test_a_network_that_is_trained_on_batches_predicts_the_data():
             torch.nn.functional.mse_loss(net(*inputs), target).backward()
             optimizer.step()
     np.testing.assert_allclose(spec.replace(model=net)(data).rain, data.rain, rtol=1e-3)
+
+
+def test_targets():
+    data = xr.Dataset(
+        {
+            "a": ("x", [0.0, 1]),
+            "y": ("x", [np.nan, 86400], {"units": "K/day"}),
+            "kind": ("x", [2, 0]),
+        }
+    )
+    outputs = [Var("y", std=0), Var("y2", attrs={"units": "K/s"}), Var("kind", dtype="int64")]
+    ((_, (constant, rate, kind)),) = fd.Parameterization(None, "a", outputs).batches(
+        data.assign(y2=data.y), 2
+    )
+    np.testing.assert_allclose([constant.numpy(), rate.numpy()], [[np.nan, 0], [np.nan, 1]])
+    assert kind.dtype == torch.int64
+    with pytest.raises(ValueError, match="'a' gives NaN or infinity"):
+        list(fd.Parameterization(None, Var("a", transform=torch.log), "y").batches(data, 2))

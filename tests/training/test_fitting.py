@@ -88,6 +88,7 @@ def test_a_fit_is_saved_with_its_labels(tmp_path, client):
         ("gap", "y", "NaN everywhere"),
         ("a", Var("a", transform=torch.exp), "needs its inverse"),
         ("a", Var("a", transform=torch.exp, inverse=torch.sqrt), "does not undo"),
+        ("a", Var("a", transform=torch.exp, inverse=torch.log1p), "does not undo"),
     ],
 )
 def test_what_cannot_be_fitted(inputs, output, words):
@@ -155,3 +156,20 @@ def test_check_sees_through_functions(inputs, words):
     report = fd.Parameterization(torch.nn.Tanh(), inputs, "y", missing="skip").check(data)
     assert report.ok == (words is None)
     assert words is None or words in repr(report)
+
+
+def test_a_fit_remembers_units_one_level_and_what_it_never_saw():
+    data = xr.DataArray(
+        [[np.nan, 9e4], [np.nan, 11e4]], {"lev": [1, 2]}, ("x", "lev"), attrs={"units": "Pa"}
+    )
+    whole, lowest = (
+        fd.Parameterization(
+            torch.nn.Identity(), Var("p", "lev", levels=span), Var("y", "k")
+        ).fit_scaling(data)
+        for span in (None, slice(-1, None))
+    )
+    np.testing.assert_allclose(lowest((data / 100).assign_attrs(units="hPa")).y, [[-1], [1]])
+    with pytest.raises(ValueError, match="'lev' as"):
+        lowest(data[:, ::-1])
+    assert whole.out_of_range(data.fillna(5)).p.values.tolist() == [[True, False]] * 2
+    assert "outside its training range" in repr(whole.check(data.fillna(5)))

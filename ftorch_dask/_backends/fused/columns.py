@@ -10,8 +10,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ import torch
 from ftorch_dask._backends import UnsupportedError
 from ftorch_dask._backends.fused import driver, ir, schedule, steps
 from ftorch_dask._backends.fused.graph import Graph, Step
-from ftorch_dask._backends.fused.lowering import Lowering
+from ftorch_dask._backends.fused.lowering import Draw, Lowering
 from ftorch_dask._backends.fused.records import Column, Records, aligned
+from ftorch_dask._program.draws import Supply, shaped
 from ftorch_dask._program.program import Program
 from ftorch_dask._program.recorder import Function
 
@@ -53,7 +54,7 @@ class Fused:
         if sum({x.storage: x.nbytes for x in program.constants}.values()) > _MOST_WEIGHT_BYTES:
             raise UnsupportedError("its weights are too large")
         self._target, self._outputs, lowered = ir.host(), program.outputs, Lowering(program)
-        graph, ends, self._draws = lowered.graph, lowered.inputs + lowered.outputs, lowered.draws
+        graph, ends, self.draws = lowered.graph, lowered.inputs + lowered.outputs, lowered.draws
         work = schedule.simplify(graph, lowered.outputs)
         products = [step for step in work if step.weights is not None]
         self._lanes = self._target.width // max([4, *(ir.BYTES[step.kind] for step in products)])
@@ -129,17 +130,33 @@ class Fused:
         samples: range,
         scratch: np.ndarray,
         skip: bool = False,
+        supply: Supply | None = None,
     ) -> None:
         """Fill these samples of `targets`, without the interpreter's lock.
 
-        With `skip`, a sample that has a NaN is not computed, and its results are NaN.
+        With `skip`, a sample that has a NaN is not computed, and its results are NaN. Random
+        numbers come from the `supply`, or else from torch.
         """
-        sources = [*sources, *(_draw(*each, samples) for each in self._draws)]
+        drawn = [_draw(each, samples, supply) for each in self.draws]
+        self.bound([*sources, *drawn], targets, scratch, skip)(samples)
+
+    def bound(
+        self,
+        sources: Sequence[Strided],
+        targets: Sequence[Strided],
+        scratch: np.ndarray,
+        skip: bool,
+    ) -> Callable[[range], None]:
+        """Give what runs any samples of these arrays, which the caller must keep alive."""
         inputs = self._link(sources, 0, "read", "scan" if skip else "read")
         outputs = self._link(targets, len(sources), "write", "blank" if skip else "write")
         pointers = [each.ctypes.data for each in (inputs[0], outputs[0], self._table)]
         pointers += [scratch.ctypes.data + start for start in self._memory[:-1]]
-        self._run(*pointers, len(self._table), self._block, samples.start, samples.stop, skip)
+
+        def run(samples: range, alive: object = (inputs, outputs, scratch)) -> None:
+            self._run(*pointers, len(self._table), self._block, samples.start, samples.stop, skip)
+
+        return run
 
     def _link(self, arrays: Sequence[Strided], start: int, *actions: str) -> list[np.ndarray]:
         """Make the driver's linked list of arrays: its head, and then all that this points at."""
@@ -163,9 +180,14 @@ def _offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
     return np.array(strides, "i8") @ np.indices(shape, "i8").reshape(len(shape), math.prod(shape))
 
 
-def _draw(value: Any, axis: int, method: str, numbers: list[float], samples: range) -> Strided:
-    """Draw what the model would for this batch, from torch's generator and in the same order."""
+def _draw(draw: Draw, samples: range, supply: Supply | None) -> Strided:
+    """Draw what the model would for this batch, and in the same order."""
+    value, axis, distribution, parameters = draw
     shape = [len(samples) if i == axis else n for i, n in enumerate(value.shape)]
-    order = sorted(range(len(shape)), key=lambda i: -value.strides[i])
-    drawn = getattr(torch.empty_permuted(shape, order, dtype=value.dtype), method)(*numbers)
-    return Strided(drawn.movedim(axis, 0).numpy(), 1, samples.start)
+    if supply:
+        drawn = shaped(distribution, parameters, shape, lambda *x: supply(*x).to(value.dtype))
+    else:
+        order = sorted(range(len(shape)), key=lambda i: -value.strides[i])
+        drawn = torch.empty_permuted(shape, order, dtype=value.dtype)
+        getattr(drawn, f"{distribution}_")(*parameters.values())
+    return Strided(drawn.to(value.dtype).movedim(axis, 0).numpy(), 1, samples.start)

@@ -198,6 +198,13 @@ def gelu(x: Term, approximate: str) -> Term:
     return x * where(x < 0, tail, 1 - tail)
 
 
+def near_zero(r: Term, powers: int) -> tuple[Term, Term]:
+    """Give the cosine and sine of an angle of up to pi / 4, from so many `powers` of it."""
+    terms = [(-1) ** (i // 2) / math.factorial(i) for i in range(2, powers)]
+    even, odd = (_polynomial(r * r, terms[first::2]) for first in (0, 1))
+    return fma(r * r, even, 1), fma(r * r * r, odd, r)
+
+
 def _sine(x: Term, quarters: int) -> Term:
     """Give sin(x + quarters pi / 2), worked out in double precision."""
     wide, rest = x.to("double"), _HALF_PI
@@ -206,9 +213,8 @@ def _sine(x: Term, quarters: int) -> Term:
     for _ in range(3):
         high = float(rest)
         r, rest = fma(n, -high, r), rest - Fraction(high)
-    terms = [(-1) ** (i // 2) / math.factorial(i) for i in range(2, _pick(x, 12, 20))]
-    odd, even = (_polynomial(r * r, terms[first::2]) for first in (1, 0))
-    y = where((turn & 1) == 0, fma(r * r * r, odd, r), fma(r * r, even, 1))
+    cos, sin = near_zero(r, _pick(x, 12, 20))
+    y = where((turn & 1) == 0, sin, cos)
     y = where((turn & 2) == 0, y, -y)
     result = Variable(y if quarters else where(wide == 0, wide, y))
     # So large an angle is no angle, and only the system's library has the digits of pi for it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,18 @@ _MOVES = set(
     "upsample_nearest1d".split()
 )
 _MOVED = ("self", "src", "tensors", "values", "value", "out")
-_DRAWS = {"randn": "normal", "rand": "uniform"} | {x: x for x in ("normal", "uniform", "bernoulli")}
+_NORMAL, _UNIFORM = ("normal", {"mean": 0, "std": 1}), ("uniform", {"from": 0, "to": 1})
+_DRAWS: dict[str, tuple[str, dict[str, Any]]] = {"bernoulli": ("bernoulli", {"p": 0.5})}
+_DRAWS |= {"randn": _NORMAL, "normal": _NORMAL, "rand": _UNIFORM, "uniform": _UNIFORM}
+
+
+class Draw(NamedTuple):
+    """A `value` of random numbers, with its samples along `axis`, from a distribution."""
+
+    value: Value
+    axis: int
+    distribution: str
+    parameters: dict[str, Any]
 
 
 class Lowering:
@@ -41,7 +52,7 @@ class Lowering:
             end = x.offset + 1 + sum((n - 1) * s for n, s in zip(x.shape, x.strides, strict=True))
             self._lengths[x.storage] = max(self._lengths[x.storage], end)
         self.inputs: list[Step] = []
-        self.draws: list[tuple[Value, int, str, list[float]]] = []
+        self.draws: list[Draw] = []
         for value in program.inputs:
             self._read(value, 0)
         for operation in program.operations:
@@ -134,14 +145,14 @@ class Lowering:
         """Make random numbers one more input."""
         value, args = operation.results[0], operation.args
         axes = self._program.batch_axes.get(value, ())
-        numbers = [args[key] for key in ("mean", "std", "from", "to", "p") if key in args]
-        method = _DRAWS.get(operation.name.removesuffix("_like"))
+        method, defaults = _DRAWS.get(operation.name.removesuffix("_like"), ("", {}))
+        numbers = {key: args.get(key, default) for key, default in defaults.items()}
         plain = operation.reads == operation.writes and not args.get("generator")
         if not (method and plain and value.dtype.is_floating_point):
             raise UnsupportedError("this draw has no fused form")
         if len(axes) != 1 or value.shape[axes[0]] != self._program.inputs[0].shape[0]:
             raise UnsupportedError("this draw is not one for each sample")
-        self.draws.append((value, axes[0], f"{method}_", numbers))
+        self.draws.append(Draw(value, axes[0], method, numbers))
         self._read(value, axes[0])
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Ids:

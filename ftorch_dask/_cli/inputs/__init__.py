@@ -86,7 +86,8 @@ def split(files: Files, spec: Spec) -> dict[str, Files]:
     """Give each file with steps of its own, together with those that have none, such as a grid."""
     everything = [x for data in files.values() for x in data.variables.items()]
     inputs = [x for x in everything if x[0] in spec.inputs.names]
-    main, _ = max(inputs, key=lambda pair: pair[1].ndim)
+    timed = {dim for data in files.values() for dim in _time_dims(data)}
+    main, _ = max(inputs, key=lambda pair: (bool(timed & set(pair[1].dims)), pair[1].ndim))
     own = [file for file, data in files.items() if main in data or _time_dims(data)]
     shared = {file: data for file, data in files.items() if file not in own}
     return {file: {file: files[file]} | shared for file in own}

@@ -23,11 +23,13 @@ from ftorch_dask._runtime.warning import warn
 
 
 def appendable(out: xr.Dataset) -> xr.Dataset:
-    """Store times so that later steps fit: in a long chunk, and as floats if they count days."""
+    """Store times so that later steps fit: in a long chunk, and as doubles if they count days."""
     for dim in out.indexes:
         labels = out.variables[dim]
         coarse = str(labels.attrs.get("units")).startswith(("day", "hour", "minute"))
-        if times.is_dated(labels) and labels.dtype.kind != "f" and coarse:
+        if times.is_dated(labels) and (
+            labels.dtype == "float32" or (labels.dtype.kind != "f" and coarse)
+        ):
             out = times.with_units(out, dim, labels.attrs["units"])
             out.variables[dim].encoding["_FillValue"] = None
         if times.is_time(dim, labels) and labels.dtype.kind in "iuf":
@@ -103,10 +105,16 @@ def _later_steps(out: xr.Dataset, old: xr.Dataset, dim: str, name: str) -> xr.Da
                 raise ValueError(f"Cannot append: {each!r} has another calendar in {name}.")
             if given.attrs["units"] != stored.attrs["units"]:
                 out = times.with_units(out, each, stored.attrs["units"])
-        elif each in out.coords and given.attrs.get("units") != stored.attrs.get("units"):
+        elif given.attrs.get("units") != stored.attrs.get("units"):
             raise ValueError(f"Cannot append: {each!r} has other units in {name}.")
     labels, have = out.variables[dim], old.variables[dim].values
     values = labels.values.astype(have.dtype) if have.dtype.kind == "f" else labels.values
+    if have.dtype.kind == "f" and not np.array_equal(values, labels.values, equal_nan=True):
+        raise ValueError(
+            f"Cannot append: {dim!r} is {have.dtype} in {name}, too coarse for the new steps."
+        )
+    if have.dtype.kind in "iuf" and (np.diff(values) < 0).any():
+        raise ValueError(f"Cannot append: the new steps are not in rising order along {dim!r}.")
     out = out.isel({dim: np.flatnonzero(fresh := ~np.isin(values, have))})
     if have.dtype.kind in "iuf" and len(early := values[fresh & ~(values > have.max())]):
         raise ValueError(

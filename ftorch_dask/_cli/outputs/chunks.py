@@ -41,7 +41,7 @@ class Skeleton:
         self.arrays = {
             str(name): x.data for name, x in out.variables.items() if x.chunks is not None
         }
-        self._dims = {name: out.variables[name].dims for name in self.arrays}
+        self.dims = {name: out.variables[name].dims for name in self.arrays}
         for name in self.arrays:
             out.variables[name].encoding.setdefault("compressors", (_BLOSC[zarr_format],))
         format: Any = zarr_format
@@ -98,7 +98,7 @@ class Skeleton:
         return {name: each for name, each in found.items() if each}
 
     def _place(self, name: str, block: tuple[int, ...]) -> frozenset[tuple[Hashable, int]]:
-        return frozenset((dim, i) for dim, i in zip(self._dims[name], block, strict=True) if i)
+        return frozenset((dim, i) for dim, i in zip(self.dims[name], block, strict=True) if i)
 
     def fill(self, folder: Location, blocks: Blocks, run: Run) -> None:
         """Compute and write these blocks."""

@@ -17,7 +17,7 @@ from ftorch_dask.parameterization import Parameterization
 ATTRIBUTE = "ftorch_run"
 Record = dict[str, Any]
 _FIRST_OPTIONS = "batch_size boundary concat_dim device optimize precision rename threads tile_size"
-_OF_VALUES = ("boundary", "group", "keep", "mean", "precision", "rename", "units")
+_OF_VALUES = ("boundary", "group", "keep", "mean", "members", "precision", "rename", "units")
 _WORDS = {"model": "model", "inputs": "inputs", "method": "options", "settings": "options"}
 
 

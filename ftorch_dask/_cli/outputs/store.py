@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -95,18 +96,18 @@ def write(
     record: Record,
     found: Earlier | None,
     run: Run,
-    *,
-    random: bool,
+    going_on: Callable[[Skeleton, Location, Blocks], tuple[xr.Dataset | None, Blocks]],
 ) -> tuple[int, int]:
-    """Write a new store, or what `found` lacks. Returns the chunks computed, and their total."""
+    """Write a new store, or what `found` lacks. Returns the chunks computed, and their total.
+
+    `going_on` says which blocks a resumed run must write, and may give another result for them.
+    """
     path, partial = destination.path, destination.partial
     record = record | {"overwrite": found.record["overwrite"] if found else destination.overwrite}
     skeleton = skeleton_of(out, record)
     missing = every = skeleton.blocks()
     if found:
         folder, missing = found.folder, skeleton.missing(found.folder, every, read=True)
-        # Every variable of a chunk must come from one draw.
-        missing = skeleton.with_siblings(missing) if random else missing
     else:
         destination.discard_partial()
         folder = partial if path.is_local or path.exists() else path
@@ -115,6 +116,9 @@ def write(
             path.fs.mv(path.path, partial.path)
             folder = partial
         _withdraw(folder, record)
+        if found and missing:
+            resumed, missing = going_on(skeleton, folder, missing)
+            skeleton = skeleton if resumed is None else skeleton_of(resumed, record)
         fill(skeleton, folder, missing, run)
         destination.confirm()
         if folder == partial and not path.is_local:

@@ -1,0 +1,203 @@
+"""Tying each of a model's draws to its samples and cells, so that a seed settles it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ftorch_dask._backends.fused.philox import generate
+from ftorch_dask._program.draws import Redraw, Supply, UnseedableError
+from ftorch_dask._step.forward import Forward, Tensors
+from ftorch_dask._step.halo import Halo, Window
+from ftorch_dask._trials import dummy
+from ftorch_dask._trials.compare import close
+from ftorch_dask._trials.inspection import Inspection
+
+Shape = tuple[int, ...]
+
+
+def identities(dim: Hashable, indices: np.ndarray) -> np.ndarray:
+    """Give the terms that these indices along a dim add to a sample's identity.
+
+    Index 0 adds nothing, so a dim of length 1 is as good as none. The hash is SplitMix64's.
+    """
+    x = np.append(indices, 0).astype("uint64") * 0x9E3779B97F4A7C15 + _hashed(dim)
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    x ^= x >> 31
+    return (x[:-1] - x[-1:]).view("int64")
+
+
+@functools.cache
+def _hashed(dim: Hashable) -> int:
+    return int.from_bytes(hashlib.sha256(str(dim).encode()).digest()[:8])
+
+
+@dataclass(frozen=True)
+class Tie:
+    """A draw has its samples along `axis`, which may hold several values of each in a row.
+
+    `cells` gives each tiled halo's number, its axis, and how many input cells one step spans.
+    """
+
+    rank: int
+    axis: int
+    cells: tuple[tuple[int, int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """The numbers for each draw of a forward pass."""
+
+    seed: int
+    ties: tuple[Tie, ...]
+    halos: tuple[Halo, ...]
+
+    def supply(self, samples: np.ndarray, windows: Sequence[Window] = ()) -> Supply:
+        """Supply any number of passes over the samples with these identities."""
+        turns = itertools.cycle(enumerate(self.ties))
+
+        def supply(shape: Sequence[int], normal: bool) -> torch.Tensor:
+            number, tie = next(turns, (0, Tie(-1, 0)))
+            if len(shape) != tie.rank or shape[tie.axis] % len(samples):
+                raise UnseedableError("Its draws on this data are not those of its trial.")
+            return self._draw(number, tie, list(shape), normal, samples, windows)
+
+        return supply
+
+    def _draw(
+        self,
+        number: int,
+        tie: Tie,
+        shape: list[int],
+        normal: bool,
+        samples: np.ndarray,
+        windows: Sequence[Window],
+    ) -> torch.Tensor:
+        split = [
+            *shape[: tie.axis],
+            len(samples),
+            shape[tie.axis] // len(samples),
+            *shape[tie.axis + 1 :],
+        ]
+        tied, found = [tie.axis], samples
+        for index, axis, step in tie.cells:
+            halo, window = self.halos[index], windows[index]
+            # A layer that shrinks the window does so equally at both ends.
+            cells = window.low + step * (
+                np.arange(shape[axis]) + (window.size // step - shape[axis]) // 2
+            )
+            cells = cells % halo.size if halo.boundary == "periodic" else cells
+            found = found[..., None] + identities(halo.dim, cells)
+            tied.append(axis + (axis > tie.axis))
+        order = [axis for axis in range(len(split)) if axis not in tied]
+        values = generate(
+            self.seed, number, found.ravel(), math.prod(split[x] for x in order), normal
+        )
+        values = values.reshape([split[axis] for axis in order + tied])
+        return torch.from_numpy(values.transpose(np.argsort(order + tied)).reshape(shape))
+
+
+def find_ties(step: Forward, inspection: Inspection) -> tuple[Tie, ...]:
+    """Learn from dummy passes of several sizes which axes of each draw are samples and cells."""
+    try:
+        if not inspection.trials:
+            raise UnseedableError("it fails on dummy values, from which its draws are learnt")
+        ties = _ties(step, inspection)
+        _verify(step, ties, inspection.trials[0].rows, inspection.trials[0].windows)
+    except (UnseedableError, RuntimeError) as error:
+        cause = _unseedable(error)
+        raise ValueError(
+            f"{step.job.name} cannot take a seed: {cause}. Give it its random numbers as a Noise "
+            "input, or leave the seed out."
+        ) from error
+    return ties
+
+
+def _unseedable(error: Exception) -> str:
+    """Find our own reason, which the model's error and TorchScript's listing may have wrapped."""
+    text = f"{type(error).__name__}: {error}\n{type(error.__cause__).__name__}: {error.__cause__}"
+    return text.rpartition("UnseedableError: ")[2].partition("\n")[0].rstrip(".")
+
+
+def _ties(step: Forward, inspection: Inspection) -> tuple[Tie, ...]:
+    (rows, other), windows = (x.rows for x in inspection.trials), inspection.trials[0].windows
+    first, second = (_shapes(step, n, windows) for n in (rows, other))
+    tiled = [i for i, halo in enumerate(step.job.halos) if halo.width is not None]
+    wider = [_shapes(step, rows, _widened(windows, i, step.job.halos[i].align)) for i in tiled]
+    if any([len(x) for x in each] != [len(x) for x in first] for each in (second, *wider)):
+        raise UnseedableError("its draws change with the size of a batch")
+    ties = []
+    for shape, shorter, *longer in zip(first, second, *wider, strict=True):
+        axes = _changed(shape, shorter)
+        if rows == other:  # a fixed batch, whose axis only its length tells
+            axes = [i for i, n in enumerate(shape) if n == rows] or [
+                i for i, n in enumerate(shape) if not n % rows
+            ]
+            axes = axes[:1]
+        if len(axes) != 1 or shape[axes[0]] * other != shorter[axes[0]] * rows:
+            raise UnseedableError(
+                f"its draw of shape {shape}, for {rows} samples, is not one for each"
+            )
+        cells: list[tuple[int, int, int]] = []
+        for index, each in zip(tiled, longer, strict=True):
+            halo, found = step.job.halos[index], _changed(shape, each)
+            gained = each[found[0]] - shape[found[0]] if found else 1
+            taken = [axes[0], *(axis for _, axis, _ in cells)]
+            if found and (len(found) > 1 or found[0] in taken or gained < 1 or halo.align % gained):
+                raise UnseedableError(
+                    f"its draw of shape {shape} has no axis of its own for {halo.dim!r}"
+                )
+            cells += [(index, axis, halo.align // gained) for axis in found]
+        ties.append(Tie(len(shape), axes[0], tuple(cells)))
+    return tuple(ties)
+
+
+def _shapes(step: Forward, rows: int, windows: Sequence[Window]) -> list[Shape]:
+    shapes: list[Shape] = []
+
+    def supply(shape: Sequence[int], normal: bool) -> torch.Tensor:
+        shapes.append(tuple(shape))
+        return torch.full(list(shape), 0.5)
+
+    data = dummy.variables(step, rows, windows)
+    with Redraw(supply):
+        step.unmasked(data, windows)
+    return shapes
+
+
+def _widened(windows: Sequence[Window], index: int, by: int) -> list[Window]:
+    longer = windows[index]._replace(stop=windows[index].stop + by, high=windows[index].high + by)
+    return [*windows[:index], longer, *windows[index + 1 :]]
+
+
+def _changed(shape: Shape, other: Shape) -> list[int]:
+    return [axis for axis, (n, m) in enumerate(zip(shape, other, strict=True)) if n != m]
+
+
+def _verify(step: Forward, ties: tuple[Tie, ...], rows: int, windows: Sequence[Window]) -> None:
+    """A sample's result must follow it to another place in the batch."""
+    seeded, data = Seeded(0, ties, step.job.halos), dummy.variables(step, rows, windows)
+
+    def run(order: np.ndarray) -> Tensors:
+        with Redraw(seeded.supply(identities("", order), windows)):
+            results = step.unmasked([x[order] for x in data], windows)
+        return [y[np.argsort(order)] for y in results]
+
+    first, again, moved = (run(np.roll(np.arange(rows), by)) for by in (0, 0, 1))
+    for other, reason in (
+        (again, "it takes random numbers from outside torch"),
+        (
+            moved,
+            "a draw has the samples out of order, or joined to a dim before them",
+        ),
+    ):
+        if not all(close(a, b, 1e-3) for a, b in zip(first, other, strict=True)):
+            raise UnseedableError(reason)

@@ -1,0 +1,113 @@
+"""The command's ensembles and rollouts."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from commands import INPUTS, STALLING
+from support import field, mlp
+
+import ftorch_dask as fd
+from ftorch_dask._kernel import rollout
+
+MEMORY = fd.Parameterization(
+    mlp(7, 8, 5),
+    fd.Concat(*INPUTS.variables, fd.Var("h", "slot"), fd.Noise("z")),
+    fd.Concat(fd.Var("heating", "lev", units="K day-1"), fd.Var("h_new", "slot")),
+    sizes={"slot": 2},
+    state={"h_new": "h"},
+)
+LINE = "apply memory.pt in.nc --along time --initial h=0 --tendencies heating=T --dt 25200"
+OPTIONS = {"initial": {"h": 0}, "tendencies": {"heating": "T"}, "dt": 25200}
+
+
+@pytest.fixture
+def data(data):
+    MEMORY.save("memory.pt")
+    data = data.fillna(0)
+    data.to_netcdf("in.nc")
+    return data
+
+
+@pytest.mark.parametrize("output", ["out.zarr", "out.nc"])
+def test_a_rollout(run, data, output):
+    run(
+        f"{LINE} -o {output} --seed 4 --members 2 --every 2 --steps 5 --chunks time=3,x=2 --keep ps"
+    )
+    out, expected = (
+        xr.load_dataset(output),
+        MEMORY.rollout(data, "time", seed=4, members=2, every=2, steps=5, **OPTIONS),
+    )
+    xr.testing.assert_equal(out.drop_vars("ps"), expected)
+    xr.testing.assert_equal(out.ps, data.ps[::2])
+    assert out.ftorch_seed == 4
+
+
+def test_a_start_from_a_file(run, refused, data):
+    start = xr.Dataset({"h": field(x=5, slot=2)})
+    start.to_netcdf("start.nc")
+    run("apply memory.pt in.nc -o out.nc --along time --initial start.nc --seed 0")
+    xr.testing.assert_equal(
+        xr.load_dataset("out.nc"), MEMORY.rollout(data, "time", initial=start, seed=0)
+    )
+    refused(
+        "apply memory.pt in.nc -o start.nc --along time --initial start.nc --overwrite",
+        "over the input",
+    )
+    refused("apply memory.pt in.nc -o o.nc --along time", "--initial")
+    refused("apply m.pt in.nc -o o.nc --every 2", "--along")
+    refused(f"{LINE} -o o --each --seed 1", "same random numbers")
+
+
+def test_an_ensemble(run, data):
+    noisy = fd.Parameterization(mlp(2, 1), fd.Concat("ps", fd.Noise("z")), "y")
+    noisy.save("noisy.pt")
+    run("apply noisy.pt in.nc -o out.zarr --seed 1 --members 3 --chunks time=2")
+    xr.testing.assert_equal(xr.load_dataset("out.zarr"), noisy(data, seed=1, members=3))
+    assert "follow the seed" in run("check noisy.pt in.nc --seed 1")
+
+
+@pytest.mark.parametrize(("every", "length", "chunk"), [(1, 2, 2), (2, 4, 1), (4, 1, 1)])
+@pytest.mark.parametrize("seed", ["--seed 3", ""])
+def test_resume_goes_on_from_the_last_stored_state(
+    run, data, monkeypatch, every, length, chunk, seed
+):
+    line = (
+        f"{LINE} -o out.zarr {seed} --members 2 --every {every} --chunks time={length},x=3 --resume"
+    )
+    run(line)
+    whole, steps, run_steps = xr.load_dataset("out.zarr"), [], rollout.run_steps
+    index = ".".join(str({"time": chunk, "x": 1}.get(dim, 0)) for dim in whole.heating.dims)
+    Path(f"out.zarr/heating/{index}").unlink()
+    monkeypatch.setattr(
+        "ftorch_dask._dask.rollout.run_steps", lambda *a: steps.extend(a[1]) or run_steps(*a)
+    )
+    run(line)
+    rows = chunk * max(1, length // every)
+    assert steps == list(range((rows - 1) * every + 1, 5 // every * every + 1))
+    again = xr.load_dataset("out.zarr")
+    for part in [{}] if seed else [{"x": slice(3)}, {"time": slice(rows)}]:
+        xr.testing.assert_equal(again.isel(part), whole.isel(part))
+    if every == 1:  # even with other draws, it is one unbroken run
+        np.testing.assert_allclose(
+            again["T"].diff("time", label="lower"), again.heating[:, :-1] * 7 / 24, atol=1e-4
+        )
+
+
+def test_a_kill_changes_no_number(run, data):
+    line = f"{LINE} -o out.zarr --seed 3 --chunks time=1"
+    with subprocess.Popen([sys.executable, "-c", STALLING, *line.split()]) as process:
+        try:
+            while not Path("stalled").exists():
+                assert process.poll() is None
+                time.sleep(0.05)
+        finally:
+            process.kill()
+    run(f"{line} --resume")
+    xr.testing.assert_equal(
+        xr.load_dataset("out.zarr"), MEMORY.rollout(data, "time", seed=3, **OPTIONS)
+    )
