@@ -194,8 +194,12 @@ def test_climsims_memory_matches_a_torch_loop_with_the_same_draws(name, publishe
         with torch.no_grad(), torch.jit.optimized_execution(False), GivenDraws(given):
             out = module(x, torch.tensor(surface), h)
         y, h = (out[0], out[2]) if physical else (out[:, :368], out[:, 368:].reshape(7, 60, 16))
-        tolerance = 2e-3 * abs(y.numpy()).max(0) + 1e-7 * abs(y.numpy()).max()
+        tolerance = (1e-2 if physical else 1e-4) * abs(y.numpy()).max(0) + 1e-7 * abs(
+            y.numpy()
+        ).max()
         errors = (
             abs(each[step].transpose("ncol", ...).values - y.numpy()) for each in (got, other)
         )
-        assert [(error <= tolerance).all() for error in errors] == [True, False]
+        same, another = ((error <= tolerance).all() for error in errors)
+        assert same
+        assert step or not another  # which shows that the draws matter

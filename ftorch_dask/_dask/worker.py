@@ -48,14 +48,17 @@ def execute(
     arrays: Sequence[Any],
     place: Place,
     tasks: int = 1,
-    kernel: Callable[..., Outcome] = run,
+    kernel: Callable[..., Outcome] | None = None,
 ) -> list[Any]:
-    """One chunk's results. `tasks` is the number of chunks that might be running beside it."""
+    """One chunk's results. `tasks` is the number of chunks that might be running beside it.
+
+    A rollout brings a `kernel` of its own.
+    """
     worker = _current_worker()
     device = _device(job.options.device, worker)
     if job.draw and (worker or multiprocessing.parent_process()):
         _reseed()
-    outcome = kernel(
+    outcome = (kernel or run)(
         job, archive, arrays, place, device, job.options.threads or _threads(worker, tasks)
     )
     with _LOCK:

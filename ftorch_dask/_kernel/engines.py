@@ -135,7 +135,8 @@ class FusedEngine:
         try:
             run = self._idle.pop()
         except IndexError:
-            run = self._for_one_thread()
+            with tally.timing("transfer"):
+                run = self._for_one_thread()
         for samples in batches:
             with tally.timing("forward"):
                 run(samples)

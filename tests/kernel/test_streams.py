@@ -128,7 +128,7 @@ def through_lanes(monkeypatch):
     def switch():
         monkeypatch.setattr(streams, "_THREAD", type(streams._THREAD)())
         monkeypatch.setattr(streams, "_Lane", lane)
-        monkeypatch.setattr(run, "_drive", drive)
+        monkeypatch.setattr(run, "_driver", lambda *args: lambda: drive(*args))
         return made
 
     return switch
