@@ -170,6 +170,11 @@ class TendencyComponent(sympl.TendencyComponent):
                 f"initial has {list(self._memory)}, but the model's state is {wanted}. "
                 "Give each its start, such as 0."
             )
+        if named := [name for name, x in self._memory.items() if getattr(x, "dims", ())]:
+            raise TypeError(
+                f"sympl numbers columns in its own way, so the initial {named[0]!r} must be a "
+                "number, or a plain array of (column, *core dims)."
+            )
         if self._options.members:
             raise ValueError("A coupled model is one member. Give each run a seed of its own.")
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from ftorch_dask._backends import UnsupportedError
 from ftorch_dask._backends.fused import ir
 from ftorch_dask._backends.fused.convolutions import ACTIVATIONS, Stack, fits, pays
+from ftorch_dask._program.dispatch import unintercepted
 from ftorch_dask._program.program import Operation, Program, Value, flattened
 from ftorch_dask._program.recorder import Function, record
 
@@ -62,7 +63,10 @@ class TorchOps:
         key = tuple(x.shape for x in tensors)
         with self._lock:
             if key not in self._replays:
-                program, _ = record(self._function, tensors, {"convolution", *_NORMS, *ACTIVATIONS})
+                with unintercepted():  # or it would take a seeded batch's random numbers
+                    program, _ = record(
+                        self._function, tensors, {"convolution", *_NORMS, *ACTIVATIONS}
+                    )
                 if program.obstacle or program.written & {x.storage for x in program.constants}:
                     raise UnsupportedError(program.obstacle or "it writes to its weights")
                 self._replays = dict(list(self._replays.items())[-15:])

@@ -63,7 +63,12 @@ class Request:
     def data(self, files: Files, keep: list[str]) -> xr.Dataset:
         """Join and select, with no chunks yet."""
         data = inputs.combined(files, self.spec, keep, self.args.concat_dim)
-        chunking.requested(dict(self.args.chunks), data)
+        # A rollout with no forcing makes its dim itself.
+        along = getattr(self.args, "along", None)
+        made = (
+            {along: [0]} if along and along not in data.variables and along not in data.dims else {}
+        )
+        chunking.requested(dict(self.args.chunks), data.assign_coords(made))
         kept = [*self.spec.inputs.dims, *dict(self.args.chunks)]
         kept += [getattr(self.args, name, None) for name in ("append", "along")]
         return selecting.selected(data, self._of_inputs, kept)

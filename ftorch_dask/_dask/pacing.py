@@ -7,7 +7,7 @@ before it takes any result away.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import dask.array as da
 from dask.core import flatten
@@ -27,6 +27,18 @@ def pause(key: tuple[Any, ...], *, first: bool) -> list[Task]:
         return [*(task for each in below for task in each), own]
 
     return tree(key, 2 * first)
+
+
+def handed_on(task: Task, done: Sequence[TaskRef]) -> list[Task]:
+    """Give a task that takes a link's result, as two if the link has waited for one that is `done`.
+
+    Dask orders a task early if it completes a join, and then whatever follows from it alone.
+    """
+    if not done:
+        return [task]
+    name, *index = cast(tuple[Any, ...], task.key)
+    first = task.substitute({}, (f"taken_{name}", *index))
+    return [first, Task(task.key, _first, first.ref(), *done)]
 
 
 class Reads:

@@ -21,7 +21,7 @@ from dask.utils import parse_bytes
 from ftorch_dask._dask.carrier import Persisted, carried, hint_if_large
 from ftorch_dask._dask.chunks import Chunks, chunk_bytes, common_chunks, rechunked
 from ftorch_dask._dask.layers import task_name
-from ftorch_dask._dask.pacing import Reads, pause
+from ftorch_dask._dask.pacing import Reads, handed_on, pause
 from ftorch_dask._dask.worker import execute
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._kernel.rollout import renew, run_steps
@@ -197,7 +197,8 @@ class _Chain:
             tasks.append(Task(key, self._run, model, place, steps, state, given, *waits))
             if stepping.kept(steps):
                 for n, picks in enumerate(self.picks):
-                    picks.append(Task(self._key(n, row, block), operator.getitem, TaskRef(key), n))
+                    own = self._key(n, row, block)
+                    picks += handed_on(Task(own, operator.getitem, TaskRef(key), n), waits)
                 row += 1
             # Apart, so that the next task does not hold on to this one's results.
             states.append((self._names[1], number, *index))

@@ -19,7 +19,11 @@ _LAYERS = {
     "TransformerEncoder",
     "TransformerEncoderLayer",
 }
-_CALL = re.compile(rb"(torch\.(?:feature_)?(?:alpha_)?dropout_?\(.*?), (?:False|training\w*)\)")
+# All of a call up to its flag for training: of dropout, or of a traced recurrent layer.
+_CALL = re.compile(
+    rb"(torch\.(?:feature_)?(?:alpha_)?dropout_?\(.*?), (?:False|training\w*)(?=\))"
+    rb"|(torch\.(?:lstm|gru|rnn_tanh|rnn_relu)\(.*, (?:True|False), \d+, [\d.e+-]+), False"
+)
 
 
 def in_torchscript(data: bytes) -> bytes:
@@ -29,7 +33,7 @@ def in_torchscript(data: bytes) -> bytes:
         for name in (name for name in old.namelist() if not name.endswith(".debug_pkl")):
             content = old.read(name)
             new.writestr(
-                name, _CALL.sub(rb"\1, True)", content) if name.endswith(".py") else content
+                name, _CALL.sub(rb"\1\2, True", content) if name.endswith(".py") else content
             )
     return buffer.getvalue()
 

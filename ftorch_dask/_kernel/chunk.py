@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -63,16 +64,16 @@ class Chunk:
 
     def supply(
         self, samples: Selection, rows: int, windows: Sequence[Window] = ()
-    ) -> Supply | None:
+    ) -> AbstractContextManager[Supply | None]:
         """Give the random numbers for some samples, padded to `rows`, if there is a seed."""
         if self.seeded is None:
-            return None
+            return nullcontext()
         picks = slice(samples.start, samples.stop) if isinstance(samples, range) else samples
         found = self._identities[picks.get() if hasattr(picks, "get") else picks]
         found = np.pad(found, (0, rows - len(found)), "edge") if rows > len(found) else found
         for dim, index in self.at.items():
             found = found + identities(dim, np.array([index]))
-        return self.seeded.supply(found, windows)
+        return self.seeded.supply(found, windows, once=not self.job.derivative)
 
     @functools.cached_property
     def _identities(self) -> np.ndarray:
@@ -120,6 +121,7 @@ class Chunk:
         cells = [
             (d, ranges[d][i] if d in ranges else i) for d, i in zip(source.dims, index, strict=True)
         ]
+        cells = [*self.at.items(), *cells]
         return " at index " + ", ".join(f"{dim}={i}" for dim, i in cells) if cells else ""
 
     def _adopt(self, array: Any) -> Any:

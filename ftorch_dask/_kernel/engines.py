@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -93,10 +93,14 @@ def tensors_of(
     return data, copied
 
 
-def drawing(batch: Batch) -> AbstractContextManager[Any]:
+@contextmanager
+def drawing(batch: Batch) -> Iterator[None]:
     """Make a batch's random numbers follow the job's seed, if it has one."""
-    supply = batch.chunk.supply(batch.samples, batch.rows, batch.windows)
-    return Redraw(supply) if supply else nullcontext()
+    with (
+        batch.chunk.supply(batch.samples, batch.rows, batch.windows) as supply,
+        Redraw(supply) if supply else nullcontext(),
+    ):
+        yield
 
 
 def run_in_place(batches: Iterable[Batch], step: Forward, xp: Any, packed: list[bool]) -> Tally:
@@ -154,7 +158,8 @@ class FusedEngine:
             batch, sources = Columns(chunk, samples, len(samples)), list(given)
             for index in self._staged:
                 sources[index] = Strided(stage(batch, index, step, scratch), 1, samples.start)
-            fused.run(sources, targets, samples, memory, skip, chunk.supply(samples, len(samples)))
+            with chunk.supply(samples, len(samples)) as supply:
+                fused.run(sources, targets, samples, memory, skip, supply)
 
         return fused.bound(given, targets, memory, skip) if self._steady else run
 

@@ -55,35 +55,42 @@ def listing(spec: Spec, name: str) -> Var:
 
 def as_state(output: Var, old: Var, start: xr.Variable) -> tuple[float, float]:
     """Give the factor and offset that take an output to the units that its input started in."""
-    attrs = {"units": output.units or old.units}
-    return units.conversion(output.name, attrs, start.attrs.get("units") or old.units)
+    # Forwards and then inverted, since the data's attributes say what its label means.
+    factor, offset = units.conversion(old.name, _labelled(old, start), output.units or old.units)
+    return 1 / factor, -offset / factor
 
 
 def per_second(rate: Var, old: Var, start: xr.Variable) -> float:
     """Give the factor that takes a tendency to its input's units in each second."""
-    held = start.attrs.get("units") or old.units
-    if not rate.units:  # in the spec's units, for each second
-        return units.conversion(old.name, {"units": old.units}, held)[0]
-    if held:
-        wanted = f"({held})/s"
-        try:
-            return units.conversion(rate.name, {"units": rate.units}, wanted)[0]
-        except ValueError:
-            if _period(rate.units, re.escape(held)) is None:
-                raise ValueError(
-                    f"The tendency {rate.name!r} is in {rate.units!r}, which is no rate of "
-                    f"{old.name!r} in {held!r}."
-                ) from None
-    if (period := _period(rate.units, ".*?")) is None:
+    attrs = _labelled(old, start)
+    quantity, period = _split(rate.units) if rate.units else (old.units, 1)
+    if not (period or attrs["units"]):
         raise ValueError(
             f"The tendency {rate.name!r} is in {rate.units!r}. Give {old.name!r} units too."
         )
-    return 1 / period
+    try:
+        if period:
+            return 1 / (units.conversion(old.name, attrs, quantity)[0] * period)
+        held = old.units or attrs["units"]
+        factor = units.conversion(rate.name, {"units": rate.units}, f"({held})/s")[0]
+        return factor / units.conversion(old.name, attrs, held)[0]
+    except ValueError as error:
+        raise ValueError(
+            f"The tendency {rate.name!r} is in {rate.units!r}, which is no rate of {old.name!r} in "
+            f"{attrs['units']!r}."
+        ) from error
 
 
-def _period(label: str, quantity: str) -> int | None:
-    """Read the seconds in the unit of time that a label ends in, after a `quantity`."""
+def _labelled(old: Var, start: xr.Variable) -> dict[Any, Any]:
+    return start.attrs | {"units": start.attrs.get("units") or old.units}
+
+
+def _split(label: str) -> tuple[str | None, int | None]:
+    """Read a rate's label as a quantity, and the seconds in the unit of time that it ends in."""
     time, power = "|".join(_SECONDS), r"(?:\^|\*\*)?"
-    endings = rf"/ ?({time})|(?:^|[ .*])({time}){power}-1|[ .*](s){power}-2|/(s){power}2"
-    found = re.fullmatch(rf"{quantity} ?(?:{endings})", label.strip())
-    return _SECONDS[found[found.lastindex or 1]] if found else None
+    if found := re.fullmatch(
+        rf"(.*?) ?(?:/ ?({time})|(?:^|[ .*])({time}){power}-1)", label.strip()
+    ):
+        return found[1] or "1", _SECONDS[found[2] or found[3]]
+    found = re.fullmatch(rf"(.+?)(?:[ .*]s{power}-2|/s{power}2)", label.strip())
+    return (f"{found[1]} s-1", 1) if found else (None, None)

@@ -134,7 +134,7 @@ def make_plan(
         if spec.keep_dropout and inspection.program and not inspection.program.draws:
             raise ValueError(
                 f"keep_dropout finds no dropout in {spec.name}. Freezing removes it, and so does "
-                "tracing or exporting an attention layer."
+                "tracing or exporting an attention layer. One behind `if self.training` stays off."
             )
     for text in cautions:
         warn(text)

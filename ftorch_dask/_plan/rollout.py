@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -177,6 +178,15 @@ def _first_step(
     first = first.drop_vars([*stale, *initial.data_vars], errors="ignore")
     try:
         first, initial = xr.align(first, initial, join="exact", copy=False)
+        for name, x in initial.coords.variables.items():  # such as the latitude of each column
+            other = first.variables.get(name)
+            if (
+                other is not None
+                and x.dims
+                and set(x.dims) == set(other.dims)
+                and not x.broadcast_equals(other)
+            ):
+                raise ValueError(f"its {name!r} differs")
     except ValueError as error:
         raise ValueError(f"initial does not lie on the data's grid: {error}") from error
     first = first.assign(initial.drop_vars([x for x in initial.coords if x in first.variables]))
@@ -213,6 +223,19 @@ def _outer_sizes(
     forcing = {name: x for name, x in given.items() if name not in names}
     if forcing:
         inputs.fullest(spec, forcing)
+    known = {
+        d: n for x in forcing.values() for d, n in x.sizes.items() if d not in spec.inputs.dims
+    }
+    starts = [given[name] for name in names]
+    for (new, n), (dim, m) in itertools.product(
+        {d: n for x in starts for d, n in x.sizes.items()}.items(), known.items()
+    ):
+        own = new not in known and new not in spec.inputs.dims
+        if own and n == m > 1 and not any({new, dim} <= set(x.dims) for x in starts):
+            raise ValueError(
+                f"A start has {new!r} where the data has {dim!r}, of the same length. Rename it if "
+                "they are one dim, or broadcast it if you mean every pair."
+            )
     ordered = sorted(given.values(), key=lambda x: -x.ndim)
     return {d: n for x in ordered for d, n in x.sizes.items() if d not in spec.inputs.dims}
 

@@ -5,7 +5,9 @@ This and the recorder use torch's private dispatch stack. If that fails, a model
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -53,6 +55,18 @@ class Interceptor:
                 self._generators[device] = torch.Generator(device).manual_seed(0)
             return seeded(**args | {"generator": self._generators[device]})
         return operator(**args)
+
+
+@contextlib.contextmanager
+def unintercepted() -> Iterator[None]:
+    """Set aside this thread's interceptors, so that they see nothing of what is done meanwhile."""
+    count = torch._C._len_torch_dispatch_stack()
+    entered = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for each in reversed(entered):
+            torch._C._push_on_torch_dispatch_stack(each)
 
 
 class Jitter(Interceptor):

@@ -224,7 +224,13 @@ def _check_state(spec: Spec) -> None:
                 f"state has {new!r}: {old!r}. Each key must be one of the outputs {list(outputs)}, "
                 f"and its value the input that it becomes, among {spec.inputs.names}."
             )
-        dims = next(var.dims for var in spec.inputs.variables if var.name == old)
+        listings = [var for var in spec.inputs.variables if var.name == old]
+        if (levels := outputs[new].levels) and any(var.levels != levels for var in listings):
+            raise ValueError(
+                f"The state {new!r} is 0 outside its levels, and {old!r} would read that. Give it "
+                "the same levels, or advance it by a tendency."
+            )
+        dims = listings[0].dims
         if set(outputs[new].dims) != set(dims):
             raise ValueError(
                 f"The state {new!r} has the core dims {outputs[new].dims}, but it becomes {old!r}, "

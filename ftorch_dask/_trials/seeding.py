@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,17 +60,28 @@ class Seeded:
     ties: tuple[Tie, ...]
     halos: tuple[Halo, ...]
 
-    def supply(self, samples: np.ndarray, windows: Sequence[Window] = ()) -> Supply:
-        """Supply any number of passes over the samples with these identities."""
-        turns = itertools.cycle(enumerate(self.ties))
+    @contextlib.contextmanager
+    def supply(
+        self, samples: np.ndarray, windows: Sequence[Window] = (), *, once: bool = False
+    ) -> Iterator[Supply]:
+        """Supply whole passes over the samples with these identities, or just one."""
+        fitting: list[bool] = []
 
         def supply(shape: Sequence[int], normal: bool) -> torch.Tensor:
-            number, tie = next(turns, (0, Tie(-1, 0)))
-            if len(shape) != tie.rank or shape[tie.axis] % len(samples):
-                raise UnseedableError("Its draws on this data are not those of its trial.")
+            number = len(fitting) % max(len(self.ties), 1)
+            tie = self.ties[number] if self.ties else Tie(-1, 0)
+            fitting.append(len(shape) == tie.rank and not shape[tie.axis] % len(samples))
+            if not fitting[-1]:  # an error here would come out as the model's
+                return _halves(shape, normal)
             return self._draw(number, tie, list(shape), normal, samples, windows)
 
-        return supply
+        yield supply
+        count = len(self.ties)
+        if not all(fitting) or (len(fitting) != count if once else len(fitting) % max(count, 1)):
+            raise UnseedableError(
+                "The model cannot take a seed: which draws it makes depends on its data. Draw them "
+                "all, and choose with torch.where."
+            )
 
     def _draw(
         self,
@@ -112,6 +123,11 @@ def find_ties(step: Forward, inspection: Inspection) -> tuple[Tie, ...]:
             raise UnseedableError("it fails on dummy values, from which its draws are learnt")
         ties = _ties(step, inspection)
         _verify(step, ties, inspection.trials[0].rows, inspection.trials[0].windows)
+        for index, halo in enumerate(step.job.halos):
+            if ties and halo.width is not None:
+                _verify_tiles(
+                    step, ties, inspection.trials[0].rows, inspection.trials[0].windows, index
+                )
     except (UnseedableError, RuntimeError) as error:
         cause = _unseedable(error)
         raise ValueError(
@@ -165,12 +181,16 @@ def _shapes(step: Forward, rows: int, windows: Sequence[Window]) -> list[Shape]:
 
     def supply(shape: Sequence[int], normal: bool) -> torch.Tensor:
         shapes.append(tuple(shape))
-        return torch.full(list(shape), 0.5)
+        return _halves(shape, normal)
 
     data = dummy.variables(step, rows, windows)
     with Redraw(supply):
         step.unmasked(data, windows)
     return shapes
+
+
+def _halves(shape: Sequence[int], normal: bool) -> torch.Tensor:
+    return torch.full(list(shape), 0.5)
 
 
 def _widened(windows: Sequence[Window], index: int, by: int) -> list[Window]:
@@ -187,7 +207,7 @@ def _verify(step: Forward, ties: tuple[Tie, ...], rows: int, windows: Sequence[W
     seeded, data = Seeded(0, ties, step.job.halos), dummy.variables(step, rows, windows)
 
     def run(order: np.ndarray) -> Tensors:
-        with Redraw(seeded.supply(identities("", order), windows)):
+        with seeded.supply(identities("", order), windows) as supply, Redraw(supply):
             results = step.unmasked([x[order] for x in data], windows)
         return [y[np.argsort(order)] for y in results]
 
@@ -201,3 +221,35 @@ def _verify(step: Forward, ties: tuple[Tie, ...], rows: int, windows: Sequence[W
     ):
         if not all(close(a, b, 1e-3) for a, b in zip(first, other, strict=True)):
             raise UnseedableError(reason)
+
+
+def _verify_tiles(
+    step: Forward, ties: tuple[Tie, ...], rows: int, windows: Sequence[Window], index: int
+) -> None:
+    """Two tiles that overlap must agree there, if they do when every draw is a constant."""
+    halo, seeded = step.job.halos[index], Seeded(0, ties, step.job.halos)
+    data = dummy.variables(step, rows, _widened(windows, index, halo.align))
+    axis, window = index - len(windows), windows[index]
+    edge = (halo.width or 0) - halo.padding  # where a model's own padding shows
+    if (shared := window.stop - window.start - halo.align - 2 * edge) < 1:
+        return
+
+    def run(by: int, random: bool) -> Tensors:
+        moved = [*windows[:index], Window(*(x + by for x in window)), *windows[index + 1 :]]
+        with (
+            seeded.supply(identities("", np.arange(rows)), moved) as supply,
+            Redraw(supply if random else _halves),
+        ):
+            results = step.unmasked([x.narrow(axis, by, window.size) for x in data], moved)
+        return [y.narrow(axis, edge + halo.align - by, shared) for y in results]
+
+    def agree(random: bool) -> bool:
+        return all(
+            map(functools.partial(close, share=1e-3), run(0, random), run(halo.align, random))
+        )
+
+    if not agree(True) and agree(False):
+        raise UnseedableError(
+            f"its noise moves with the tiles along {halo.dim!r}, as coarse noise does unless align "
+            "is the factor by which it is coarser"
+        )

@@ -111,3 +111,10 @@ def test_a_kill_changes_no_number(run, data):
     xr.testing.assert_equal(
         xr.load_dataset("out.zarr"), MEMORY.rollout(data, "time", seed=3, **OPTIONS)
     )
+
+
+def test_no_forcing(run, data):
+    data.isel(time=0, drop=True).to_netcdf("in.nc")
+    assert "of 4 chunks" in run(f"{LINE} -o out.zarr --steps 20 --chunks time=5 --seed 0")
+    expected = MEMORY.rollout(data.isel(time=0, drop=True), "time", steps=20, seed=0, **OPTIONS)
+    xr.testing.assert_equal(xr.load_dataset("out.zarr"), expected)

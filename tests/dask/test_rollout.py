@@ -2,12 +2,16 @@
 
 import weakref
 
+import dask
 import dask.array as da
+import dask.order
 import numpy as np
 import pytest
 import sympl
 import torch
 import xarray as xr
+from dask.core import flatten
+from dask.task_spec import Task, TaskRef
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Lambda, chunkings, field, jit_load, mlp, plain
@@ -144,6 +148,20 @@ def test_memory_does_not_grow_with_steps(scheduler, chunks, monkeypatch):
     assert max(counts) < 20 < len(counts)
 
 
+def test_a_cluster_is_told_to_take_results_as_they_come():
+    """It goes by Dask's static order, even where one last task waits for every write."""
+    param = fd.Parameterization(Lambda(torch.add), ["u", "f"], "next", state={"next": "u"})
+    forcing = field(time=30, n=4).chunk(time=1, n=1)
+    out = param.rollout(forcing, "time", initial={"u": 0}).next.data
+    graph = dict(out.dask)
+    writes = [Task(("write", *key[1:]), id, TaskRef(key)) for key in flatten(out.__dask_keys__())]
+    graph |= {x.key: x for x in writes} | {"end": Task("end", max, *(x.ref() for x in writes))}
+    places = dask.order.order(graph)
+    names = [dask.utils.key_split(key) for key in sorted(graph, key=places.get)]
+    most = np.cumsum([(name == "ftorch_Lambda") - (name == "write") for name in names]).max()
+    assert 0 < most < 10
+
+
 def test_tasks_do_not_grow_with_steps():
     param = fd.Parameterization(nn.Tanh(), "u", "next", state={"next": "u"})
     assert len(param.rollout(field(n=100), "time", steps=10**6, every=10**5).next.data.dask) < 10
@@ -168,6 +186,8 @@ def test_a_state_may_blow_up():
         (None, None, "K h-1", 1 / 60),
         (None, None, "m/s2", 60),
         ("psu", None, "psu/day", 1 / 1440),
+        ("g m-2", None, "kg s-1 m-2", 6e4),
+        ("%", "1", "s-1", 6e3),
     ],
 )
 def test_a_tendencys_units(held, wanted, rate, change):
@@ -188,6 +208,12 @@ def test_a_tendencys_units(held, wanted, rate, change):
         ({}, {"initial": {"h": field(x=5)}}, "lacks its core dims"),
         ({}, {"initial": {"h": field(time=7, slot=2)}}, "Select one step"),
         ({}, {"initial": {"h": field(x=5, slot=2).assign_coords(x=range(1, 6))}}, "data's grid"),
+        ({}, {"initial": {"h": field(column=5, slot=2), "T": field(lev=3)}}, "'column' where"),
+        (
+            {"outputs": Concat(Var("heating", "lev"), Var("h_new", "slot", levels=slice(1)))},
+            {},
+            "0 outside",
+        ),
         ({}, {"steps": 8}, "has only 7"),
         ({}, {"dt": None}, "together"),
         ({}, {"every": 0}, "every must be"),
@@ -265,3 +291,32 @@ def test_forcing_on_unevenly_spaced_levels():
     np.testing.assert_allclose(
         out.next, forcing.sel(lev=[0, 1, 2]).sum("lev").cumsum("time"), atol=1e-6
     )
+
+
+def test_the_datas_attributes_say_what_its_units_mean():
+    def start(value, **attrs):
+        return xr.DataArray([value], dims="n", attrs=attrs)
+
+    salt = start(35.0, units="1", standard_name="sea_water_practical_salinity")
+    anomaly = start(1.5, units="degC", units_metadata="temperature: difference")
+    for data, units in ((salt, "1e-3"), (salt, "psu"), (anomaly, "K")):
+        steady = fd.Parameterization(
+            nn.Identity(), Var("u", units=units), Var("v", units=units), state={"v": "u"}
+        )
+        np.testing.assert_allclose(steady.rollout(data, "time", steps=3).v, [data] * 3)
+    euler = {"steps": 3, "tendencies": {"rate": "u"}, "dt": 86400}
+    rising = fd.Parameterization(
+        Lambda(torch.ones_like), Var("u", units="psu"), Var("rate", units="psu/day")
+    )
+    np.testing.assert_allclose(rising.rollout(salt, "time", **euler).u[:, 0], [35, 36, 37])
+    with pytest.raises(ValueError, match="no rate of"):
+        rising.replace(inputs="u", outputs=Var("rate", units="kg/kg/day")).rollout(
+            start(1.0, units="1e-6"), "time", **euler
+        )
+
+
+def test_a_start_on_other_columns_is_refused():
+    data = DATA.assign_coords(lat=("x", range(5)))
+    start = field(x=5, slot=2).assign_coords(lat=("x", range(5, 0, -1)))
+    with pytest.raises(ValueError, match="'lat' differs"):
+        PARAM.rollout(data, "time", **EULER | {"initial": {"h": start}})

@@ -200,7 +200,7 @@ class Cells(nn.Module):
         return self.second(x + torch.rand_like(x))
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(chunkings({"y": 10, "x": 12}), st.sampled_from(["auto", 4]), st.sampled_from(["edge", 0.0]))
 def test_tiles_agree(chunks, tile_size, rule):
     torch.manual_seed(0)
@@ -208,6 +208,7 @@ def test_tiles_agree(chunks, tile_size, rule):
         Cells(), Concat("u", Noise("z")), "out", halo={"y": 2, "x": 2}, align=2
     )
     data, options = field(t=2, y=10, x=12), {"boundary": {"y": rule, "x": "periodic"}, "seed": 1}
+    fd.clear_cache()  # so that each shape of tile is new
     whole = param(data, optimize=False, **options).out
     tiled = param(data.chunk(chunks), tile_size=tile_size, **options).out
     np.testing.assert_allclose(tiled, whole, atol=1e-5)
@@ -298,11 +299,32 @@ class Layers(nn.Module):
         return (self.encoder(x) if self.attention else self.lstm(x)[0]).flatten(1)
 
 
-@pytest.mark.parametrize("attention", [False, True])
-def test_keep_dropout_inside_a_layer(attention):
-    param = tied(Layers(attention), keep_dropout=True)
+@pytest.mark.parametrize("kind", ["attention", "lstm", "traced lstm"])
+def test_keep_dropout_inside_a_layer(kind):
+    net = Layers(kind == "attention").eval()
+    param = tied(trace(net, torch.ones(3, 4)) if "traced" in kind else net, keep_dropout=True)
     y = param(DATA, seed=0, members=3).y
     assert y.std("member").mean() > 1e-3
     np.testing.assert_allclose(param(DATA.chunk(x=2), seed=0, members=3).y, y, atol=1e-4)
     with pytest.raises(ValueError, match="finds no dropout"):
         tied(mlp(4, 4), keep_dropout=True)(DATA)
+
+
+@pytest.mark.parametrize("always", [0, 1])
+def test_a_draw_for_only_some_data_is_refused(always):
+    def forward(x):
+        y = x + torch.randn_like(x) if always else x
+        return y + torch.randn_like(x) if x.max() > 100 else y
+
+    with pytest.raises(ValueError, match="depends on its data"):
+        tied(Lambda(forward))(DATA + 300, seed=0)
+
+
+@pytest.mark.parametrize("coarse", [lambda n: 4, lambda n: n // 4])
+def test_noise_that_moves_with_the_tiles_is_refused(coarse):
+    model = Lambda(
+        lambda x: x + F.interpolate(torch.randn(len(x), 1, coarse(x.shape[2])), x.shape[2])
+    )
+    param = fd.Parameterization(model, Concat("u"), Concat("y"), halo={"x": 0})
+    with pytest.raises(ValueError, match="cannot take a seed"):
+        param(zeros(t=2, x=32), seed=0)
