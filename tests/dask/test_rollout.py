@@ -1,6 +1,7 @@
 """Rollouts, against plain torch loops."""
 
 import weakref
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -320,3 +321,12 @@ def test_a_start_on_other_columns_is_refused():
     start = field(x=5, slot=2).assign_coords(lat=("x", range(5, 0, -1)))
     with pytest.raises(ValueError, match="'lat' differs"):
         PARAM.rollout(data, "time", **EULER | {"initial": {"h": start}})
+
+
+def test_a_version_2_file_with_state_noise_and_dropout_still_opens():
+    param = fd.load(Path(__file__).parents[1] / "data/version_2_random.pt")
+    zeros = xr.zeros_like(field(time=20, n=50))
+    walk = param.rollout(zeros, "time", seed=0).next
+    uniform = fd.Parameterization(Lambda(torch.add), ["h", Noise("z", (), "uniform")], "z")
+    dropped = np.diff(walk, axis=0) - uniform(zeros, seed=0).z.values[1:]
+    assert set(np.unique(dropped.round(3))) == {0, 2}
