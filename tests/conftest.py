@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# Two test processes share the cores, and torch's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import dask
 import numpy as np
 import pytest

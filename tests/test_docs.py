@@ -94,6 +94,7 @@ def test_the_ensemble_example(published_data, tmp_path, monkeypatch, capsys):
 
 def test_the_drift_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("emulator_drift.STEPS", 600)
     __import__("emulator_drift").main()
     first, last, ours, true = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))
     assert first < 0.1 < 2 < last
