@@ -52,6 +52,10 @@ _FILES = {
         _ANN.format("32-32"),
         "2d2afcfe951a8e7991cd1d7df92217ac7eb4eb04b334ab47e10ec664cd37c2ba",
     ),
+    "orca2/ctorca.nc": (
+        "NCAR/geocat-datafiles/c06ec3ec6d1c38711c6d4ac6c327c680a0a8aced/netcdf_files/ctorca.nc",
+        "339ec82bda1d4ad3b60a01deda7d4a55ff08f4f581ab2ff51719cb479a3d3f11",
+    ),
     "pop/pop.nc": (
         "NCAR/geocat-datafiles/c06ec3ec6d1c38711c6d4ac6c327c680a0a8aced/netcdf_files/pop.nc",
         "59f84d0befc15adb03057a88cd8de12799fd81c5f872f6bdf20f7b28a8b107ae",

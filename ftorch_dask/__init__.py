@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ftorch_dask._dask.table import worker_table
     from ftorch_dask._map_blocks import map_blocks
     from ftorch_dask._model.cache import cache_info, clear_cache
+    from ftorch_dask._plan.faces import Faces
     from ftorch_dask._spec.entries import Concat, Stack
     from ftorch_dask._spec.signature import Const
     from ftorch_dask._spec.variables import Derived, Noise, Var
@@ -25,6 +26,7 @@ __all__ = [
     "Concat",
     "Const",
     "Derived",
+    "Faces",
     "Model",
     "ModelError",
     "Noise",
@@ -46,6 +48,7 @@ _HOMES = {
     "_spec.entries": ("Concat", "Stack"),
     "_spec.signature": ("Const",),
     "_spec.variables": ("Derived", "Noise", "Var"),
+    "_plan.faces": ("Faces",),
     "tensors": ("from_array", "from_blob"),
     "_map_blocks": ("map_blocks",),
     "model": ("Model",),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
@@ -28,7 +29,7 @@ from ftorch_dask._runtime.version import __version__
 from ftorch_dask._saving.fortran import folded
 from ftorch_dask._saving.functions import with_stored_functions
 from ftorch_dask._saving.storable import Seen, storable, suited
-from ftorch_dask._spec import describing, spec_json
+from ftorch_dask._spec import describing, horizontal, spec_json
 from ftorch_dask._spec.side import Entries, Side
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._training import fitting, ranges
@@ -37,7 +38,7 @@ from ftorch_dask._trials.probe import try_gradient
 from ftorch_dask.model import Model
 
 Data = xr.Dataset | xr.DataArray
-Names = Mapping[str, str] | None
+Names = Mapping[str, str | tuple[str, str]] | None
 StorageOptions = Mapping[str, Any] | None
 
 
@@ -57,16 +58,22 @@ class Parameterization:
     sizes : dict, optional
         Lengths of core dims. One unknown length in each output tensor is inferred.
     coords : dict, optional
-        Labels for a new dim, or those that the model expects on an input's dim. Data in another
-        order is reordered for the model, and comes back in its own order.
+        Labels for a new dim, or those that the model expects on an input's or a halo's dim. Data in
+        another order is reordered for the model, and comes back in its own order.
     missing : {"propagate", "skip", "fill", "raise"}
         What to do with NaN: pass it to the model, leave those samples out, give the model 0 and
         mask the result, or stop.
     halo : dict, optional
         How many neighbours the model reads on each side, by horizontal dim. None for the whole dim.
         These dims are in no Var: they are the last axes of every tensor.
-    align : int, default 1
-        For a model that pools: tiles start at multiples of this.
+    align : int or dict, default 1
+        For a model that pools: tiles start at multiples of this. A dict gives it by dim.
+    vectors : list of (str, str), optional
+        The inputs that are x and y components along the grid's axes. A fold, a pole or `Faces`
+        needs this, if only as ``[]``. None stands for a component that the model does not take.
+    scale : float or dict, default 1
+        How many times finer the outputs' grid is: a whole number, or one over it. The halo counts
+        the inputs' cells.
     fixed_batch : int, optional
         For a model that takes exactly this many samples.
     state : dict, optional
@@ -104,7 +111,9 @@ class Parameterization:
         coords: Mapping[str, Any] | None = None,
         missing: str = "propagate",
         halo: Mapping[str, int | None] | None = None,
-        align: int = 1,
+        align: int | Mapping[str, int] = 1,
+        vectors: Sequence[tuple[str | None, str | None]] | None = None,
+        scale: float | Mapping[str, float] = 1,
         fixed_batch: int | None = None,
         state: Mapping[str, str] | None = None,
         keep_dropout: bool = False,
@@ -124,7 +133,9 @@ class Parameterization:
             coords={dim: np.array(labels) for dim, labels in dict(coords or {}).items()},
             missing=missing,
             halo=dict(halo or {}),
-            align=align,
+            align=copy.copy(align),
+            vectors=horizontal.pairs(vectors),
+            scale=copy.copy(scale),
             fixed_batch=fixed_batch,
             state=dict(state or {}),
             keep_dropout=keep_dropout,
@@ -140,7 +151,9 @@ class Parameterization:
     coords = property(lambda self: {dim: x.copy() for dim, x in self._spec.coords.items()})
     missing = property(lambda self: self._spec.missing)
     halo = property(lambda self: dict(self._spec.halo))
-    align = property(lambda self: self._spec.align)
+    align = property(lambda self: copy.copy(self._spec.align))
+    vectors = property(lambda self: None if (x := self._spec.vectors) is None else list(x))
+    scale = property(lambda self: copy.copy(self._spec.scale))
     fixed_batch = property(lambda self: self._spec.fixed_batch)
     state = property(lambda self: dict(self._spec.state))
     keep_dropout = property(lambda self: self._spec.keep_dropout)
@@ -162,8 +175,8 @@ class Parameterization:
         >>> Parameterization(None, "u", "y").replace(model=torch.nn.Tanh(), missing="skip").name
         'Tanh'
         """
-        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(Spec)}
-        own |= {"model": self.model, "name": self.name if self._named else None}
+        own = {name: getattr(self, name) for name in inspect.signature(Parameterization).parameters}
+        own["name"] = self.name if self._named else None
         new = Parameterization(**own | arguments)
         new._seen = new._seen if "inputs" in arguments else self._seen
         return new
@@ -200,10 +213,12 @@ class Parameterization:
         data : Dataset, DataTree, or DataArray for a model of one variable
             A tree gives a tree, with a result at each node that has the inputs.
         rename : dict, optional
-            From the spec's names, of inputs, outputs and dims, to those wanted here.
-        boundary : dict, optional
+            From the spec's names, of inputs, outputs and dims, to those wanted here. On a staggered
+            grid, a halo dim takes a pair: the data's dims for the cells' centres and faces.
+        boundary : dict or Faces, optional
             For each halo dim, by the data's name for it: "periodic", "edge", "reflect",
-            "symmetric", a number, or "none".
+            "symmetric", a number, "fold-T", "fold-F", "pole", "valid" or "none", or a pair of
+            those for the low and high ends.
         **run_options
             `device`, `batch_size`, `optimize`, `precision`, `threads` and `tile_size`. Their
             defaults are in Dask's config, under ``ftorch.``. For a random model, `seed` makes each
@@ -350,7 +365,7 @@ class Parameterization:
             self._plan(data, rename, boundary, run_options), cotangents, wrt
         )
         return derivatives.label_vjp(
-            plan, self._differentiate(plan), self._provenance("gradients of")
+            plan, self._differentiate(plan), wrt, self._provenance("gradients of")
         )
 
     def check(

@@ -98,11 +98,11 @@ class TendencyComponent(sympl.TendencyComponent):
         arrays = [given[name] for name in self._spec.inputs.names]
         plan = self._plan(arrays)
         job = replace(plan.job, at=(("time", self._calls),))
-        results = compute(job, self._archive, None, arrays, plan.sizes)
+        results = compute(job, self._archive, None, arrays + plan.arrays[len(arrays) :], plan.sizes)
         self._calls += 1
         triples = zip(self._spec.outputs.variables, plan.job.produced, results, strict=True)
         outputs = {
-            var.name: values.transpose([operand.dims.index(dim) for dim in self._dims(var)])
+            var.name: plan.frame.to_data(operand, values).transpose(*self._dims(var)).data
             for var, operand, values in triples
         }
         for var in (var for var in self._spec.outputs.variables if var.name in self._spec.state):
@@ -155,7 +155,7 @@ class TendencyComponent(sympl.TendencyComponent):
         return self._plans[key]
 
     def _dims(self, var: Var) -> list[str]:
-        return ["*", *var.dims, *self._spec.halo]
+        return ["*", *var.dims, *self._spec.halo_dims(var)]
 
     def _properties(self, var: Var, need_units: bool = True) -> dict[str, Any]:
         if need_units and not var.units:

@@ -11,7 +11,6 @@ import torch
 import xarray as xr
 from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
-from support import field
 
 import ftorch_dask as fd
 
@@ -24,6 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+from support import field  # noqa: E402 (it reads those settings)
 
 
 def pytest_runtest_setup(item):

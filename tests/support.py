@@ -10,10 +10,14 @@ import numpy as np
 import torch
 import xarray as xr
 from distributed import LocalCluster
+from hypothesis import settings
 from hypothesis import strategies as st
 from torch import nn
 
 import ftorch_dask as fd
+
+# For a property whose examples each take a few tenths of a second.
+FEWER = settings(max_examples=settings.default.max_examples // 4)
 
 
 def mlp(*widths, activation=nn.ReLU, seed=0):

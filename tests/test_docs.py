@@ -92,6 +92,15 @@ def test_the_ensemble_example(published_data, tmp_path, monkeypatch, capsys):
     assert float(re.search(r"by (\S+) K a day", capsys.readouterr().out)[1]) < 1e-2
 
 
+def test_the_fold_example(published_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    __import__("arctic_fold").main()
+    printed = capsys.readouterr().out
+    fold, edge = map(float, re.findall(r"by (\S+) K", printed))
+    assert fold < 1e-5 < 1e-2 < edge
+    assert "boundary is 'fold-T'" in printed
+
+
 def test_the_drift_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("emulator_drift.STEPS", 600)

@@ -22,7 +22,7 @@ from ftorch_dask._dask.carrier import current_client
 from ftorch_dask._dask.chunks import common_chunks
 from ftorch_dask._dask.layers import compute
 from ftorch_dask._plan.plan import Plan
-from ftorch_dask._plan.sample import sample
+from ftorch_dask._plan.sample import sample, sample_boundary
 from ftorch_dask._runtime.config import one_of, whole_number
 from ftorch_dask._step.job import Job
 from ftorch_dask.model import Model
@@ -72,13 +72,14 @@ def benchmark(
     plan = _planned(param, data, call_options)
     shares = _shares(plan, workers, scaling)
     draw = None if plot is None else plotter(plot)
+    for_sample = call_options | {"boundary": sample_boundary(plan, call_options.get("boundary"))}
     rows = {}
     with _connected(cluster) as (cluster, client):
         param = copy.copy(param)
         param.model = model = Model(param.model).persist()  # so that no timing includes sending it
         for count, share in shares.items():
             addresses = _scaled(cluster, client, count, timeout)
-            few = _planned(param, sample(plan), call_options)  # reading it needs a worker
+            few = _planned(param, sample(plan), for_sample)  # reading it needs a worker
             _warm(client, addresses, model, few, timeout)
             samples = math.prod(share.sizes[dim] for dim in plan.job.batch)
             out = param(share, **call_options)
@@ -102,7 +103,11 @@ def _shares(plan: Plan, workers: Sequence[int], scaling: str) -> dict[int, xr.Da
     if one_of(scaling, ("strong", "weak"), "scaling") == "strong":
         return dict.fromkeys(counts, plan.data)
     chunks, most = common_chunks(plan.job, plan.arrays, plan.sizes), counts[-1]
-    dim = max(plan.job.batch, key=lambda dim: len(chunks[dim]), default=None)
+    dim = max(
+        (x for x in plan.job.batch if x not in plan.job.grid.dims),
+        key=lambda dim: len(chunks[dim]),
+        default=None,
+    )
     if dim is None or len(chunks[dim]) < most:
         raise ValueError(f"Weak scaling to {most} workers needs {most} chunks along a batch dim.")
     each = len(chunks[dim]) // most

@@ -12,7 +12,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from ftorch_dask._checks.report import Finding
-from ftorch_dask._dask.chunks import chunk_bytes, common_chunks
+from ftorch_dask._dask.chunks import chunk_bytes, chunks_of, common_chunks
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._kernel import columns, sizing
 from ftorch_dask._kernel.chunk import Chunk
@@ -39,8 +39,10 @@ def copies(plan: Plan, archive: Archive) -> Iterator[Finding]:
 
 def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
     job, chunks = plan.job, common_chunks(plan.job, plan.arrays, plan.sizes)
-    largest = job.core_sizes | {dim: max(sizes) for dim, sizes in chunks.items()}
     for source, array in zip(job.sources, plan.arrays, strict=True):
+        largest = job.core_sizes | {
+            dim: max(x) for dim, x in chunks_of(job, source, chunks).items()
+        }
         wanted = tuple(largest[dim] for dim in source.dims)
         if isinstance(array, da.Array) and array.chunksize != wanted:
             change = f"from {array.chunksize} to {wanted} over {source.dims}"

@@ -18,6 +18,7 @@ from ftorch_dask._plan.metadata import valid_range
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._spec import units
 from ftorch_dask._spec.variables import Derived, Noise, Var
+from ftorch_dask._step.job import Operand
 
 _USUAL_FILLS = (-99999, -32768, -32767, -9999, -999.9, -999, 9999, 32767, 65535, 99999)
 
@@ -62,7 +63,7 @@ def _of_input(var: Var, seen: bool, plan: Plan, few: Plan) -> Iterator[Finding]:
         )
     if var.training_range:
         yield from plausibility.against_range(var, values, few.levels)
-    elif seen and var.scaled:
+    elif seen and var.scaled and not var.maps:
         yield from plausibility.against_scaling(var, transformed, few.levels)
 
 
@@ -92,30 +93,35 @@ def _not_finite(
 def of_outputs(plan: Plan, few: Plan, archive: Archive) -> Iterator[Finding]:
     with torch.random.fork_rng(devices=[]):
         results = compute(few.job, archive, None, few.arrays, few.sizes)
-    sizes = plan.job.core_sizes | plan.sizes
     for output, result in zip(plan.job.produced, map(host, results), strict=True):
         finite = np.isfinite(result)
         good = result[finite]
         span = f"{good.min():.4g} to {good.max():.4g}" if good.size else "nothing but NaN"
-        shape = _shape({dim: sizes[dim] for dim in output.dims})
+        shape = _shape(plan.sizes_of(output))
         yield Finding(
             "ok", f"Output {output.name!r} is {output.dtype} {shape}; the sample gives {span}."
         )
-        if (xr.Variable(output.dims, ~finite) & ~_tainted(few)).any():
+        if (xr.Variable(output.dims, ~finite) & ~_tainted(few, output)).any():
             yield Finding(
                 "problem", f"{output.name!r} has NaN or infinity, though no input does there."
             )
 
 
-def _tainted(few: Plan) -> xr.Variable:
+def _tainted(few: Plan, output: Operand) -> xr.Variable:
     """Where an input explains a result that is not finite. With a halo, NaN may spread."""
     job = few.job
-    tainted = xr.Variable((), any(halo.boundary != halo.boundary for halo in job.halos))
-    apart = job.batch + (job.halo_dims if job.missing == "fill" and not tainted else ())
-    for field in job.input_fields:
+    tainted = xr.Variable((), any(x != x for halo in job.halos for x in halo.rules))
+    alike = (
+        all(job.sources[x.array].points == output.points for x in job.reads)
+        and output.extent == "own"
+    )
+    apart = job.batch + (job.halo_dims if job.missing == "fill" and alike and not tainted else ())
+    apart = tuple(dim for dim in apart if not job.grid.faces or dim != job.grid.faces.dim)
+    for field in job.reads:
         source = job.sources[field.array]
         gaps = xr.Variable(source.dims, ~np.isfinite(host(few.arrays[field.array])))
-        gaps = gaps.isel({field.dims[0]: list(field.levels.cells)}) if field.levels else gaps
+        if field.levels:
+            gaps = gaps.isel({field.dims[0]: list(field.levels.cells)}, missing_dims="ignore")
         tainted = tainted | gaps.any([dim for dim in source.dims if dim not in apart])
     return tainted
 

@@ -20,7 +20,7 @@ _MANY: dict[str, Any] = {"action": "extend", "default": []}
 _EXTRA = "The command needs its extra: pip install 'ftorch-dask[cli]'."
 # By words in an error that was written for Python, what to do on the command line.
 _HINTS = {
-    "rename={": "Here, that is --rename SPEC=DATA.",
+    "rename={": "Here, that is --rename SPEC=DATA, or SPEC=CENTRES:FACES.",
     "boundary={": "Here, that is --boundary DIM=RULE.",
     "correct the 'units' attribute": "Here, that is --units NAME=UNITS.",
     "pass initial={": "Here, that is --initial NAME=0.",
@@ -53,6 +53,11 @@ def _valued_pairs(text: str) -> list[tuple[str, Any]]:
     return [(key, _number_or_word(value)) for key, value in _pairs(text)]
 
 
+def _rules(text: str) -> list[tuple[str, Any]]:
+    ends = ((dim, tuple(map(_number_or_word, rule.split(":")))) for dim, rule in _pairs(text))
+    return [(dim, rules if len(rules) > 1 else rules[0]) for dim, rules in ends]
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
@@ -79,9 +84,21 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--sel", type=_pairs, metavar="DIM=LABELS", help="as time=2000-01:2000-12,lev=500", **_MANY)
     add("--units", type=_pairs, metavar="NAME=UNITS", help="override a wrong label", **_MANY)
     add("--chunks", type=_valued_pairs, metavar="DIM=N", help="such as time=4,lat=-1", **_MANY)
-    add("--rename", type=_pairs, metavar="SPEC=DATA", help="the data's word for a name", **_MANY)
-    rules = "periodic, edge, reflect, symmetric, none or a number"
-    add("--boundary", type=_valued_pairs, metavar="DIM=RULE", help=rules, **_MANY)
+    add(
+        "--rename",
+        type=_pairs,
+        metavar="SPEC=DATA",
+        help="the data's word for a name, or CENTRES:FACES",
+        **_MANY,
+    )
+    rules = "periodic, edge, reflect, symmetric, fold-T, fold-F, pole, valid, none or a number"
+    add("--boundary", type=_rules, metavar="DIM=RULE", help=f"{rules}; or LOW:HIGH", **_MANY)
+    add(
+        "--faces",
+        type=_pairs,
+        metavar="DIM=LINKS",
+        help="fv3, or a JSON file of xgcm's face_connections",
+    )
     add("--concat-dim", metavar="DIM", help="join inputs along this dim, in the order given")
     add = parser.add_argument_group("run options").add_argument
     add("--device", help="auto, cpu, cuda, cuda:N, mps or xpu")

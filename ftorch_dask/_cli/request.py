@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 import warnings
 from argparse import Namespace
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xarray as xr
@@ -15,6 +17,8 @@ from ftorch_dask._cli import inputs
 from ftorch_dask._cli.inputs import chunking, selecting
 from ftorch_dask._cli.inputs.joining import Files
 from ftorch_dask._plan import plan as plans
+from ftorch_dask._plan.boundaries import Boundary
+from ftorch_dask._plan.faces import Faces
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._runtime.location import Location
 from ftorch_dask._runtime.warning import warn
@@ -36,14 +40,19 @@ class Request:
         self.param = load(args.model, storage_options=self.storage if "://" in args.model else None)
         given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
         self.run_options = {name: value for name, value in given.items() if value is not None}
-        self.rename, self.boundary = dict(args.rename), dict(args.boundary) or None
+        paired = self.param.halo
+        self.rename = {
+            key: tuple(x.split(":")) if key in paired and ":" in x else x for key, x in args.rename
+        }
+        self.boundary = _boundary(args)
         names = {"rename": self.rename, "boundary": self.boundary}
         self.options: dict[str, Any] = self.run_options | names
         self.spec = self.param._spec.renamed(self.rename)
         self.results = self.spec.outputs.names
         self.other_files: list[Location] = []  # that are read, and are not among the inputs
         # Cells beside a region must come from the data, and not from a boundary rule.
-        later = {*self.spec.halo, *self.spec.outputs.dims} - set(self.spec.inputs.dims)
+        self.grid_dims = {*self.spec.halo, *self.spec.staggered.values(), *dict(args.faces or ())}
+        later = {*self.grid_dims, *self.spec.outputs.dims} - set(self.spec.inputs.dims)
         # One level is that of the result. The model needs its whole column.
         later |= {
             dim for dim, text in args.sel if ":" not in text and dim in self.spec.outputs.dims
@@ -100,7 +109,12 @@ class Request:
         given = {dim: n for dim, n in self.args.chunks if dim in outline.data.dims}
         fixed = chunking.requested(given, outline.data)
         fixed |= {plans.MEMBER: self.args.members} if self.args.members else {}
-        return fixed | chunking.choose(outline, fixed, threads)
+        lengths = fixed | chunking.choose(outline, fixed, threads)
+        split = (dim for dim in self.spec.staggered if lengths[dim] < outline.sizes[dim])
+        padded = {
+            x.dim: outline.data.sizes[x.dim] for x in outline.job.halos if lengths[x.dim] >= x.size
+        }
+        return lengths | padded | {self.spec.staggered[dim]: lengths[dim] for dim in split}
 
     def in_chunks(self, data: xr.Dataset, lengths: Mapping[Hashable, int]) -> xr.Dataset:
         return chunking.chunked(data, lengths)
@@ -119,4 +133,16 @@ class Request:
         pairs = {name: dict(getattr(args, name)) for name in ("chunks", "sel", "units")}
         plain = ("concat_dim", "group", "keep", "mean", "zarr_format")
         run = dataclasses.asdict(Options.read(**self.run_options))
-        return self.options | run | pairs | {name: getattr(args, name) for name in plain}
+        faces = {"boundary": vars(self.boundary)} if isinstance(self.boundary, Faces) else {}
+        return self.options | faces | run | pairs | {name: getattr(args, name) for name in plain}
+
+
+def _boundary(args: Namespace) -> Boundary:
+    """With ``--faces``, ``--boundary outside=RULE`` is for the edges that meet no face."""
+    rules = dict(args.boundary)
+    if not args.faces:
+        return rules or None
+    if len(args.faces) > 1 or rules.keys() - {"outside"}:
+        raise ValueError("--faces takes one dim, and then --boundary takes only outside=RULE.")
+    dim, links = args.faces[0]
+    return Faces(dim, links if links == "fv3" else json.loads(Path(links).read_bytes()), **rules)

@@ -80,6 +80,7 @@ class RolloutRequest(Request):
             inputs=Side(tuple(entries)),
             outputs=Side(()),
             state={},
+            vectors=None,
             sizes={},
             coords={},
         )
@@ -103,7 +104,7 @@ class RolloutRequest(Request):
 
     def lengths(self, outline: Plan, threads: int) -> Mapping[Hashable, int]:
         job, lengths = outline.job, dict(super().lengths(outline, threads))
-        lengths |= {halo.dim: halo.size for halo in job.halos}
+        lengths |= {dim: outline.data.sizes[dim] for dim in self.grid_dims & set(outline.data.dims)}
         step = chunk_bytes(job, job.sources + job.produced, {d: (n,) for d, n in lengths.items()})
         fitting = max(1, parse_bytes(dask.config.get("array.chunk-size")) // 2 // step)
         given = dict(self.args.chunks).get(self.args.along, "auto")
@@ -125,23 +126,24 @@ class RolloutRequest(Request):
                 return None, every if rollout.job.draw else missing
             orders, stored, absent = {}, [], []
             for x in rollout.operands:
-                order = [skeleton.dims[x.name].index(dim) for dim in (self.args.along, *x.dims)]
+                frame, along = plan.step.frame, self.args.along
+                order = [skeleton.dims[x.name].index(dim) for dim in (along, *frame.dims(x))]
                 array = da.from_array(
                     skeleton.target(folder, x.name), skeleton.arrays[x.name].chunks, name=False
                 )
-                stored.append(array.transpose(order))
+                variable = frame.to_model(xr.Variable(skeleton.dims[x.name], array))
+                stored.append(variable.transpose(along, *x.dims).data)
                 absent.append([tuple(block[i] for i in order) for block in missing.get(x.name, ())])
-                orders[x.name] = (
-                    order[0],
-                    [skeleton.dims[x.name].index(dim) for dim in rollout.chunks],
-                )
+                axes = dict(zip(x.dims, order[1:], strict=True))
+                orders[x.name] = order[0], [axes.get(dim) for dim in rollout.chunks]
             earlier = Earlier(stored, absent)
             done, later = rollout.done(earlier), {}
             for name, (along, across) in orders.items():
                 later[name] = [
                     block
                     for block in every[name]
-                    if block[along] >= done.get(tuple(block[i] for i in across), math.inf)
+                    if block[along]
+                    >= done.get(tuple(0 if i is None else block[i] for i in across), math.inf)
                 ]
             skeleton.remove(folder, later)  # which may have followed another draw
             return self.result(data, earlier), missing | later

@@ -1,7 +1,9 @@
 """Passing strips of halo between neighbouring chunks.
 
 Dask's own overlap merges thin chunks, cannot wrap a short axis twice, and copies each chunk into
-a larger one. Here a task gets its own chunk untouched, and the strips around it, as a list.
+a larger one. Here a task gets its own chunk untouched, and the strips around it, as a list. One
+task cuts all the strips that a chunk gives, so a chunk costs two tasks however many neighbours it
+has.
 """
 
 from __future__ import annotations
@@ -9,10 +11,9 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -20,42 +21,61 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import List, Task, TaskRef
 
-from ftorch_dask._step.halo import Halo
+from ftorch_dask._step.grid import Grid
+from ftorch_dask._step.job import Operand
+from ftorch_dask._step.patches import reading
 
 Block = tuple[int, ...]
 Tasks = dict[Any, Task]
 
 
-def gather(array: da.Array, dims: Sequence[Hashable], halos: Sequence[Halo]) -> da.Array:
+def gathered_dims(grid: Grid, operand: Operand) -> tuple[Hashable, ...]:
+    """Across a fold, the strips of an array depend on a chunk's place along dims that it lacks."""
+    return (*operand.dims, *(dim for dim in grid.dims if dim not in operand.dims))
+
+
+def gather(array: da.Array, grid: Grid, operand: Operand) -> da.Array:
     """Turn each block into the list of pieces that its windows are read from."""
-    return _exchanged(array, dims, halos, _Gather)
+    return _exchanged(array, grid, operand, _Gather)
 
 
-def scatter(array: da.Array, dims: Sequence[Hashable], halos: Sequence[Halo]) -> da.Array:
+def scatter(array: da.Array, grid: Grid, operand: Operand) -> da.Array:
     """The transpose of `gather`: add each listed piece into the block that it belongs to."""
-    return _exchanged(array, dims, halos, _Scatter)
+    return _exchanged(array, grid, operand, _Scatter)
 
 
-def _exchanged(
-    array: da.Array, dims: Sequence[Hashable], halos: Sequence[Halo], kind: type[_Exchange]
-) -> da.Array:
-    axes = {dims.index(halo.dim): halo for halo in halos if halo.dim in dims}
-    name = f"ftorch_halo-{tokenize(kind.__name__, array.name, list(axes.items()))}"
-    layer = kind(name, array, axes)
+def _exchanged(array: da.Array, grid: Grid, operand: Operand, kind: type[_Exchange]) -> da.Array:
+    name = f"ftorch_halo-{tokenize(kind.__name__, array.name, grid, operand)}"
+    layer = kind(name, array, grid, operand)
     graph = HighLevelGraph.from_collections(name, layer, dependencies=[array])  # type: ignore[list-item]
-    return da.Array(graph, name, array.chunks, meta=da.utils.meta_from_array(array))
+    return da.Array(
+        graph, name, layer.chunks, meta=np.empty_like(array._meta, shape=(0,) * len(layer.chunks))
+    )
+
+
+class _Strip(NamedTuple):
+    """The chunk `reader` has as its `number`th piece these `cells` of the chunk `owner`."""
+
+    reader: Block
+    number: int
+    owner: Block
+    cells: tuple[slice, ...]
 
 
 class _Exchange(Layer):
-    """A layer that makes tasks only for the blocks that are wanted."""
+    """A layer that makes tasks only for the blocks that are wanted.
+
+    A strip names chunks by their place along the grid's dims alone.
+    """
 
     has_legacy_tasks = False
 
-    def __init__(self, name: str, source: da.Array, axes: dict[int, Halo]) -> None:
+    def __init__(self, name: str, source: da.Array, grid: Grid, operand: Operand) -> None:
         super().__init__()
-        self.name, self.source, self.chunks = name, source.name, source.chunks
-        self.axes = list(axes)
-        self.pieces = [_pieces(halo) for halo in axes.values()]
+        self.name, self.source, self.grid, self.operand = name, source.name, grid, operand
+        self.dims = gathered_dims(grid, operand)
+        lacking = (tuple(np.diff(grid.edges[dim]).tolist()) for dim in self.dims[source.ndim :])
+        self.chunks = (*source.chunks, *lacking)
 
     def tasks(self, block: Block) -> Tasks:
         raise NotImplementedError
@@ -87,75 +107,83 @@ class _Exchange(Layer):
     def _made(self, keys: Any) -> Tasks:
         return {name: task for key in keys for name, task in self.tasks(key[1:]).items()}
 
-    def _along(self, base: Sequence[Any], values: Sequence[Any]) -> tuple[Any, ...]:
-        """`base` with `values` in the places of the halo's axes."""
-        replaced = dict(zip(self.axes, values, strict=True))
-        return tuple(replaced.get(axis, value) for axis, value in enumerate(base))
+    @functools.cached_property
+    def _strips(self) -> tuple[Mapping[Block, list[_Strip]], Mapping[Block, list[_Strip]]]:
+        """List every strip by its reader, and by its owner."""
+        read, owned, edges = defaultdict(list), defaultdict(list), self.grid.edges
+        spans = (enumerate(itertools.starmap(range, itertools.pairwise(x))) for x in edges.values())
+        for choice in itertools.product(*spans):
+            reader, cells = zip(*choice, strict=True)
+            pieces = reading(self.grid, self.operand, dict(zip(edges, cells, strict=True))).pieces
+            for number, box in enumerate(pieces[1:], 1):
+                owner, index = [], {}
+                for (dim, ends), x in zip(edges.items(), box, strict=True):
+                    owner.append(bisect.bisect(ends[:-1], x.start) - 1)
+                    index[dim] = slice(x.start - ends[owner[-1]], x.stop - ends[owner[-1]])
+                part = tuple(index.get(dim, slice(None)) for dim in self.operand.dims)
+                strip = _Strip(reader, number, tuple(owner), part)
+                read[reader].append(strip)
+                owned[strip.owner].append(strip)
+        return read, owned
 
-    def _strip(self, block: Block, n: int, cut: Callable[..., Any], of: Block, index: Any) -> Task:
-        key = (self.name.replace("halo", "strip"), *block, n)
-        return Task(key, cut, TaskRef((self.source, *self._along(block, of))), index)
+    def _place(self, block: Block) -> Block:
+        return tuple(block[self.dims.index(dim)] for dim in self.grid.dims)
 
+    def _key(self, name: str, block: Block, place: Block) -> Any:
+        """Name the source's block, or its strips, at another place on the grid."""
+        moved = dict(zip(self.dims, block, strict=True)) | dict(
+            zip(self.grid.dims, place, strict=True)
+        )
+        return (name, *(moved[dim] for dim in self.operand.dims))
 
-def _pieces(halo: Halo) -> list[list[tuple[int, slice]]]:
-    """For each chunk along a dim, the chunk and slice that each of its pieces comes from."""
-
-    def located(low: int, high: int) -> tuple[int, slice]:
-        chunk = bisect.bisect(halo.edges, low) - 1
-        return chunk, slice(low - halo.edges[chunk], high - halo.edges[chunk])
-
-    spans = itertools.pairwise(halo.edges)
-    return [[located(*piece) for piece in halo.pieces(*span)] for span in spans]
+    def _cut(self, block: Block, place: Block, function: Any, *arguments: Any) -> Task:
+        key = self._key(self.name.replace("halo", "strips"), block, place)
+        return Task(key, function, TaskRef(self._key(self.source, block, place)), *arguments)
 
 
 class _Gather(_Exchange):
     def tasks(self, block: Block) -> Tasks:
-        own = tuple(block[axis] for axis in self.axes)
-        tasks, pieces = {}, []
-        for n, choice in enumerate(itertools.product(*map(operator.getitem, self.pieces, own))):
-            chunks, cells = zip(*choice, strict=True)
-            if chunks == own:
-                pieces.append(TaskRef((self.source, *block)))
-            else:
-                index = self._along([slice(None)] * len(block), cells)
-                strip = self._strip(block, n, _copied, chunks, index)
-                tasks[strip.key] = strip
-                pieces.append(TaskRef(strip.key))
-        return {**tasks, (self.name, *block): Task((self.name, *block), list, List(*pieces))}
+        (read, owned), place = self._strips, self._place(block)
+        cuts = {
+            owner: self._cut(block, owner, functools.partial(_copied, owned[owner]))
+            for owner in dict.fromkeys(strip.owner for strip in read[place])
+        }
+        own, given = (
+            TaskRef(self._key(self.source, block, place)),
+            List(*(x.ref() for x in cuts.values())),
+        )
+        listed = Task((self.name, *block), functools.partial(_listed, place), own, given)
+        return {task.key: task for task in (*cuts.values(), listed)}
 
 
 class _Scatter(_Exchange):
-    @functools.cached_property
-    def _givers(self) -> list[dict[int, list[tuple[int, int, slice]]]]:
-        """For each axis and chunk: who holds a piece of it, as which piece, over which cells."""
-        tables: list[Any] = [defaultdict(list) for _ in self.axes]
-        for table, chunks in zip(tables, self.pieces, strict=True):
-            for giver, pieces in enumerate(chunks):
-                for rank, (owner, cells) in enumerate(pieces):
-                    table[owner].append((giver, rank, cells))
-        return tables
-
     def tasks(self, block: Block) -> Tasks:
-        own = [block[axis] for axis in self.axes]
-        tasks, indices = {}, []
-        for n, choice in enumerate(itertools.product(*map(operator.getitem, self._givers, own))):
-            givers, ranks, cells = zip(*choice, strict=True)
-            counts = [len(pieces[giver]) for pieces, giver in zip(self.pieces, givers, strict=True)]
-            position = int(np.ravel_multi_index(ranks, counts))
-            strip = self._strip(block, n, operator.getitem, givers, position)
-            tasks[strip.key] = strip
-            indices.append(self._along([slice(None)] * len(block), cells))
-        shape = tuple(map(operator.getitem, self.chunks, block))
-        total = Task((self.name, *block), _summed, List(*map(TaskRef, tasks)), indices, shape)
-        return {**tasks, total.key: total}
+        strips = self._strips[1][self._place(block)]
+        cuts = {strip.reader: self._cut(block, strip.reader, _others) for strip in strips}
+        own, given = TaskRef((self.source, *block)), List(*(cuts[x.reader].ref() for x in strips))
+        total = Task((self.name, *block), functools.partial(_summed, strips), own, given)
+        return {task.key: task for task in (*cuts.values(), total)}
 
 
-def _copied(block: Any, index: tuple[slice, ...]) -> Any:
-    return block[index].copy()  # a view would keep the whole neighbour in memory
+def _copied(strips: list[_Strip], block: Any) -> dict[Block, dict[int, Any]]:
+    found: dict[Block, dict[int, Any]] = defaultdict(dict)
+    for strip in strips:
+        # A view would keep the whole neighbour in memory.
+        found[strip.reader][strip.number] = block[strip.cells].copy()
+    return dict(found)
 
 
-def _summed(pieces: list[Any], indices: list[tuple[slice, ...]], shape: tuple[int, ...]) -> Any:
-    total = np.zeros_like(pieces[0], shape=shape)
-    for piece, index in zip(pieces, indices, strict=True):
-        total[index] += piece
+def _listed(place: Block, own: Any, given: list[dict[Block, dict[int, Any]]]) -> list[Any]:
+    strips = {number: x for each in given for number, x in each[place].items()}
+    return [own, *(strips[number] for number in sorted(strips))]
+
+
+def _others(pieces: list[Any]) -> list[Any]:
+    return [None, *pieces[1:]]
+
+
+def _summed(strips: list[_Strip], own: list[Any], given: list[list[Any]]) -> Any:
+    total = own[0].copy() if strips else own[0]
+    for strip, pieces in zip(strips, given, strict=True):
+        total[strip.cells] += pieces[strip.number]
     return total

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -17,7 +16,7 @@ from dask.layers import ArraySliceDep
 
 from ftorch_dask._dask import exchange
 from ftorch_dask._dask.carrier import Persisted, carried, hint_if_large
-from ftorch_dask._dask.chunks import Chunks, common_chunks, rechunked
+from ftorch_dask._dask.chunks import Chunks, chunks_of, common_chunks, in_chunks, rechunked
 from ftorch_dask._dask.worker import execute
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._kernel.samples import namespace
@@ -38,16 +37,15 @@ def compute(
         results = execute(job, archive, arrays, {dim: range(n) for dim, n in sizes.items()})
         return [result[0] for result in results] if job.spreads else results
     chunks = common_chunks(job, arrays, sizes)
-    edges = {dim: (0, *itertools.accumulate(chunks[dim])) for dim in job.halo_dims}
-    job = replace(job, halos=tuple(replace(halo, edges=edges[halo.dim]) for halo in job.halos))
+    job = in_chunks(job, chunks)
     count = math.prod(map(len, chunks.values()))
     if persisted is None:
         hint_if_large(archive)
     model = carried(archive, persisted, apart=count > _MANY_CHUNKS)
-    blocks = [_blocks(job, number, array, chunks) for number, array in enumerate(arrays)]
+    blocks = [rechunked(job, *pair, chunks) for pair in zip(job.sources, arrays, strict=True)]
     forward, dims = _forward(_Forward(job, tuple(chunks), count), model, blocks, chunks)
     xp = next((xp for b in blocks if (xp := namespace(da.utils.meta_from_array(b))) is not np), np)
-    return [_result(job, number, forward, dims, xp) for number in range(len(job.results))]
+    return [_result(job, number, forward, dims, chunks, xp) for number in range(len(job.results))]
 
 
 @dataclass(frozen=True)
@@ -61,13 +59,6 @@ class _Forward:
         return tuple(execute(self.job, np.asarray(model).item(), blocks, place, self.tasks))
 
 
-def _blocks(job: Job, number: int, array: Any, chunks: Chunks) -> da.Array:
-    source = job.sources[number]
-    blocks = rechunked(array, source, chunks)
-    split = any(len(chunks[dim]) > 1 for dim in job.halo_dims if dim in source.dims)
-    return exchange.gather(blocks, source.dims, job.halos) if split else blocks
-
-
 def _forward(
     task: _Forward, model: da.Array, blocks: list[da.Array], chunks: Chunks
 ) -> tuple[da.Array, list[Hashable]]:
@@ -79,7 +70,12 @@ def _forward(
     dims = list(dict.fromkeys([*chunks, *(dim for source in job.sources for dim in source.dims)]))
     pairs: list[Any] = [model, (), ArraySliceDep(tuple(chunks.values())), _index(chunks, dims)]
     for source, array in zip(job.sources, blocks, strict=True):
-        pairs += [array, _index(source.dims, dims)]
+        split = any(len(chunks[dim]) > 1 for dim in job.grid.dims if dim in source.dims)
+        if split and source.extent == "window":
+            own = exchange.gathered_dims(job.grid, source)
+            pairs += [exchange.gather(array, job.grid, source), _index(own, dims)]
+        else:
+            pairs += [array, _index(source.dims, dims)]
     token = tokenize(job, model.name, [array.name for array in blocks])
     name = f"ftorch_{task_name(PurePath(job.name).stem)}-{token}"
     meta = np.empty((0,) * len(dims), object)
@@ -88,19 +84,30 @@ def _forward(
     ), dims
 
 
-def _result(job: Job, number: int, forward: da.Array, dims: list[Hashable], xp: Any) -> da.Array:
+def _result(
+    job: Job, number: int, forward: da.Array, dims: list[Hashable], chunks: Chunks, xp: Any
+) -> da.Array:
     result = job.results[number]
     new = [dim for dim in result.dims if dim not in dims]
+    own = chunks_of(job, result, chunks)
     array = da.blockwise(
         _pick,
         _index(result.dims, dims + new),
         *(forward, _index(dims, dims), number, None),
         new_axes={len(dims) + i: job.core_sizes[dim] for i, dim in enumerate(new)},
+        adjust_chunks={dims.index(dim): own[dim] for dim in job.halo_dims if dim in own},
         name=f"{task_name(result.name)}-{tokenize(forward.name, number)}",
         meta=xp.empty((0,) * len(result.dims), result.dtype),
         align_arrays=False,
     )
-    return exchange.scatter(array, result.dims, job.halos) if job.spreads else array
+    array = exchange.scatter(array, job.grid, result) if job.spreads else array
+    # The last chunk of a symmetric grid has one more point, and Zarr takes no such chunks.
+    longer = {
+        result.dims.index(dim): x[0]
+        for dim, x in own.items()
+        if len(set(x[:-1])) == 1 and x[-1] > x[0] and chunks[dim][-1] <= chunks[dim][0]
+    }
+    return array.rechunk(longer) if longer else array
 
 
 def _pick(results: Any, number: int) -> Any:

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -19,7 +19,7 @@ from dask.task_spec import Alias, List, Task, TaskRef
 from dask.utils import parse_bytes
 
 from ftorch_dask._dask.carrier import Persisted, carried, hint_if_large
-from ftorch_dask._dask.chunks import Chunks, chunk_bytes, common_chunks, rechunked
+from ftorch_dask._dask.chunks import Chunks, chunk_bytes, chunks_of, common_chunks, rechunked
 from ftorch_dask._dask.layers import task_name
 from ftorch_dask._dask.pacing import Reads, handed_on, pause
 from ftorch_dask._dask.worker import execute
@@ -62,7 +62,7 @@ class Rollout:
     def chunks(self) -> Chunks:
         """Halo dims are whole, since neighbours would have to trade state at every step."""
         first = [x[0, ...] if n in self.stepping.forced else x for n, x in enumerate(self.arrays)]
-        whole = {halo.dim: (halo.size,) for halo in self.job.halos}
+        whole = {dim: edges[-1:] for dim, edges in self.job.grid.edges.items()}
         return common_chunks(self.job, first, self.sizes) | whole
 
     @functools.cached_property
@@ -108,7 +108,7 @@ class Rollout:
         graph = HighLevelGraph.from_collections(f"ftorch_rollout-{token}", tasks, needs)
         kept = tuple(filter(None, (len(self.stepping.kept(run)) for run in self.runs)))
         xp = next((xp for x in sources if (xp := namespace(x._meta)) is not np), np)
-        chunks = {dim: (n,) for dim, n in self.job.core_sizes.items()} | self.chunks
+        core = {dim: (n,) for dim, n in self.job.core_sizes.items()}
         results = []
         for number, (name, x) in enumerate(zip(names, self.operands, strict=True)):
             picks = {task.key: task for task in chain.picks[number]}
@@ -120,6 +120,7 @@ class Rollout:
                     name: {f"ftorch_rollout-{token}"} | {each.name for each in needs},
                 },
             )
+            chunks = core | chunks_of(self.job, x, self.chunks)
             meta = xp.empty((0,) * (1 + len(x.dims)), x.dtype)
             results.append(da.Array(own, name, (kept, *(chunks[dim] for dim in x.dims)), meta=meta))
         return results
@@ -129,7 +130,9 @@ class Rollout:
         found: dict[tuple[int, ...], int] = {}
         for operand, missing in zip(self.operands, earlier.missing, strict=True):
             for row, *index in missing:
-                key = tuple(index[operand.dims.index(dim)] for dim in self.chunks)
+                key = tuple(
+                    dict(zip(operand.dims, index, strict=True)).get(x, 0) for x in self.chunks
+                )
                 found[key] = min(row, found.get(key, row))
         return found
 
@@ -138,8 +141,8 @@ class Rollout:
         chunks = self.chunks | {dim: tuple(map(len, self.runs))}
         for number, (source, array) in enumerate(zip(self.job.sources, self.arrays, strict=True)):
             if number in self.stepping.forced:
-                source = Operand(source.name, (dim, *source.dims), source.dtype)
-            found.append(rechunked(array, source, chunks, hashed=False))
+                source = replace(source, dims=(dim, *source.dims))
+            found.append(rechunked(self.job, source, array, chunks, hashed=False))
         return found
 
 

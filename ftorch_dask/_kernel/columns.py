@@ -26,6 +26,7 @@ class Columns:
     samples: Selection
     rows: int
     windows: tuple[Window, ...] = ()
+    face: int = 0
 
     def view(self, field: Field) -> Any:
         """Give a variable's samples where they lie, if torch can read them there."""

@@ -72,7 +72,7 @@ class Scratch:
 def stage(batch: Batch, index: int, step: Packer, scratch: Scratch) -> Any:
     """Copy one variable into a buffer that is laid out as it is. Padding repeats a real sample."""
     job, field = step.job, step.job.reads[index]
-    shape = (batch.rows, *field.shape, *(window.size for window in batch.windows))
+    shape = (batch.rows, *field.shape, *field.cells(batch.windows))
     buffer = scratch.batch(index, shape, step.dtypes[index], job.by_sample(field, job.sources))
     batch.read(field, buffer)
     if (count := len(batch.samples)) < batch.rows:
@@ -97,7 +97,7 @@ def tensors_of(
 def drawing(batch: Batch) -> Iterator[None]:
     """Make a batch's random numbers follow the job's seed, if it has one."""
     with (
-        batch.chunk.supply(batch.samples, batch.rows, batch.windows) as supply,
+        batch.chunk.supply(batch.samples, batch.rows, batch.windows, batch.face) as supply,
         Redraw(supply) if supply else nullcontext(),
     ):
         yield

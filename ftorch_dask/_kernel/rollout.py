@@ -41,10 +41,15 @@ def run_steps(
     sizes = job.core_sizes | {dim: len(cells) for dim, cells in place.items()}
     shown = [*job.produced, *(job.sources[number] for number in stepping.advanced)]
     kept = len(stepping.kept(steps))
-    stored = [xp.empty([kept, *(sizes[dim] for dim in x.dims)], x.dtype) for x in shown]
+
+    def shape(operand: Operand) -> list[int]:
+        own = operand.indices(job.grid, place)
+        return [len(own[dim]) if dim in own else sizes[dim] for dim in operand.dims]
+
+    stored = [xp.empty([kept, *shape(x)], x.dtype) for x in shown]
     for number in (each.source for each in stepping.carried):
         start, source = arrays[number], job.sources[number]
-        arrays[number] = xp.empty([sizes[dim] for dim in source.dims], source.dtype)
+        arrays[number] = xp.empty(shape(source), source.dtype)
         arrays[number][...] = start
     # Columns never meet, so each thread takes its own through all the steps.
     dim = max(job.batch, key=sizes.__getitem__, default=None)

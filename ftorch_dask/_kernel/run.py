@@ -89,7 +89,7 @@ class Runner:
         while not self._attempt(step, path):
             # Each chunk starts at full size again, since memory may be free by then.
             self._halvings, self._drive = self._halvings + 1, None
-        self._tally.samples += chunk.count
+        self._tally.samples += chunk.count * len(chunk.faces)
 
     def finish(self, results: list[Any]) -> Outcome:
         if not self._ready:

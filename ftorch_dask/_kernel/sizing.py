@@ -69,12 +69,12 @@ def _sides(
     tiled = sorted((h for h in job.halos if h.width is not None), key=lambda h: sides[h.dim])
     taken = math.prod(halo.size for halo in job.halos if halo.width is None)
     for done, halo in enumerate(tiled):
-        reach, left = max(halo.width or 0, halo.align), len(tiled) - done
+        reach, left = max(halo.width or 0, halo.stride), len(tiled) - done
         side = max((cells / taken) ** (1 / left), _SIDE_IN_HALOS.get(len(tiled), 8) * reach)
         if left == 1:
             side = min(side, max(most / taken - 2 * reach, 8 * reach))
         exported = longest(job, model, job.halos.index(halo) - len(job.halos))
-        side = min(side, exported - 2 * (halo.width or 0) - 3 * (halo.align - 1))
+        side = min(side, exported - 2 * (halo.width or 0) - 3 * (halo.stride - 1) - halo.lead)
         side = min(job.options.tile_size or side, sides[halo.dim]) / 2 ** (halvings / len(tiled))
         sides[halo.dim] = max(1, int(side))
         taken *= sides[halo.dim] + 2 * halo.padding

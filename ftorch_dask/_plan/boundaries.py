@@ -3,45 +3,233 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._plan.faces import Faces
+from ftorch_dask._spec.horizontal import by_dim, ratio
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._step.halo import PAD_MODES, Halo
+from ftorch_dask._step.grid import FOLDS, MIRRORS, Grid, Topology
+from ftorch_dask._step.halo import Halo, Rule
+from ftorch_dask._step.job import Operand
 
-Boundary = Mapping[str, str | float] | str | float | None
-_CHOICES = f"{', '.join(map(repr, PAD_MODES))}, a number, or 'none'"
+Boundary = Mapping[str, Rule | tuple[Rule, Rule]] | Rule | tuple[Rule, Rule] | Faces | None
+_WALLS = ("edge", "reflect", "symmetric")
+_RULES = ("periodic", *_WALLS, *FOLDS, "pole", "valid", "none")
+_CHOICES = f"{', '.join(map(repr, _RULES))}, a number, or a pair of those for the two ends"
 
 
-def halos(spec: Spec, boundary: Boundary, sizes: Mapping[Hashable, int]) -> tuple[Halo, ...]:
+def make_grid(
+    spec: Spec,
+    boundary: Boundary,
+    data: xr.Dataset,
+    reordered: Mapping[str, Any],
+    leads: Iterable[str],
+) -> Grid:
+    """The model takes the `reordered` dims another way round. Some output `leads` along others."""
     if boundary is not None and not spec.halo:
         raise ValueError(f"{spec.name} has no halo, so it takes no boundary.")
-    given = boundary if isinstance(boundary, Mapping) else dict.fromkeys(spec.halo, boundary)
+    plane = tuple(list(spec.halo).index(spec.axes[axis]) for axis in "yx" if axis in spec.axes)
+    faces = None
+    if isinstance(boundary, Faces):
+        faces = _topology(spec, boundary, data, plane)
+        boundary = boundary.outside
+    given = dict(boundary) if isinstance(boundary, Mapping) else dict.fromkeys(spec.halo, boundary)
     if unknown := [dim for dim in given if dim not in spec.halo]:
         raise ValueError(f"boundary has {unknown}, but the halo's dims here are {list(spec.halo)}.")
-    return tuple(_halo(spec, dim, given.get(dim), sizes[dim]) for dim in spec.halo)
+    stated = {dim: _ends(dim, rule) for dim, rule in given.items() if rule is not None}
+    if mirrored := [dim for dim, ends in stated.items() if MIRRORS.keys() & set(ends)]:
+        y, x = _plane(spec, stated, mirrored[0])
+        stated |= {y: _at_poles(stated[y], data, y, x), x: ("periodic", "periodic")}
+        plane = (list(spec.halo).index(y), list(spec.halo).index(x))
+    for dim, order in reordered.items():
+        ends = stated.get(dim, ())
+        flipped = isinstance(order, slice)
+        folded = any(rule in FOLDS for each in stated.values() for rule in each)
+        if (
+            faces
+            or folded
+            or dim in spec.staggered
+            or any(dim in spec.between(x.at) for x in spec.variables)
+        ):
+            raise ValueError(
+                f"coords would reorder {dim!r}, which a fold, faces or staggered points rule out. "
+                "Give the model the data's order."
+            )
+        if not flipped and (set(ends) - {"periodic"} or by_dim(spec.scale, dim) != 1):
+            raise ValueError(
+                f"coords would shuffle {dim!r}. Put the data in the model's order first."
+            )
+        stated |= {dim: ends[::-1]} if ends else {}
+    halos = (_halo(spec, dim, stated.get(dim), data.sizes[dim], dim in leads) for dim in spec.halo)
+    grid = Grid(tuple(halos), plane, faces)
+    if grid.turns_vectors and spec.vectors is None:
+        raise ValueError(
+            "A vector's components change across a fold, a pole or a face's edge, so say which of "
+            f"the inputs of {spec.name} they are: vectors=[('u', 'v')], or vectors=[] for none."
+        )
+    return grid
 
 
-def _halo(spec: Spec, dim: str, boundary: object, size: int) -> Halo:
-    width = spec.halo[dim]
-    if not size:
-        raise ValueError(f"The data has no points along {dim!r}, so there is nothing to pad.")
-    if boundary is None and width:
+def _ends(dim: str, given: Any) -> tuple[Rule, Rule]:
+    ends = tuple(given) if isinstance(given, tuple | list) else (given, given)
+    known = (
+        x in _RULES
+        if isinstance(x, str)
+        else isinstance(x, numbers.Real) and not isinstance(x, bool)
+        for x in ends
+    )
+    if len(ends) != 2 or not all(known):
+        raise ValueError(f"The boundary along {dim!r} is {given!r}. Use {_CHOICES}.")
+    low, high = (x if isinstance(x, str) else float(x) for x in ends)
+    if (low == "periodic") != (high == "periodic"):
+        raise ValueError(f"The boundary along {dim!r} must be 'periodic' at both ends, or neither.")
+    if low in FOLDS:
+        raise ValueError(
+            f"A fold lies at the high end of {dim!r}, so give the low end a rule of its own, as in "
+            f"(np.nan, {low!r})."
+        )
+    return low, high
+
+
+def _plane(spec: Spec, stated: Mapping[str, tuple[Rule, Rule]], y: str) -> tuple[str, str]:
+    """Give the dim that ends in a fold or pole, and the one that goes round it."""
+    others = [dim for dim in spec.axes.values() if dim != y]
+    staggered = any(var.at != "T" for var in spec.variables)
+    if len(others) != 1 or y not in spec.axes.values() or (staggered and y != spec.axes["y"]):
+        raise ValueError(
+            f"A fold or pole ends the y of two horizontal dims, but it is given for {y!r}, and "
+            f"those of {spec.name} are {dict(spec.axes)}."
+        )
+    if stated.get(others[0], ["periodic"])[0] != "periodic":
+        raise ValueError(f"{y!r} ends in a fold or pole, so {others[0]!r} must be 'periodic'.")
+    return y, others[0]
+
+
+def _at_poles(ends: tuple[Rule, Rule], data: xr.Dataset, y: str, x: str) -> tuple[Rule, Rule]:
+    """Tell from the labels whether a row lies on each pole."""
+    if "pole" not in ends:
+        return ends
+    if data.sizes[x] % 2:
+        raise ValueError(f"Half a turn round a pole needs an even number of points along {x!r}.")
+    if x in data.indexes and not _goes_round(data.variables[x].values):
+        raise ValueError(
+            f"Across a pole, the labels of {x!r} must go once round in even steps, in degrees. "
+            "Drop any column that is repeated."
+        )
+    latitudes = data.variables[y].values if y in data.indexes else np.zeros(0)
+    low, high = (pole_at(latitudes, i) if rule == "pole" else rule for i, rule in enumerate(ends))
+    if low is None or high is None:
+        raise ValueError(
+            f"The boundary 'pole' needs {y!r} labelled with latitudes in degrees, whose "
+            f"{'last' if low is not None else 'first'} row lies on a pole or about half a row from "
+            "it."
+        )
+    return low, high
+
+
+def _goes_round(labels: np.ndarray) -> bool:
+    if labels.dtype.kind not in "iuf" or (
+        (labels == labels[0] + np.arange(len(labels))).all() and labels.dtype.kind != "f"
+    ):
+        return True  # they are only indices
+    steps = (np.diff(labels.astype(float)) + 180) % 360 - 180
+    return bool(np.allclose(abs(steps), 360 / len(labels), rtol=0.3 / len(labels), atol=1e-4))
+
+
+def pole_at(latitudes: np.ndarray, end: int) -> str | None:
+    """Give the rule for an end of some latitudes, if they reach a pole there."""
+    if latitudes.dtype.kind not in "iuf" or len(latitudes) < 2:
+        return None
+    last, before = latitudes[[-1, -2] if end else [0, 1]].astype(float)
+    with np.errstate(all="ignore"):
+        rows = (np.copysign(90, last - before) - last) / (last - before)
+    # A Gaussian grid stops 0.77 of a row short.
+    return "row on the pole" if abs(rows) < 0.02 else "pole" if 0.3 < rows < 0.85 else None
+
+
+def _topology(spec: Spec, faces: Faces, data: xr.Dataset, plane: tuple[int, ...]) -> Topology:
+    if len(spec.halo) != 2:
+        raise ValueError(f"Faces need a halo in two dims, and {spec.name} has {list(spec.halo)}.")
+    if staggered := [var.name for var in spec.variables if var.at != "T"]:
+        raise ValueError(
+            f"{staggered} are staggered, which Faces does not support. Interpolate them to the "
+            "cells' centres."
+        )
+    given = {dim for name in spec.inputs.names for dim in data.variables[name].dims}
+    if faces.dim not in given - {*spec.halo, *spec.core_dims}:
+        raise ValueError(f"Faces has {faces.dim!r}, which is no batch dim of the inputs.")
+    labels = data.indexes.get(faces.dim)
+    if labels is not None and labels.dtype.kind in "iuf" and not labels.is_monotonic_increasing:
+        raise ValueError(f"Faces are counted by position, so sort the data by {faces.dim!r}.")
+    if isinstance(faces.outside, str) and faces.outside not in _WALLS:
+        raise ValueError(f"Past an edge that meets no face lies a number, or one of {_WALLS}.")
+    count = data.sizes[faces.dim]
+    links = faces.links("YX" if plane == (0, 1) else "XY", count)
+    turns = any(x and x.axis != i for face in links for i, ends in enumerate(face) for x in ends)
+    if turns and len(sides := {data.sizes[dim] for dim in spec.halo}) > 1:
+        raise ValueError(f"Faces that meet at a turn must be square, but their sides are {sides}.")
+    return Topology(faces.dim, (0, count), links)
+
+
+def _halo(spec: Spec, dim: str, rules: tuple[Rule, Rule] | None, stored: int, leads: bool) -> Halo:
+    width, align = spec.halo[dim], int(by_dim(spec.align, dim))
+    if rules is None and width:
         raise ValueError(
             f"{spec.name} reads {width} neighbours along {dim!r}, so say what lies past its ends: "
             f"boundary={{{dim!r}: ...}} with {_CHOICES}."
         )
-    rule = _rule(dim, "none" if boundary is None else boundary)
-    if rule == "none" and width is not None and size % spec.align:
+    rules, scale = rules or ("none", "none"), ratio(by_dim(spec.scale, dim))
+    size = stored - rules.count("valid") * (width or 0)
+    if size < 1:
+        what = "no points" if not stored else "no points besides its 'valid' padding"
+        raise ValueError(f"The data has {what} along {dim!r}, so there is nothing to pad.")
+    if rules[1] == "none" and width is not None and (size + width * (rules[0] != "none")) % align:
         raise ValueError(
-            f"{dim!r} has {size} points, which is not a multiple of align={spec.align}, and the "
-            "boundary 'none' cannot pad it. Give another boundary."
+            f"{dim!r} has {size} points, which with any padding is not a multiple of "
+            f"align={align}, and the boundary 'none' cannot pad it. Give another boundary."
         )
-    return Halo(dim, width, rule, spec.align, (0, size))
+    if size % scale.denominator:
+        raise ValueError(f"{dim!r} has {size} points, which a scale of {scale} does not divide.")
+    if rules.count("none") == 1 and (width or 0) % scale.denominator:
+        raise ValueError(f"With 'none' at one end, the halo must be a multiple of {1 / scale}.")
+    if leads and (rules[0] == "none" or width is None):
+        face = spec.staggered[dim]
+        raise ValueError(
+            f"The first point of {face!r} lies before the first cell of {dim!r}. For a result "
+            f"there, {dim!r} needs a boundary other than 'none', and a halo other than None. Or "
+            f"drop that point, with isel({face}=slice(1, None))."
+        )
+    return Halo(
+        dim, width, rules, align, (0, size), int(scale) if scale >= 1 else scale, int(leads)
+    )
 
 
-def _rule(dim: str, boundary: object) -> str | float:
-    if isinstance(boundary, numbers.Real) and not isinstance(boundary, bool):
-        return float(boundary)
-    if isinstance(boundary, str) and boundary in (*PAD_MODES, "none"):
-        return boundary
-    raise ValueError(f"The boundary along {dim!r} is {boundary!r}. Use {_CHOICES}.")
+def require_cells(grid: Grid, source: Operand) -> None:
+    """Refuse an array that lacks cells which the model would read."""
+    for halo, points in zip(grid.halos, source.points, strict=True):
+        if points.between and "row on the pole" in halo.rules:
+            raise ValueError(
+                f"{source.name!r} lies between rows that end on a pole, which is not supported."
+            )
+    for axis, halo in enumerate(grid.halos):
+        if source.extent != "window" or {*MIRRORS, "valid", "none"}.isdisjoint(halo.rules):
+            continue
+        low, high = (0 if rule == "none" else halo.width or 0 for rule in halo.rules)
+        spans = [range(1)] * len(grid.halos)
+        spans[axis] = range(-halo.lead - low, halo.size + high)
+        if halo.dim in source.dims and any(
+            x.lacking for x in grid.regions(source.points, 0, spans)
+        ):
+            staggered = source.points[axis].between or halo.lead
+            cause = (
+                "Staggered points need their last row on a fold, both rows on the poles, and to "
+                "start east or north of the first cell for 'valid' or 'none'."
+            )
+            raise ValueError(
+                f"{source.name!r} lacks cells along {halo.dim!r} that the boundary {halo.rules} "
+                f"needs. {cause if staggered else 'The halo is wider than the grid.'}"
+            )

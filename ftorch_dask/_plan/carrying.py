@@ -37,6 +37,11 @@ def seconds(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float:
             raise ValueError(
                 f"{rate!r} has the core dims {outputs[rate].dims}, but {name!r} has {dims}."
             )
+        if (
+            spec.halo_dims(outputs[rate]) != spec.halo_dims(given := listing(spec, name))
+            or outputs[rate].at != given.at
+        ):
+            raise ValueError(f"{rate!r} advances {name!r}: give them one at= and spatial=.")
     if bool(tendencies) != (dt is not None):
         raise ValueError("tendencies and dt, the time step in seconds, must be given together.")
     if isinstance(dt, datetime.timedelta | np.timedelta64):

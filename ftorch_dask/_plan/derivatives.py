@@ -13,6 +13,7 @@ import xarray as xr
 
 from ftorch_dask._plan import inputs, metadata
 from ftorch_dask._plan.plan import Plan
+from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._step.job import Derivative, Field, Job, Operand
 
 
@@ -67,11 +68,17 @@ def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None
         raise TypeError(f"cotangents must be a Dataset of some of {plan.spec.outputs.names}.")
     if job.options.members:
         raise ValueError("vjp takes no members. Give it a seed, for the gradient of one draw.")
-    floating = [source.name for source in job.sources if source.dtype.kind == "f"]
+    given = job.sources[: len(plan.spec.inputs.names)]
+    floating = [source.name for source in given if source.dtype.kind == "f"]
     names = floating if wrt is None else [wrt] if isinstance(wrt, str) else dict.fromkeys(wrt)
     if not names:
         raise TypeError(f"{job.name} has no floating-point input here to take a gradient for.")
-    sources = tuple(_number(name, job.sources, "wrt") for name in names)
+    asked = [_number(name, given, "wrt") for name in names]
+    # Between faces, one component is read as the other.
+    others = (x.other for n in asked if (x := given[n].component) and x.other is not None)
+    sources = tuple(
+        dict.fromkeys([*asked, *(_number(given[n].name, given, "wrt") for n in others)])
+    )
     paired = tuple(_number(str(name), job.produced, "cotangents") for name in cotangents.data_vars)
     seeds = {job.produced[n].name: _seed(plan, cotangents, job.produced[n]) for n in paired}
     derivative = Derivative(
@@ -79,25 +86,31 @@ def plan_vjp(plan: Plan, cotangents: xr.Dataset, wrt: str | Sequence[str] | None
         writes=tuple(
             _field(i, _core(job, job.sources[n]), job.core_sizes) for i, n in enumerate(sources)
         ),
-        results=tuple(_gradient(plan, job.sources[n]) for n in sources),
+        results=tuple(_gradient(plan, job.sources[n], sources) for n in sources),
         cotangents=tuple(
-            _field(len(job.sources) + i, job.output_fields[n].dims, job.core_sizes)
-            for i, n in enumerate(paired)
+            replace(_field(len(job.sources) + i, x.dims, job.core_sizes), extent=x.extent)
+            for i, x in enumerate(job.output_fields[n] for n in paired)
         ),
         paired=paired,
     )
-    operands = (*job.sources, *(inputs.operand(*item) for item in seeds.items()))
+    pairs = zip(paired, seeds.values(), strict=True)
+    operands = job.sources + tuple(
+        replace(job.produced[n], dims=x.dims, dtype=numpy_dtype(x.dtype)) for n, x in pairs
+    )
     arrays = [*plan.arrays, *(inputs.array(*item) for item in seeds.items())]
     return replace(plan, job=replace(job, sources=operands, derivative=derivative), arrays=arrays)
 
 
-def label_vjp(plan: Plan, results: Sequence[Any], provenance: Mapping[str, str]) -> xr.Dataset:
+def label_vjp(
+    plan: Plan, results: Sequence[Any], wrt: Any, provenance: Mapping[str, str]
+) -> xr.Dataset:
     """An input that was broadcast gets the sum over the dims that it lacks."""
     variables = {}
     for result, values in zip(plan.job.results, results, strict=True):
-        own = plan.data.variables[result.name].dims
-        lacking = [dim for dim in result.dims if dim not in own]
-        gradient = xr.Variable(result.dims, values)
+        if wrt is not None and result.name not in ([wrt] if isinstance(wrt, str) else wrt):
+            continue
+        own, gradient = plan.data.variables[result.name].dims, plan.frame.to_data(result, values)
+        lacking = [dim for dim in gradient.dims if dim not in own]
         gradient = gradient.sum(lacking, skipna=False) if lacking else gradient
         # A coordinate's gradient cannot take the name that its dim's labels have.
         variables[f"{result.name}_gradient" if result.name in own else result.name] = gradient
@@ -130,22 +143,25 @@ def _core(job: Job, operand: Operand) -> tuple[Hashable, ...]:
     return tuple(dim for dim in operand.dims if dim in job.core_sizes)
 
 
-def _gradient(plan: Plan, source: Operand) -> Operand:
-    lacking = [dim for dim in plan.sizes if dim not in source.dims]
+def _gradient(plan: Plan, source: Operand, wrt: Sequence[int]) -> Operand:
+    lacking, vector = [dim for dim in plan.sizes if dim not in source.dims], source.component
+    if vector and vector.other is not None:
+        vector = vector._replace(other=wrt.index(vector.other))
     # A skipped sample adds nothing to a sum over samples.
-    return Operand(
-        source.name, (*lacking, *source.dims), _floating(source), 0 if lacking else math.nan
-    )
+    blank = 0 if lacking else math.nan
+    dims = (*lacking, *source.dims)
+    return replace(source, dims=dims, dtype=_floating(source), blank=blank, component=vector)
 
 
 def _seed(plan: Plan, cotangents: xr.Dataset, output: Operand) -> xr.Variable:
     seed = inputs.find(cotangents, output.name, plan.job.name)
-    sizes, coords = plan.job.core_sizes | plan.sizes, plan.coords(output.dims)
+    sizes = plan.sizes_of(output)
+    coords = plan.for_outputs().coords(list(sizes))
     for dim, n in seed.sizes.items():
-        if dim not in output.dims or n != sizes[dim]:
+        if n != sizes.get(dim):
             raise ValueError(
                 f"The cotangent of {output.name!r} has {n} points along {dim!r}, but the output "
-                f"has { {each: sizes[each] for each in output.dims} }."
+                f"has {sizes}."
             )
         both = dim in coords.xindexes and dim in cotangents.xindexes
         if both and not coords.xindexes[dim].equals(cotangents.xindexes[dim]):
@@ -153,7 +169,7 @@ def _seed(plan: Plan, cotangents: xr.Dataset, output: Operand) -> xr.Variable:
                 f"The cotangent of {output.name!r} is labelled otherwise than the output along "
                 f"{dim!r}. Reindex it to match."
             )
-    return seed
+    return plan.frame.to_model(seed)
 
 
 def _units(plan: Plan, name: str) -> str | None:

@@ -30,10 +30,19 @@ OPTIONS = {"device": "cpu", "batch_size": "auto", "precision": "native", "optimi
 
 
 def by_cell(spec: Spec, variables: Sequence[Var], data: Any) -> Plan:
-    """Plan to read these variables of a spec in float64, with each horizontal cell a sample."""
-    side = Side(
-        (Concat(*(x.changed(dtype=numpy_dtype("f8"), permute_dims=None) for x in variables)),)
+    """Plan to read these variables of a spec in float64, with each horizontal cell a sample.
+
+    On a staggered grid, a halo of width 0 lines their points up.
+    """
+
+    def placed(var: Var) -> Var:
+        var = var.with_scaling(None, None) if var.maps else var
+        return var if spec.staggered else var.changed(at="T")
+
+    entry = Concat(
+        *(x.changed(dtype=numpy_dtype("f8"), permute_dims=None, mask=None) for x in variables)
     )
+    side = Side((entry,)).mapped(placed, deep=True)
     dims, sizes = dims_of(side.everything), spec.declared_sizes()
     alone = Spec(
         name=spec.name,
@@ -42,11 +51,17 @@ def by_cell(spec: Spec, variables: Sequence[Var], data: Any) -> Plan:
         sizes={dim: n for dim, (n, _) in sizes.items() if dim in dims},
         coords={dim: labels for dim, labels in spec.coords.items() if dim in dims},
         missing="propagate",
-        halo={},
+        halo=dict.fromkeys(spec.halo if spec.staggered else (), 0),
         align=1,
         fixed_batch=None,
+        staggered=spec.staggered,
+        renamed_axes=spec.axes if spec.staggered else None,
     )
-    return plan_inputs(alone, data, None, Options.read(**OPTIONS))
+    return _planned(alone, data)
+
+
+def _planned(spec: Spec, data: Any) -> Plan:
+    return plan_inputs(spec, data, "edge" if spec.halo else None, Options.read(**OPTIONS))
 
 
 def physical(var: Var) -> Var:
@@ -64,23 +79,29 @@ def passed_through(
     """Compute `outputs` that hold the features of some variables, made from a plan's own."""
     leaves, sizes = {var.name: var for var in plan.spec.inputs.variables}, dict(plan.levels.sizes)
     sizes[_FEATURE] = sum(var.size(sizes) for var in variables)
-    main = leaves[inputs.template(plan.spec, {name: plan.data.variables[name] for name in leaves})]
+    main = leaves[inputs.template(plan.spec, plan.data)[0]]
     # One input must have every batch dim.
     spare = [] if main.name in Side(tuple(variables)).names else [physical(main)]
     reading = by_cell(plan.spec, [*variables, *spare], plan.data)
     made = [*outputs, *(Var("(spare)", x.dims, levels=x.levels, dtype="f8") for x in spare)]
     sizes = {dim: sizes[dim] for dim in dims_of([*reading.spec.variables, *made])}
+    made = made if plan.spec.halo else [var.changed(at="T") for var in made]
     spec = replace(reading.spec, outputs=Side((Concat(*made),)), sizes=sizes)
     levels = replace(reading.levels, sizes=sizes)
-    whole = plan_outputs(replace(reading, spec=spec, levels=levels), _identity())
+    reading = _planned(spec, plan.data) if spec.halo else replace(reading, spec=spec)
+    whole = plan_outputs(replace(reading, levels=levels), _identity())
     results = compute(whole.job, _identity(), None, whole.arrays, whole.sizes)
     return whole, results[: len(outputs)]
 
 
 def features(plan: Plan, variables: Sequence[Var]) -> tuple[xr.Variable, list[slice]]:
-    """Give the variables' values along one last dim, in the model's order, and each one's part."""
-    whole, (values,) = passed_through(plan, variables, [Var("(all)", _FEATURE, dtype="f8")])
-    flat = xr.Variable(whole.job.produced[0].dims, values).transpose(*whole.job.batch, ...)
+    """Give the variables' values along one last dim, in the model's order, and each one's part.
+
+    They are taken at the first one's points.
+    """
+    every = Var("(all)", _FEATURE, dtype="f8", at=variables[0].at)
+    whole, (values,) = passed_through(plan, variables, [every])
+    flat = xr.Variable(whole.job.produced[0].dims, values).transpose(..., _FEATURE)
     edges = itertools.accumulate((var.size(plan.levels.sizes) for var in variables), initial=0)
     return flat, [slice(*each) for each in itertools.pairwise(edges)]
 

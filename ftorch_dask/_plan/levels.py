@@ -26,17 +26,22 @@ class Levels:
 
     def scale(self, var: Var, role: str) -> np.ndarray:
         """A variable's profile of this role, in the model's order."""
-        values, title = var.profiles()[role], f"T{var.describe(role)[1:]}"
-        if var.levels and values.ndim and values.shape != var.shape(self.sizes):
+        values = var.profiles()[role]
+        return values if var.maps and role in ("mean", "std") else self.ordered(var, role, values)
+
+    def ordered(self, var: Var, role: str, values: np.ndarray) -> np.ndarray:
+        """Put a profile or a map in the model's order along its core dims."""
+        title, fitting = f"T{var.describe(role)[1:]}", (var.size(self.sizes), int(role in var.maps))
+        if var.levels and values.ndim and len(values) not in fitting:
             raise ValueError(
-                f"{title} has {values.size} values, but its levels are {var.size(self.sizes)} of "
+                f"{title} has {len(values)} values, but its levels are {var.size(self.sizes)} of "
                 f"the {self.sizes[var.dims[0]]} along {var.dims[0]!r}. Give it for those alone."
             )
         for dim, own in var.labels[role].items():
-            if dim not in self.labels or not (values.ndim or var.levels):
+            if dim not in var.dims or dim not in self.labels or not (values.ndim or var.levels):
                 continue
             labels = self.labels[dim][var.levels or slice(None)]
-            order = _order(labels, own)
+            order = order_of(labels, own)
             same = order is not None and (order == np.arange(len(order))).all()
             if order is None or not (same or dim in self.stated):
                 raise ValueError(
@@ -65,7 +70,7 @@ def match(spec: Spec, data: xr.Dataset, variables: Mapping[str, xr.Variable]) ->
             )
         if dim in data.coords and data.variables[dim].dims == (dim,):
             found = data.variables[dim].values
-            order = _required(spec, name, dim, found) if dim in labels else np.arange(n)
+            order = required(spec, name, dim, found) if dim in labels else np.arange(n)
             labels.setdefault(dim, found)
             orders |= {dim: order} if (order != np.arange(n)).any() else {}
     for scale in (each for var in spec.variables if not var.levels for each in var.labels.values()):
@@ -73,8 +78,8 @@ def match(spec: Spec, data: xr.Dataset, variables: Mapping[str, xr.Variable]) ->
     return Levels(sizes, orders, labels, frozenset(spec.coords))
 
 
-def _required(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.ndarray:
-    order = _order(spec.coords[dim], found)
+def required(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.ndarray:
+    order = order_of(spec.coords[dim], found)
     if order is None:
         raise ValueError(
             f"{name!r} has {dim!r} labelled {_brief(found)}, but {spec.name} expects "
@@ -84,7 +89,7 @@ def _required(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.ndarray:
     return order
 
 
-def _order(wanted: np.ndarray, found: np.ndarray) -> np.ndarray | None:
+def order_of(wanted: np.ndarray, found: np.ndarray) -> np.ndarray | None:
     """Where each wanted label is among those found, if the two are the same labels."""
     kinds = {wanted.dtype.kind, found.dtype.kind}
     if wanted.shape != found.shape:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from ftorch_dask._formats.archive import Archive
+from ftorch_dask._plan.frame import Frame
 from ftorch_dask._plan.levels import Levels
 from ftorch_dask._plan.slots import output_slots
 from ftorch_dask._spec.dtypes import storable
-from ftorch_dask._spec.entries import Entry, fitting_lengths, members
+from ftorch_dask._spec.entries import Entry, fitting_lengths, is_spatial, members
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
 from ftorch_dask._step import shapes
@@ -29,9 +30,9 @@ def declared(spec: Spec, levels: Levels) -> bool:
 
 
 def completed(
-    job: Job, spec: Spec, levels: Levels, archive: Archive, order: Sequence[Hashable]
-) -> Job:
-    """`job` with its outputs, which keep the template's dim `order`."""
+    job: Job, spec: Spec, frame: Frame, levels: Levels, archive: Archive, order: Sequence[Hashable]
+) -> tuple[Job, Levels]:
+    """Add a job's outputs, which keep the template's dim `order`, and the lengths of their dims."""
     trials = () if declared(spec, levels) else probe.trials(job, archive)
     if archive.original and not trials:
         probe.inspected(job, archive)
@@ -42,18 +43,35 @@ def completed(
     produced = [
         Operand(
             var.name,
-            ordered(order, var.dims, job),
+            ordered([x for x in order if var.spatial or x not in spec.halo], var.dims, job),
             _dtype(spec, var, tensors[0][i] if trials else None),
+            points=frame.points(var, output=True),
+            extent="own" if var.spatial else "point",
         )
         for i, entry in enumerate(side.entries)
         for var in members(entry)
     ]
-    outputs = output_slots(side, levels)
+    masks = (_masks(job, spec, var) for var in side.members)
+    outputs = tuple(
+        replace(slot, fields=tuple(replace(x, masks=next(masks)) for x in slot.fields))
+        for slot in output_slots(side, levels)
+    )
     job = replace(job, produced=tuple(produced), outputs=outputs, output_keys=spec.outputs.keys)
     for trial, results in zip(trials, tensors, strict=True):
         for each, result in zip(outputs, results, strict=True):
             shapes.conform(job, each, result, trial.rows, trial.windows)
-    return job
+    return job, levels
+
+
+def _masks(job: Job, spec: Spec, output: Var) -> tuple[int, ...]:
+    """Number the reads that mask an output: some of the inputs, and any maps that scale those."""
+    found = spec.masking(output)
+    chosen, number = [job.input_fields[i] for i in found], len(job.input_fields)
+    for field in (field for slot in job.inputs for field in slot.fields):
+        if any(each is other for each in field.walk() for other in chosen):
+            found += range(number, number + len(field.maps))
+        number += len(field.maps)
+    return tuple(found)
 
 
 def ordered(
@@ -105,7 +123,7 @@ def _solved(
 ) -> int:
     """The length of `dim` that makes an entry's variables fill a tensor of this shape."""
     axes = shapes.unpermuted(shape, entry.permute_dims)
-    features = math.prod(axes[1 : len(axes) - len(spec.halo)])
+    features = math.prod(axes[1 : len(axes) - len(spec.halo) * is_spatial(entry)])
     if not (lengths := fitting_lengths(entry, dim, sizes, features)):
         raise ValueError(
             f"{spec.name} returned {features} features a sample, and no length of {dim!r} fits "

@@ -13,6 +13,8 @@ import xarray as xr
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import boundaries, inputs, levels, metadata, outputs
 from ftorch_dask._plan.cautions import half_levels
+from ftorch_dask._plan.frame import Frame
+from ftorch_dask._plan.maps import with_maps
 from ftorch_dask._plan.slots import input_slots, with_derived
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._runtime.warning import warn
@@ -34,10 +36,31 @@ class Plan:
     sizes: dict[Hashable, int]
     levels: levels.Levels
     labels: xr.Coordinates  # as given: a DataArray may have one that is named like its Var
+    frame: Frame
+
+    @property
+    def shared(self) -> set[Hashable]:
+        """The dims that a result has from the data."""
+        return {*self.sizes, *self.spec.inputs.dims, *self.spec.staggered.values()}
+
+    def sizes_of(self, operand: Operand) -> dict[Hashable, int]:
+        """Give the lengths of an operand's dims, by the data's names."""
+        own = operand.indices(self.job.grid, {dim: range(n) for dim, n in self.sizes.items()})
+        sizes = self.job.core_sizes | {dim: len(cells) for dim, cells in own.items()}
+        return {
+            new: sizes[x] for new, x in zip(self.frame.dims(operand), operand.dims, strict=True)
+        }
+
+    def for_outputs(self) -> Plan:
+        """Return a plan whose data and labels lie on the outputs' grid."""
+        if all(x.scale == 1 and "valid" not in x.rules for x in self.job.halos):
+            return self
+        labels = self.frame.for_outputs(self.labels.to_dataset()).coords
+        return replace(self, data=self.frame.for_outputs(self.data), labels=labels)
 
     def coords(self, dims: Sequence[Hashable], without: Sequence[Hashable] = ()) -> xr.Coordinates:
         """The coordinates that lie on `dims`. A new dim takes nothing from the data."""
-        new = [dim for dim in dims if dim not in self.sizes and dim not in self.spec.inputs.dims]
+        new = [dim for dim in dims if dim not in self.shared]
         surviving = set(dims) - set(new)
         dropped = [
             name
@@ -60,8 +83,9 @@ class Plan:
         attrs = metadata.result_attrs(self.data.attrs, provenance)
         attrs |= {} if (seed := self.job.options.seed) is None else {"ftorch_seed": seed}
         out = xr.Dataset(variables, self.coords(list(dims), list(variables)), attrs)
-        shared = [dim for dim in dims if dim in self.sizes or dim in self.spec.inputs.dims]
-        return metadata.located(out, self.data, self.spec.inputs.names, shared, keep)
+        shared = [dim for dim in dims if dim in self.shared]
+        given = [name for name in self.spec.inputs.names if name in self.data.variables]
+        return metadata.located(out, self.data, given, shared, keep)
 
     def labelled(
         self, results: Sequence[Any], provenance: Mapping[str, str], keep: Sequence[str] | None
@@ -69,12 +93,12 @@ class Plan:
         """Give the model's outputs as a Dataset. A file has a list of variables to `keep`."""
         triples = zip(self.spec.outputs.variables, self.job.produced, results, strict=True)
         variables = {
-            var.name: xr.Variable(
-                operand.dims, values, var.attrs | ({"units": var.units} if var.units else {})
+            var.name: self.frame.to_data(
+                operand, values, var.attrs | ({"units": var.units} if var.units else {})
             )
             for var, operand, values in triples
         }
-        return self.dataset(variables, provenance, keep=keep)
+        return self.for_outputs().dataset(variables, provenance, keep=keep)
 
 
 def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: Options) -> Plan:
@@ -82,35 +106,37 @@ def plan_inputs(spec: Spec, data: Any, boundary: boundaries.Boundary, options: O
     data, labels = inputs.as_dataset(data, spec), data.coords
     names = spec.inputs.names
     variables = {name: inputs.find(data, name, spec.name) for name in names}
-    sizes = inputs.spread_sizes(spec, variables)
+    sizes = inputs.spread_sizes(spec, data)
     matched = with_derived(levels.match(spec, data, variables), spec.inputs)
     if (shared_out := spec.inputs.unflattened(matched.sizes)).entries != spec.inputs.entries:
         spec = replace(spec, inputs=shared_out)
+    frame = Frame.of(spec, data, boundary)
+    sizes |= {halo.dim: halo.size for halo in frame.grid.halos}
+    variables = {name: frame.to_model(x) for name, x in variables.items()}
     job = Job(
         name=spec.name,
         batch=tuple(dim for dim in sizes if dim not in spec.halo),
-        halos=boundaries.halos(spec, boundary, sizes),
+        grid=frame.grid,
         missing=spec.missing,
         fixed_batch=spec.fixed_batch,
         options=options,
-        sources=tuple(inputs.operand(*item) for item in variables.items()),
+        sources=frame.sources(variables),
         inputs=input_slots(spec.inputs, matched, {name: x.attrs for name, x in variables.items()}),
         signature=spec.inputs.signature,
         keep_dropout=spec.keep_dropout,
     )
     _check_call(spec, job, sizes)
-    return Plan(
-        spec, data, job, [inputs.array(*item) for item in variables.items()], sizes, matched, labels
-    )
+    job, maps = with_maps(job, spec.inputs.members, frame, matched, data)
+    arrays = [*(inputs.array(*item) for item in variables.items()), *maps]
+    return Plan(spec, data, job, arrays, sizes, matched, labels, frame)
 
 
 def plan_outputs(plan: Plan, archive: Archive) -> Plan:
     """The whole plan. Unless the spec declares every output, this tries the model."""
-    spec, variables = plan.spec, plan.data.variables
-    order = variables[
-        inputs.template(spec, {name: variables[name] for name in spec.inputs.names})
-    ].dims
-    return replace(plan, job=outputs.completed(plan.job, spec, plan.levels, archive, order))
+    spec, order = plan.spec, inputs.template(plan.spec, plan.data)[1].dims
+    job, matched = outputs.completed(plan.job, spec, plan.frame, plan.levels, archive, order)
+    job, maps = with_maps(job, spec.outputs.members, plan.frame, matched, plan.for_outputs().data)
+    return replace(plan, job=job, arrays=[*plan.arrays, *maps])
 
 
 def make_plan(
@@ -160,7 +186,7 @@ def _with_members(plan: Plan, count: int) -> Plan:
     job = replace(
         job,
         batch=(MEMBER, *job.batch),
-        sources=(*job.sources, Operand(MEMBER, (MEMBER,), numbers.dtype)),
+        sources=(*job.sources, Operand(MEMBER, (MEMBER,), numbers.dtype, extent="point")),
         produced=tuple(replace(x, dims=(MEMBER, *x.dims)) for x in job.produced),
     )
     labels = plan.labels.to_dataset()
@@ -178,7 +204,7 @@ def _check_call(spec: Spec, job: Job, sizes: Mapping[Hashable, int]) -> None:
                 "would start from the same one. To carry it along a dim, use rollout(). For one "
                 "step from each sample, broadcast it first."
             )
-    dims = {*sizes, *spec.outputs.dims}
+    dims = {*sizes, *spec.outputs.dims, *spec.staggered.values()}
     if clash := [name for name in spec.outputs.names if name in dims]:
         raise ValueError(f"The output {clash[0]!r} has the name of a dim. Use rename to change it.")
     if spec.fixed_batch and job.options.batch_size not in (None, spec.fixed_batch):

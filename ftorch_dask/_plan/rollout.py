@@ -18,7 +18,7 @@ from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.plan import MEMBER, Plan, make_plan
 from ftorch_dask._runtime.config import Options, whole_number
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._step.job import Job, Operand
+from ftorch_dask._step.job import Job
 from ftorch_dask._step.stepping import Carried, Stepping, Term
 from ftorch_dask._trials import probe
 
@@ -63,7 +63,7 @@ class RolloutPlan:
             attrs[-1] = ({"units": stated} if stated else {}) | attrs[-1]
         first = [MEMBER] * bool(self.step.job.options.members)
         for operand, values, own in zip(self.rollout.operands, results, attrs, strict=True):
-            variables[operand.name] = xr.Variable((dim, *operand.dims), values, own).transpose(
+            variables[operand.name] = self.step.frame.to_data(operand, values, own, dim).transpose(
                 *first, ...
             )
         return self.whole.dataset(variables, provenance, keep=keep)
@@ -92,12 +92,15 @@ def plan_rollout(
     steps, every = _steps(course, data, forced), whole_number(course.every, "every")
     first = _first_step(spec, data, initial, dim, names)
     step = make_plan(spec, archive, first, boundary, options)
+    if step.for_outputs() is not step:
+        raise ValueError("A state must keep its grid, so a rollout takes no scale, nor 'valid'.")
     job, carried = _carried(step, archive, tendencies, dt)
     # The steps after the last that is kept would go unseen.
     needed, arrays = steps - (steps - 1) % every, list(step.arrays)
     for number, source in enumerate(job.sources):
         if source.name in forced:
-            along = data.variables[source.name].transpose(dim, *source.dims)[:needed]
+            along = step.frame.to_model(data.variables[source.name])
+            along = along.transpose(dim, *source.dims)[:needed]
             arrays[number] = inputs.array(source.name, along)
         elif source.name in names and options.members:
             xp = da if isinstance(arrays[number], da.Array) else np
@@ -191,7 +194,7 @@ def _first_step(
         raise ValueError(f"initial does not lie on the data's grid: {error}") from error
     first = first.assign(initial.drop_vars([x for x in initial.coords if x in first.variables]))
     given = {name: inputs.find(first, name, spec.name) for name in spec.inputs.names}
-    sizes = _outer_sizes(spec, given, names)
+    outer = _outer_sizes(spec, {name: inputs.centred(spec, x) for name, x in given.items()}, names)
     core = {d: n for d, (n, _) in spec.declared_sizes().items()} | dict(first.sizes)
     floats = [x.dtype for x in given.values() if x.dtype.kind == "f" and x.ndim]
     starts = {}
@@ -207,6 +210,12 @@ def _first_step(
             )
         if not x.ndim and name in initial:
             x = x.astype(var.dtype or np.result_type(*floats or ["float32"]))
+        own = dict(zip(spec.halo, spec.halo_dims(var), strict=False))
+        sizes = {
+            own.get(str(d), d): first.sizes.get(own.get(str(d), d), first.sizes.get(d, n))
+            for d, n in outer.items()
+            if var.spatial or d not in spec.halo
+        }
         order = [
             *(d for d in sizes if d not in x.dims),
             *x.dims,
@@ -262,8 +271,8 @@ def _carried(
             )
         whole = new and made.kind in "iub" and terms[0][1:] == (1, 0)
         dtype = np.result_type(source.dtype, made, *(() if whole else ["float32"]))
-        sources[number] = Operand(
-            source.name, (*job.batch[: bool(job.options.members)], *source.dims), dtype
+        sources[number] = replace(
+            source, dims=(*job.batch[: bool(job.options.members)], *source.dims), dtype=dtype
         )
         carried.append(Carried(number, tuple(terms), bool(rates)))
     return replace(job, sources=tuple(sources)), tuple(carried)

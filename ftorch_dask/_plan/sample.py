@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,28 +10,53 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._plan import inputs
+from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.plan import Plan
+from ftorch_dask._step.grid import MIRRORS
+from ftorch_dask._step.halo import Rule
 
 _SAMPLES, _CHUNKS, _SIDE = 4096, 4, 128
 
 
-def sample(plan: Plan, cells: dict[Hashable, Any] | None = None) -> xr.Dataset:
-    """Read points spread along the batch dims, and these `cells` or the middle of the halo dims."""
-    variables = {name: plan.data.variables[name] for name in plan.spec.inputs.names}
-    chunks = variables[inputs.template(plan.spec, variables)].chunksizes
+def sample(plan: Plan) -> xr.Dataset:
+    """Read points spread along the batch dims, and the middle of the halo dims."""
+    spec, data, grid = plan.spec, plan.data, plan.job.grid
+    chunks, cells = inputs.template(spec, data)[1].chunksizes, 1
     picks: dict[Hashable, Any] = {}
-    for halo in plan.job.halos:
-        side = halo.size if halo.width is None else min(halo.size, _SIDE + -_SIDE % halo.align)
-        picks[halo.dim] = slice((halo.size - side) // 2, (halo.size - side) // 2 + side)
-    samples, reads = _SAMPLES // math.prod(s.stop - s.start for s in picks.values()), _CHUNKS
-    for done, dim in enumerate(sorted(plan.job.batch, key=plan.sizes.__getitem__)):
-        count = max(2, int(max(samples, 1) ** (1 / (len(plan.job.batch) - done))))
+    for halo in grid.halos:
+        whole = halo.width is None or _needs_whole_grid(plan)
+        side = halo.size if whole else min(halo.size, _SIDE + -_SIDE % halo.stride)
+        start, cells = (halo.size - side) // 2, cells * side
+        for own in {halo.dim, spec.staggered.get(halo.dim)} & data.sizes.keys():
+            picks[own] = slice(start, start + side + data.sizes[own] - halo.size)
+    samples, reads = _SAMPLES // cells, _CHUNKS
+    batch = [x for x in plan.job.batch if x not in grid.dims or not _needs_whole_grid(plan)]
+    for done, dim in enumerate(sorted(batch, key=plan.sizes.__getitem__)):
+        count = max(2, int(max(samples, 1) ** (1 / (len(batch) - done))))
         picks[dim], read = _spread(chunks.get(dim, (plan.sizes[dim],)), count, reads)
         samples, reads = samples // max(len(picks[dim]), 1), reads // read
-    labels = {
-        dim: plan.data.variables[dim] for dim in plan.spec.inputs.dims if dim in plan.data.coords
-    }
-    return xr.Dataset(labels | variables).isel(picks | (cells or {})).compute()
+    dims = [*spec.inputs.dims, *spec.halo, *spec.staggered.values()]
+    names = [*(dim for dim in dims if dim in data.coords), *spec.inputs.names]
+    found = xr.Dataset({name: data.variables[name] for name in names})
+    for dim in spec.halo.keys() - found.dims:  # where every input lies on the faces
+        found[f"({dim})"] = dim, np.zeros(data.sizes[dim])
+    return found.isel(picks, missing_dims="ignore").compute()
+
+
+def sample_boundary(plan: Plan, boundary: Boundary) -> Boundary:
+    """Give a boundary for the `sample`, which has no fold, pole or faces to join."""
+    if _needs_whole_grid(plan) or not plan.job.grid.turns_vectors:
+        return boundary
+
+    def wall(rule: Rule) -> Rule:
+        return "edge" if plan.job.grid.faces or rule in MIRRORS else rule
+
+    return {x.dim: (wall(x.rules[0]), wall(x.rules[1])) for x in plan.job.halos}
+
+
+def _needs_whole_grid(plan: Plan) -> bool:
+    spec = plan.spec
+    return any(var.maps for var in spec.variables) or not spec.coords.keys().isdisjoint(spec.halo)
 
 
 def _spread(chunks: tuple[int, ...], count: int, reads: int) -> tuple[np.ndarray, int]:

@@ -62,10 +62,9 @@ def input_slots(inputs: Side, levels: Levels, attrs: Mapping[str, Mapping]) -> t
         factor, offset = units.conversion(
             var.name, label, var.units or (first if argument else None)
         )
-        orders = [(i, order[var.levels or slice(None)]) for i, order in _orders(var, levels)]
-        ranks = [(axis, tuple(order.argsort().argsort().tolist())) for axis, order in orders]
-        read = replace(plain, array=list(attrs).index(var.name), factor=factor, offset=offset)
-        return _scaled(replace(read, orders=tuple(ranks)), np.array(0.0), np.array(1.0))
+        array = list(attrs).index(var.name)
+        read = replace(as_read(var, levels), array=array, factor=factor, offset=offset)
+        return _scaled(read, np.array(0.0), np.array(1.0))
 
     def seen(var: Var) -> Field:
         field = physical(var)
@@ -76,10 +75,18 @@ def input_slots(inputs: Side, levels: Levels, attrs: Mapping[str, Mapping]) -> t
     return tuple(_slot(entry, list(map(seen, members(entry))), levels) for entry in inputs.entries)
 
 
+def as_read(var: Var, levels: Levels) -> Field:
+    """Make the field that takes an array's chosen levels, in the model's order."""
+    orders = [(i, order[var.levels or slice(None)]) for i, order in _orders(var, levels)]
+    ranks = [(axis, tuple(order.argsort().argsort().tolist())) for axis, order in orders]
+    return replace(_plain(var, levels), orders=tuple(ranks))
+
+
 def output_slots(outputs: Side, levels: Levels) -> tuple[Slot, ...]:
     def field(var: Var) -> Field:
         orders = tuple((axis, tuple(order.tolist())) for axis, order in _orders(var, levels))
         plain = replace(_plain(var, levels), array=outputs.names.index(var.name), orders=orders)
+        plain = replace(plain, extent="own") if var.spatial else plain
         function = None if var.transform is None else _transform(var, levels)
         return _finished(replace(plain, function=function), var, levels)
 
@@ -105,6 +112,7 @@ def _slot(entry: Entry, fields: Sequence[Field], levels: Levels) -> Slot:
 
 def _plain(var: Var, levels: Levels) -> Field:
     field = Field(-1, var.dims, var.shape(levels.sizes), name=var.name)
+    field = field if var.spatial else replace(field, extent="point")
     if var.levels is None:
         return field
     whole, span = levels.sizes[var.dims[0]], var.levels

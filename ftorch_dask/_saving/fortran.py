@@ -49,6 +49,8 @@ class Folded(torch.nn.Module):
         self.keys = list(spec.outputs.keys or [""])
         self.call = _arguments(self, spec, model)
         if packed:
+            if not all(var.spatial for var in spec.variables) and spec.halo:
+                raise ValueError("A variable that is not spatial has no place in a packed tensor.")
             if len(unknown := [dim for dim in spec.inputs.dims if dim not in sizes]) > 1:
                 raise ValueError(
                     f"One packed tensor cannot tell the lengths of {unknown}: give sizes=."
@@ -59,6 +61,11 @@ class Folded(torch.nn.Module):
 
 def folded(archive: Archive, spec: Spec, seen: Mapping[str, int], packed: bool) -> bytes:
     """`seen` has the lengths of core dims in the latest call, at which functions can be tried."""
+    if mapped := [var.name for var in spec.variables if var.maps]:
+        raise ValueError(
+            f"{mapped} are scaled by maps, and a file for Fortran cannot know which part of the "
+            "grid it is given. Make each map an input, and scale with Derived."
+        )
     spec = functions.with_stored_functions(spec, seen, ("function", "transform"))
     model = Loaded(archive.with_dropout() if spec.keep_dropout else archive, CPU)
     module = Folded(spec, model, seen, packed).eval()
@@ -93,7 +100,7 @@ def _slots(
 def _whole(side: Side, builder: Builder) -> Layout:
     """Lay out each of a side's variables once, whole and as it is."""
     fields = (Field(0, var.dims, ()) for var in interface.listings(side).values())
-    return Layout("concat", [builder.variable(field, 0, None) for field in fields], [], [])
+    return Layout("concat", [builder.variable(field, 0, None) for field in fields], [], [], True)
 
 
 def _bounds(spec: Spec, model: Loaded) -> Bounds:

@@ -28,7 +28,8 @@ def listings(side: Side) -> dict[str, Var]:
 def describe(spec: Spec, sizes: Mapping[str, int], packed: bool) -> dict[str, Any]:
     def variables(side: Side) -> list[dict[str, Any]]:
         given = listings(side).values()
-        return [{"name": var.name, "dims": var.dims, "units": var.units} for var in given]
+        keys = ("name", "dims", "units", "at", "spatial")
+        return [{key: getattr(var, key) for key in keys} for var in given]
 
     return {
         "name": spec.name,
@@ -55,10 +56,11 @@ def text(archive: Archive) -> str | None:
             side.title() + ", flattened and joined as (batch, features)" * record["packed"] + ":"
         )
         for number, var in enumerate(record[side], 1):
-            dims = ["batch", *var["dims"], *record["halo"]]
+            dims = ["batch", *var["dims"], *(record["halo"] if var.get("spatial", True) else ())]
             axes = ", ".join(f"{dim}={sizes[dim]}" if dim in sizes else dim for dim in dims)
             units = f" in {var['units']!r}" if var["units"] else ""
-            lines.append(f"    {number}: {var['name']!r} ({axes}){units}")
+            point = f", at {var['at']}" if var.get("at", "T") != "T" else ""
+            lines.append(f"    {number}: {var['name']!r} ({axes}){units}{point}")
     lines += [f"Order of {dim!r}: {x[0]} to {x[-1]}" for dim, x in record["coords"].items()]
     lines += [f"Pass {new!r} back as {old!r}" for new, old in record["state"].items()]
     lines += [f"Halo: {record['halo']}"] * bool(record["halo"])

@@ -21,6 +21,7 @@ from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._plan.plan import plan_inputs
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._saving.functions import shortest_length
+from ftorch_dask._spec.horizontal import by_dim, ratio
 from ftorch_dask._spec.signature import Signature
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._step.job import Job
@@ -75,13 +76,20 @@ def _jobs(spec: Spec, model: Loaded, seen: Seen) -> list[Job]:
     """Find jobs that the model runs. There are two if it takes a core dim at any length."""
     known = dict(seen[0]) | {dim: n for dim, (n, _) in spec.declared_sizes().items()}
     weighted = "float32" if model.dtype else "float64"
+    known |= {dim: len(spec.coords[dim]) for dim in spec.halo if dim in spec.coords}
+    known = {dim: 96 * ratio(by_dim(spec.scale, dim)).denominator for dim in spec.halo} | known
+    # The model's tensors are the same without maps, which would tie them to one grid.
+    unmapped = spec.inputs.mapped(lambda x: x.with_scaling(1, None) if x.maps else x)
+    spec = replace(spec, inputs=unmapped)
 
     def sized(n: int) -> Job | None:
         def variable(name: str) -> xr.Variable:
-            dims = next(var.dims for var in spec.inputs.variables if var.name == name)
-            shape = [known.get(dim, n) for dim in dims] + [known.get(dim, 96) for dim in spec.halo]
-            values = np.broadcast_to(np.zeros((), seen[1].get(name, weighted)), shape)
-            return xr.Variable((*dims, *spec.halo), values)
+            var = next(var for var in spec.inputs.variables if var.name == name)
+            dims = (*var.dims, *spec.halo_dims(var))
+            shape = [known.get(dim, n) for dim in dims]
+            return xr.Variable(
+                dims, np.broadcast_to(np.zeros((), seen[1].get(name, weighted)), shape)
+            )
 
         data = xr.Dataset({name: variable(name) for name in spec.inputs.names})
         try:

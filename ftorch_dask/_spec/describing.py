@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from html import escape
 
-from ftorch_dask._spec.entries import Group, members, tensor_dims
+from ftorch_dask._spec.entries import Group, is_spatial, members, tensor_dims
 from ftorch_dask._spec.side import Side
 from ftorch_dask._spec.signature import Const
 from ftorch_dask._spec.spec import Spec
@@ -59,7 +59,7 @@ def _arguments(side: Side, spec: Spec) -> Iterator[tuple[str, tuple[Var, ...]]]:
             yield f"{key}: {item!r}", ()
             continue
         entry = side.entries[item]
-        axes = ["batch", *tensor_dims(entry), *spec.halo]
+        axes = ["batch", *tensor_dims(entry), *(spec.halo if is_spatial(entry) else ())]
         axes = [axes[axis] for axis in entry.permute_dims or range(len(axes))]
         flat = entry.flat.items() if isinstance(entry, Group) else ()
         scaling = "".join(f", {role}=<{values.size} values>" for role, values in flat)
@@ -72,7 +72,9 @@ def _settings(spec: Spec) -> dict[str, object]:
         "Coords": list(spec.coords),
         "Missing": spec.missing,
         "Halo": spec.halo,
-        "Align": spec.align * (spec.align > 1),
+        "Align": spec.align != 1 and spec.align,
+        "Scale": spec.scale != 1 and spec.scale,
+        "Vectors": spec.vectors is not None and str(list(spec.vectors)),
         "Fixed batch": spec.fixed_batch,
         "State": spec.state,
         "Keep dropout": spec.keep_dropout,

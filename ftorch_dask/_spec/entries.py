@@ -61,8 +61,9 @@ class Group:
         if isinstance(value, pd.Series) and value.index.isin(names).any():
             value = value.to_dict()
         core = {dim for var in self.variables for dim in var.dims}
-        if not isinstance(value, Mapping) and core.intersection(getattr(value, "dims", ())):
-            return [value] * len(names)  # one profile for them all
+        dims = getattr(value, "dims", ())
+        if not isinstance(value, Mapping) and (core.intersection(dims) or len(dims) > 1):
+            return [value] * len(names)  # one profile or map for them all
         if isinstance(value, Mapping):
             value = {x.name: None for x in self.variables if isinstance(x, Noise)} | dict(value)
             if absent := [name for name in names if name not in value]:
@@ -165,6 +166,11 @@ def members(entry: Entry | Group) -> tuple[Var, ...]:
 
 def widest(entry: Entry) -> Var:
     return max(members(entry), key=lambda var: len(var.dims))
+
+
+def is_spatial(entry: Entry) -> bool:
+    """Whether an entry's tensor has the halo's axes."""
+    return any(var.spatial for var in members(entry))
 
 
 def tensor_dims(entry: Entry) -> tuple[str, ...]:

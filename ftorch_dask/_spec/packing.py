@@ -2,7 +2,8 @@
 
 Calls, gradients, training, the fused kernel and the file for Fortran all run this code, so it keeps
 to what TorchScript can compile. A variable is (batch, *its core dims, *halo dims), and `halo`
-counts those. `sizes` has the whole length of each core dim, whatever levels are chosen.
+counts those. One that is not spatial has length 1 along them. `sizes` has the whole length of each
+core dim, whatever levels are chosen.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ class Variable(NamedTuple):
     `narrow` says that they may be rounded to float32, and `constant` is where the std is 0.
     `orders` has an index for each axis whose levels the model takes in another order. `levels` is
     a start, stop and step, and `clip` a low and high, or they are empty. `overflow` is the message
-    for values that an integer `dtype` cannot hold.
+    for values that an integer `dtype` cannot hold. `maps` numbers a mean and std that are maps.
     """
 
     source: int
@@ -30,6 +31,7 @@ class Variable(NamedTuple):
     clip: list[float]
     dtype: torch.dtype | None
     overflow: str
+    maps: list[int]
 
 
 class Layout(NamedTuple):
@@ -39,6 +41,7 @@ class Layout(NamedTuple):
     variables: list[Variable]
     dims: list[str]
     permute: list[int]
+    spatial: bool
 
 
 class Application(torch.nn.Module):
@@ -66,7 +69,8 @@ class Application(torch.nn.Module):
         self.misfit = f"{title} must give a tensor of (batch, *{result.dims})"
 
     def forward(self, values: list[Tensor], gaps: list[Tensor], sizes: dict[str, int]) -> None:
-        given = [_scale(values[x.source], x, None) for x in self.arguments]
+        given = [_scale(values[x.source], x, None, values[:0]) for x in self.arguments]
+        given = _spread(given, cells_of(given, self.halo))
         y = self.function([self._folded(x) for x in given])
         levels, cells = self.result.levels, shape_of(given[0].size(0), [1], given[0], self.halo)
         y = y.squeeze(-1) if y.dim() == 2 + len(self.result.dims) else y
@@ -117,27 +121,33 @@ class Pack(torch.nn.Module):
     """Makes the model's tensors from the data, on its chosen levels. With `fill`, NaN becomes 0.
 
     `noise` has the core dims of each input that is drawn, and whether it is normal or uniform.
+    `maps` are those that some variables are scaled by.
     """
 
     layouts: list[Layout]
     noise: list[tuple[list[str], bool]]
+    maps: list[Variable]
 
     def __init__(
         self,
         layouts: list[Layout],
         noise: list[tuple[list[str], bool]],
         applications: list[Application],
+        maps: list[Variable],
         halo: int,
         fill: bool,
     ) -> None:
         super().__init__()
         self.layouts, self.noise, self.halo, self.fill = layouts, noise, halo, fill
-        self.applications = torch.nn.ModuleList(applications)
+        self.applications, self.maps = torch.nn.ModuleList(applications), maps
 
-    def forward(self, data: list[Tensor], sizes: dict[str, int]) -> list[Tensor]:
-        values, like = data.copy(), data[0]
+    def forward(
+        self, data: list[Tensor], maps: list[Tensor], sizes: dict[str, int]
+    ) -> list[Tensor]:
+        values, like, cells = data.copy(), data[0], cells_of(data, self.halo)
+        maps = [_ordered(maps[i], x) for i, x in enumerate(self.maps)]
         for dims, normal in self.noise:
-            shape = shape_of(like.size(0), [sizes[dim] for dim in dims], like, self.halo)
+            shape = [like.size(0)] + [sizes[dim] for dim in dims] + cells
             drawn = torch.empty(shape, dtype=torch.float32, device=like.device)
             values.append(drawn.normal_() if normal else drawn.uniform_())
         gaps = [x.isnan() for x in values[: len(values) if self.fill else 0]]
@@ -147,8 +157,9 @@ class Pack(torch.nn.Module):
         for layout in self.layouts:
             parts: list[Tensor] = []
             for x in layout.variables:
-                parts.append(_scale(values[x.source], x, gaps[x.source] if self.fill else None))
-            tensors.append(join(parts, layout, self.halo))
+                gap = gaps[x.source] if self.fill else None
+                parts.append(_scale(values[x.source], x, gap, maps))
+            tensors.append(join(parts, layout, cells))
         return tensors
 
 
@@ -160,24 +171,30 @@ class Unpack(torch.nn.Module):
 
     layouts: list[Layout]
     ends: list[Variable]
+    maps: list[Variable]
 
     def __init__(
         self,
         layouts: list[Layout],
         applications: list[Application],
         ends: list[Variable],
+        maps: list[Variable],
         halo: int,
     ) -> None:
         super().__init__()
         self.layouts, self.ends, self.halo = layouts, ends, halo
-        self.applications = torch.nn.ModuleList(applications)
+        self.applications, self.maps = torch.nn.ModuleList(applications), maps
 
-    def forward(self, results: list[Tensor], sizes: dict[str, int]) -> list[Tensor]:
+    def forward(
+        self, results: list[Tensor], maps: list[Tensor], sizes: dict[str, int]
+    ) -> list[Tensor]:
+        maps = [_ordered(maps[i], x) for i, x in enumerate(self.maps)]
         values: list[Tensor] = []
         dtypes: list[torch.dtype] = []
         for i, layout in enumerate(self.layouts):
             for j, y in enumerate(split(results[i], layout, sizes, self.halo)):
                 x, end = layout.variables[j], self.ends[len(values)]
+                y = y * maps[x.maps[1]] + maps[x.maps[0]] if len(x.maps) > 0 else y
                 changed = x.scale is not None or end.source != len(values) or len(end.clip) > 0
                 dtype = end.dtype
                 if dtype is None:
@@ -195,9 +212,10 @@ class Unpack(torch.nn.Module):
         return outputs
 
 
-def join(values: list[Tensor], layout: Layout, halo: int) -> Tensor:
-    """Make one tensor of a layout's variables."""
+def join(values: list[Tensor], layout: Layout, cells: list[int]) -> Tensor:
+    """Make one tensor of a layout's variables. If it is spatial, it has these `cells`."""
     parts: list[Tensor] = []
+    values, halo = _spread(values, cells) if layout.spatial else values, len(cells)
     for i, variable in enumerate(layout.variables):
         x = values[i]
         if layout.kind == "concat":
@@ -211,6 +229,7 @@ def join(values: list[Tensor], layout: Layout, halo: int) -> Tensor:
         x = torch.stack([part.expand(shape) for part in parts], 1)
     elif len(parts) > 1:
         x = torch.cat(parts, 1)
+    x = x if layout.spatial else x.reshape(x.shape[: x.dim() - halo])
     return x.permute(layout.permute) if len(layout.permute) > 0 else x
 
 
@@ -256,6 +275,28 @@ def masked(
         gap = align(gap, kept, onto)
         found = [gap if i == 0 else found[0] | gap]
     return found[0]
+
+
+def rescaled(mask: Tensor, cells: list[int]) -> Tensor:
+    """Take a mask to a finer or coarser grid. A coarse cell is masked if all of it is."""
+    for i, wanted in enumerate(cells):
+        axis = mask.dim() - len(cells) + i
+        if mask.size(axis) > wanted:
+            mask = mask.unflatten(axis, [wanted, -1]).all(axis + 1)
+        elif mask.size(axis) < wanted:
+            mask = mask.repeat_interleave(wanted // mask.size(axis), axis)
+    return mask
+
+
+def cells_of(values: list[Tensor], halo: int) -> list[int]:
+    """Give the lengths of the halo axes, in those of these variables that are spatial."""
+    return [max([x.size(axis) for x in values]) for axis in range(-halo, 0)]
+
+
+def _spread(values: list[Tensor], cells: list[int]) -> list[Tensor]:
+    if len(cells) == 0:
+        return values
+    return [x.expand(list(x.shape[: x.dim() - len(cells)]) + cells) for x in values]
 
 
 def align(x: Tensor, dims: list[str], wanted: list[str]) -> Tensor:
@@ -316,7 +357,7 @@ def _ordered(x: Tensor, variable: Variable) -> Tensor:
     return x
 
 
-def _scale(data: Tensor, variable: Variable, gaps: Tensor | None) -> Tensor:
+def _scale(data: Tensor, variable: Variable, gaps: Tensor | None, maps: list[Tensor]) -> Tensor:
     x, scale, constant = _ordered(data, variable), variable.scale, variable.constant
     dtype = variable.dtype
     if dtype is None:
@@ -328,6 +369,11 @@ def _scale(data: Tensor, variable: Variable, gaps: Tensor | None) -> Tensor:
         x = (x - scale[0].to(x.device, working)).div_(scale[1].to(x.device, working))
     if constant is not None:
         x = x.masked_fill(constant.to(x.device), 0)
+    if len(variable.maps) > 0:
+        mean, std = maps[variable.maps[0]], maps[variable.maps[1]]
+        # An infinite divisor gives 0, with a gradient of 0.
+        x = (x - mean) / std.masked_fill((std == 0) | std.isnan(), float("inf"))
+        x = x.masked_fill(mean.isnan() | std.isnan(), float("nan") if gaps is None else 0.0)
     if gaps is not None:
         x = x.masked_fill(_ordered(gaps, variable), 0)
     return _cast(_clipped(x, variable.clip), dtype, variable.overflow, False)

@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from ftorch_dask._runtime.config import one_of, whole_number
-from ftorch_dask._spec.entries import Entry, Group, Stack, fitting_lengths, members, tensor_dims
+from ftorch_dask._spec.entries import (
+    Entry,
+    Group,
+    Stack,
+    fitting_lengths,
+    is_spatial,
+    members,
+    tensor_dims,
+)
+from ftorch_dask._spec.horizontal import POINTS, Vectors, axes_of, by_dim, ratio
 from ftorch_dask._spec.side import Side, dims_of
 from ftorch_dask._spec.variables import Derived, Noise, Var
 
@@ -20,7 +29,11 @@ MISSING = ("propagate", "skip", "fill", "raise")
 
 @dataclass(frozen=True)
 class Spec:
-    """The arguments of a Parameterization, checked as far as they can be without data."""
+    """The arguments of a Parameterization, checked as far as they can be without data.
+
+    Renaming adds the last two fields: the data's dim for the cell faces along each halo dim that
+    has one, and which halo dims were "y" and "x".
+    """
 
     name: str
     inputs: Side
@@ -29,10 +42,14 @@ class Spec:
     coords: Mapping[str, np.ndarray]
     missing: str
     halo: Mapping[str, int | None]
-    align: int
+    align: int | Mapping[str, int]
     fixed_batch: int | None
     keep_dropout: bool = False
     state: Mapping[str, str] = field(default_factory=dict)
+    vectors: Vectors | None = None
+    scale: float | Mapping[str, float] = 1
+    staggered: Mapping[str, str] = field(default_factory=dict)
+    renamed_axes: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -41,9 +58,10 @@ class Spec:
         self.declared_sizes()
         _check_outputs(self)
         _check_state(self)
+        _check_grid(self)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update({"state": {}} | stored)  # a pickle from release 0.1 has none
+        vars(self).update({"state": {}, "staggered": {}} | stored)  # as release 0.1 lacks
 
     @property
     def variables(self) -> list[Var]:
@@ -54,16 +72,42 @@ class Spec:
     def core_dims(self) -> list[str]:
         return dims_of(self.variables)
 
+    @property
+    def axes(self) -> Mapping[str, str]:
+        """Give the halo's dims for "y" and "x"."""
+        return self.renamed_axes or axes_of(self.halo)
+
+    def between(self, at: str) -> list[str]:
+        """List the halo dims along which a point lies between the cells' centres."""
+        return [self.axes[axis] for axis in POINTS[at] if axis in self.axes]
+
+    def halo_dims(self, var: Var) -> list[str]:
+        """Name the data's dims for the halo axes of a variable."""
+        faces = {dim: self.staggered.get(dim, dim) for dim in self.between(var.at)}
+        return [faces.get(dim, dim) for dim in self.halo if var.spatial]
+
+    def masking(self, output: Var) -> list[int]:
+        """Number those of the inputs' variables whose NaN masks an output."""
+        given = self.inputs.variables
+        if output.mask:
+            return [i for i, var in enumerate(given) if var.name == output.mask]
+        there = output.spatial and any(var.spatial and var.at == output.at for var in given)
+        return [i for i, x in enumerate(given) if x.at == output.at or not (x.spatial and there)]
+
     def declared_sizes(self) -> dict[str, tuple[int, str]]:
         """Give the lengths of core dims that the spec fixes, each with what fixes it."""
         claims = [(dim, n, "sizes") for dim, n in self.sizes.items()]
-        claims += [(dim, len(labels), "coords") for dim, labels in self.coords.items()]
+        claims += [
+            (dim, len(labels), "coords")
+            for dim, labels in self.coords.items()
+            if dim not in self.halo
+        ]
         # These count features, and tell a length only where nothing else does.
         counts: list[tuple[Entry, int, str]] = []
         for var in self.variables:
-            for role, profile in var.profiles().items():
+            for role, profile in (var.profiles() | {"mean": var.mean, "std": var.std}).items():
                 if var.levels and profile.ndim:
-                    counts.append((var, profile.size, var.describe(role)))
+                    counts += [(var, len(profile), var.describe(role))] * (len(profile) > 1)
                 else:
                     lengths = zip(var.dims, profile.shape, strict=False)
                     claims += [(dim, n, var.describe(role)) for dim, n in lengths if n > 1]
@@ -101,8 +145,17 @@ class Spec:
                 )
         return order
 
-    def renamed(self, names: Mapping[str, str]) -> Spec:
-        """Return a copy with these names replaced."""
+    def renamed(self, given: Mapping[str, Any]) -> Spec:
+        """Return a copy with these names replaced. A halo dim may get a pair: centres and faces."""
+        paired = {key: x for key, x in given.items() if isinstance(x, tuple | list)}
+        for key, pair in paired.items():
+            if key not in self.axes.values() or len(pair) != 2:
+                raise ValueError(
+                    f"rename has {key!r}: {pair!r}. A pair is the data's dims for cell centres and "
+                    f"faces, along one of the horizontal dims {list(self.axes.values())}."
+                )
+        names = {key: x[0] if key in paired else x for key, x in given.items()}
+        staggered = {centre: face for centre, face in paired.values() if face != centre}
         dims = [*self.core_dims, *self.halo]
         known = {*(var.name for var in self.variables), *dims}
         if unknown := [name for name in names if name not in known]:
@@ -110,7 +163,7 @@ class Spec:
                 f"rename has {unknown}, which {self.name} does not use. Its keys are the spec's "
                 f"names, {sorted(known)}, and its values are the data's."
             )
-        if merged := _repeated(names.get(dim, dim) for dim in dims):
+        if merged := _repeated([*(names.get(dim, dim) for dim in dims), *staggered.values()]):
             raise ValueError(f"rename gives several dims the name {merged[0]!r}.")
         return replace(
             self,
@@ -120,17 +173,28 @@ class Spec:
             coords=_rekeyed(self.coords, names),
             halo=_rekeyed(self.halo, names),
             state={names.get(new, new): names.get(old, old) for new, old in self.state.items()},
+            align=_rekeyed(self.align, names),
+            scale=_rekeyed(self.scale, names),
+            vectors=self.vectors and tuple(_names(pair, names) for pair in self.vectors),
+            staggered=staggered,
+            renamed_axes={axis: names.get(dim, dim) for axis, dim in self.axes.items()},
         )
 
 
-def _rekeyed(mapping: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    return {names.get(key, key): value for key, value in mapping.items()}
+def _rekeyed(value: Any, names: Mapping[str, str]) -> Any:
+    return {names.get(k, k): x for k, x in value.items()} if isinstance(value, Mapping) else value
+
+
+def _names(given: Iterable[Any], names: Mapping[str, str]) -> Any:
+    return tuple(names.get(each, each) for each in given)
 
 
 def _renamed(var: Var, names: Mapping[str, str]) -> Var:
     return var.changed(
         name=names.get(var.name, var.name),
-        dims=tuple(names.get(dim, dim) for dim in var.dims),
+        dims=_names(var.dims, names),
+        mask=var.mask and names.get(var.mask, var.mask),
+        maps={role: _names(dims, names) for role, dims in var.maps.items()},
         labels={role: _rekeyed(labels, names) for role, labels in var.labels.items()},
     )
 
@@ -142,7 +206,9 @@ def _repeated(names: Iterable[str]) -> list[str]:
 def _check_numbers(spec: Spec) -> None:
     one_of(spec.missing, MISSING, "missing")
     one_of(spec.keep_dropout, (True, False), "keep_dropout")
-    whole_number(spec.align, "align")
+    aligns = list(spec.align.values()) if isinstance(spec.align, Mapping) else [spec.align]
+    for each in aligns:
+        whole_number(each, "align")
     if spec.fixed_batch is not None:
         whole_number(spec.fixed_batch, "fixed_batch")
     for dim, size in spec.sizes.items():
@@ -150,11 +216,13 @@ def _check_numbers(spec: Spec) -> None:
     for dim, width in spec.halo.items():
         whole_number(0 if width is None else width, f"halo[{dim!r}]", least=0)
     # Far above any real use. Past them, even a trial on dummy values would take gigabytes.
-    window = math.prod(2 * int(x) + int(spec.align) for x in spec.halo.values() if x is not None)
+    window = math.prod(
+        2 * int(x) + int(by_dim(spec.align, dim)) for dim, x in spec.halo.items() if x is not None
+    )
     for role, value, most in (
         ("fixed_batch", spec.fixed_batch or 0, 1 << 24),
         ("A width in halo", max((x or 0 for x in spec.halo.values()), default=0), 1 << 14),
-        ("The number of cells that halo and align span", max(window, spec.align), 1 << 24),
+        ("The number of cells that halo and align span", max([window, *aligns]), 1 << 24),
     ):
         if value > most:
             raise ValueError(f"{role} is {value:,}, and the limit is {most:,}.")
@@ -163,7 +231,7 @@ def _check_numbers(spec: Spec) -> None:
             "missing='skip' drops whole samples, and with a halo a sample is a whole field. "
             "Use missing='fill'."
         )
-    if spec.align > 1 and not spec.halo:
+    if max(aligns, default=1) > 1 and not spec.halo:
         raise ValueError("align places tiles along the halo's dims, so it needs a halo.")
 
 
@@ -171,14 +239,15 @@ def _check_dims(spec: Spec) -> None:
     core = spec.core_dims
     if both := [dim for dim in spec.halo if dim in core]:
         raise ValueError(f"{both} are halo dims, which every tensor has. List them in no Var.")
-    for role, given in (("sizes", spec.sizes), ("coords", spec.coords)):
+    for role, given in (("sizes", spec.sizes), ("coords", spec.coords.keys() - spec.halo.keys())):
         if unknown := [dim for dim in given if dim not in core]:
             raise ValueError(f"{role} has {unknown}, but the core dims are {core}.")
     for dim, labels in spec.coords.items():
         if labels.ndim != 1 or len(np.unique(labels)) < len(labels):
             raise ValueError(f"coords[{dim!r}] must be one-dimensional, with no label repeated.")
     for entry in spec.inputs.entries + spec.outputs.entries:
-        axes, order = ("batch", *tensor_dims(entry), *spec.halo), entry.permute_dims
+        axes = ("batch", *tensor_dims(entry), *(spec.halo if is_spatial(entry) else ()))
+        order = entry.permute_dims
         if order is not None and len(order) != len(axes):
             raise ValueError(f"permute_dims {order} does not fit a tensor of {axes}.")
 
@@ -230,9 +299,70 @@ def _check_state(spec: Spec) -> None:
                 f"The state {new!r} is 0 outside its levels, and {old!r} would read that. Give it "
                 "the same levels, or advance it by a tendency."
             )
+        if (outputs[new].at, outputs[new].spatial) != (listings[0].at, listings[0].spatial):
+            raise ValueError(f"The state {new!r} becomes {old!r}: give them one at= and spatial=.")
         dims = listings[0].dims
         if set(outputs[new].dims) != set(dims):
             raise ValueError(
                 f"The state {new!r} has the core dims {outputs[new].dims}, but it becomes {old!r}, "
                 f"which has {dims}. Give them the same dims, and so the same shape."
             )
+
+
+def _check_grid(spec: Spec) -> None:
+    for role in ("align", "scale"):
+        value = getattr(spec, role)
+        if isinstance(value, Mapping) and (unknown := [x for x in value if x not in spec.halo]):
+            raise ValueError(f"{role} has {unknown}, but the halo's dims are {list(spec.halo)}.")
+    scales = {dim: ratio(by_dim(spec.scale, dim)) for dim in spec.halo}
+    if not spec.halo and (spec.scale not in (1, {}) or spec.vectors):
+        raise ValueError("scale and vectors are about the horizontal grid, so they need a halo.")
+    for dim, scale in scales.items():
+        align, step = by_dim(spec.align, dim), scale.denominator
+        if align % step and step % align:
+            raise ValueError(f"align is {align}, which does not fit a scale of {scale}.")
+    components = [name for pair in spec.vectors or () for name in pair if name is not None]
+    if odd := [x for x in components if x not in spec.inputs.names] + _repeated(components):
+        raise ValueError(
+            f"vectors has {odd[0]!r}, but may name each of the inputs {spec.inputs.names} once. "
+            "Outputs need no listing."
+        )
+    for var in spec.variables:
+        _check_place(spec, var)
+    for var in spec.outputs.variables:
+        if var.mask and (var.mask not in spec.inputs.names or spec.missing != "fill"):
+            raise ValueError(
+                f"The mask of {var.name!r} must be one of the inputs {spec.inputs.names}, with "
+                "missing='fill'."
+            )
+        if any(scales[dim] != 1 for dim in spec.between(var.at)):
+            raise ValueError(f"With a scale, outputs lie at T, and {var.name!r} is at {var.at}.")
+        if not var.spatial and any(width is not None for width in spec.halo.values()):
+            raise ValueError(
+                f"The output {var.name!r} is not spatial, so the model must see the whole field: "
+                "give every dim a halo of None."
+            )
+    for entry in spec.outputs.entries:
+        if len({var.spatial for var in members(entry)}) > 1:
+            raise ValueError(f"The outputs in {entry} must all be spatial, or none of them.")
+
+
+def _check_place(spec: Spec, var: Var) -> None:
+    if var.at != "T" and not spec.halo:
+        raise ValueError(f"{var.name!r} is at {var.at}, which needs a halo, if only of width 0.")
+    for role, dims in var.maps.items():
+        shape = getattr(var, role).shape
+        if not dims and len(shape) != len(var.dims) + len(spec.halo):
+            raise ValueError(
+                f"The {role} of {var.name!r} has shape {shape}. Give a number, or an array with "
+                f"one axis for each of its core dims {var.dims}, and for a map, of the halo's."
+            )
+        if not spec.halo:
+            raise ValueError(var.not_core(role, dims))
+    if isinstance(var, Derived) and not var.spatial and any(each.spatial for each in var.of):
+        raise ValueError(f"{var.name!r} is not spatial, so nothing that it is derived from may be.")
+    if var.mask and not any(var is each for each in spec.outputs.variables):
+        raise ValueError(f"The input {var.name!r} has a mask, which is for outputs.")
+    given = [x for x in spec.inputs.variables if x.name == var.name]
+    if len({(x.at, x.spatial) for x in given}) > 1:
+        raise ValueError(f"Every listing of {var.name!r} needs the same at= and spatial=.")

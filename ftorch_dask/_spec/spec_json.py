@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from ftorch_dask._spec.entries import Concat, Entry, Stack
 from ftorch_dask._spec.functions import Frozen
@@ -19,7 +22,9 @@ from ftorch_dask._spec.variables import Derived, Noise, Var
 Record = dict[str, Any]
 _GROUPS = {group.kind: group for group in (Concat, Stack)}
 _SPARE_BYTES = 1 << 24
-_LATER = ("keep_dropout", "state")
+# What version 2 adds, with the values that are left out.
+_LATER: Record = {"keep_dropout": False, "state": {}, "vectors": None, "scale": 1}
+_OF_THE_GRID: Record = {"at": "T", "spatial": True, "mask": None}
 _FUNCTIONS = ("function", "transform", "inverse")
 # All the keys of version 1, by the kind of entry.
 _FIRST = {"var": {"kind", "name", "dims", "units", "dtype", "mean", "std", "labels", "attrs"}}
@@ -47,11 +52,15 @@ def version(record: Record) -> int:
     entries += [var for entry in entries for var in entry.get("variables", ())]
     first = all(entry.keys() == _FIRST.get(entry["kind"]) for entry in entries)
     later = "arguments" in record["inputs"] or record.keys() & set(_LATER)
+    later = (
+        later or isinstance(record["align"], dict) or record["coords"].keys() & dict(record["halo"])
+    )
     return 1 if first and not later else 2
 
 
 def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.record) -> Record:
     """Encode a spec. Its functions must be stored, unless `function` takes them as they are."""
+    later = {key: getattr(spec, key) for key in _LATER} | {"scale": _numbers(spec.scale, float)}
     return {
         "name": spec.name,
         "inputs": _encode_side(spec.inputs, function),
@@ -60,10 +69,14 @@ def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.re
         "coords": {dim: encode_value(labels) for dim, labels in spec.coords.items()},
         "missing": spec.missing,
         "halo": [[dim, None if width is None else int(width)] for dim, width in spec.halo.items()],
-        "align": int(spec.align),
+        "align": _numbers(spec.align, int),
         "fixed_batch": spec.fixed_batch and int(spec.fixed_batch),
-        **{key: getattr(spec, key) for key in _LATER if getattr(spec, key)},
+        **{key: value for key, value in later.items() if value != _LATER[key]},
     }
+
+
+def _numbers(value: Any, kind: type) -> Any:
+    return {k: kind(x) for k, x in value.items()} if isinstance(value, Mapping) else kind(value)
 
 
 def decode(record: Record, size: int) -> dict[str, Any]:
@@ -118,17 +131,31 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> Record:
         "dims": entry.dims,
         "units": entry.units,
         "dtype": None if entry.dtype is None else entry.dtype.name,
-        **{key: encode_value(getattr(entry, key)) for key in ("mean", "std", "labels", "attrs")},
+        **{role: _encode_scaling(entry, role) for role in ("mean", "std")},
+        **{key: encode_value(getattr(entry, key)) for key in ("labels", "attrs")},
     }
     levels = entry.levels and [entry.levels.start, entry.levels.stop, entry.levels.step]
     later = {key: encode_value(getattr(entry, key)) for key in ("clip", "training_range")}
     later |= {"levels": levels, "permute_dims": entry.permute_dims}
     later |= {x: function(f) for x in _FUNCTIONS if (f := getattr(entry, x, None)) is not None}
+    later |= {key: x for key, usual in _OF_THE_GRID.items() if (x := getattr(entry, key)) != usual}
+    later["maps"] = dict(entry.maps) or None
     if isinstance(entry, Noise):
         record |= {"kind": "noise", "distribution": entry.distribution}
     if isinstance(entry, Derived):
         later["of"] = [_encode_entry(each, function) for each in entry.of]
     return record | {key: value for key, value in later.items() if value is not None}
+
+
+def _encode_scaling(var: Var, role: str) -> Any:
+    """Encode a mean or std. A map may have millions of values, so it goes as bytes."""
+    values = getattr(var, role)
+    if role not in var.maps:
+        return encode_value(values)
+    return {
+        "shape": values.shape,
+        "float64": base64.b64encode(values.astype("<f8").tobytes()).decode(),
+    }
 
 
 def _decode_entry(record: Record) -> Any:
@@ -137,6 +164,9 @@ def _decode_entry(record: Record) -> Any:
         return _GROUPS[record["kind"]](*map(_decode_entry, record["variables"]), **given)
     given |= {key: decode_value(record[key]) for key in ("mean", "std", "attrs")}
     given |= {key: record[key] for key in ("name", "dims", "units", "dtype")}
+    given |= {key: record[key] for key in _OF_THE_GRID if key in record}
+    maps = {role: tuple(dims) for role, dims in record.get("maps", {}).items()}
+    stored = {role: given.pop(role) for role in maps}
     given["clip"] = decode_value(record.get("clip"))
     given |= {key: Stored(record[key]) for key in _FUNCTIONS if key in record}
     given |= {"levels": slice(*record["levels"])} if "levels" in record else {}
@@ -144,11 +174,15 @@ def _decode_entry(record: Record) -> Any:
         var: Var = Derived(of=list(map(_decode_entry, record["of"])), **given)
     elif record["kind"] == "noise":
         var = Noise(record["name"], record["dims"], record["distribution"])
-        return var.with_scaling(given["mean"], given["std"])
+        var = var.with_scaling(given.get("mean"), given.get("std"))
     else:
         var = Var(**given)
     # One end at a time, since without their labels the two may seem to cross.
     ends = decode_value(record.get("training_range", []))
     limits = tuple(var.with_range((end, None)).profiles()["low"] for end in ends)
     labels = decode_value(record["labels"])
-    return var.changed(labels=labels, training_range=limits or None, _scaling_stated=False)
+    for role, x in stored.items():
+        stored[role] = np.frombuffer(base64.b64decode(x["float64"]), "<f8").reshape(x["shape"])
+    return var.changed(
+        labels=labels, training_range=limits or None, _scaling_stated=False, maps=maps, **stored
+    )

@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from ftorch_dask._runtime.config import one_of
 from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._spec.functions import name_of
+from ftorch_dask._spec.horizontal import POINTS, named_axis
 
 Function = Callable[..., Any]
 Pair = tuple[Any, Any]
@@ -32,7 +34,8 @@ class Var:
         The core dims, in the model's order. Every other dim of the data is batch.
     mean, std : float, array or DataArray, default 0 and 1
         The model sees ``(x - mean) / std``, and 0 where `std` is 0. An output is
-        ``y * std + mean``. Arrays lie over the core dims; DataArrays match them by name.
+        ``y * std + mean``. Arrays lie over the core dims; DataArrays match them by name. With
+        a halo they may be maps, which have its dims too.
     units : str, optional
         On an input, what the model expects: data in other units is converted. On an output, its
         label.
@@ -55,6 +58,12 @@ class Var:
         Numbers or profiles that bound an input's training data, in `units` and before `transform`.
     permute_dims : sequence of int, optional
         The model's tensor is (batch, *dims, *halo dims) permuted by this.
+    at : {"T", "U", "V", "F"}, default "T"
+        Its point on a C-grid. U is east of the centre T, V north of it, and F north-east.
+    spatial : bool, default True
+        False for a variable with no halo axes, such as the day of the year.
+    mask : str, optional
+        With ``missing="fill"``, the one input whose NaN masks this output.
 
     See Also
     --------
@@ -76,6 +85,11 @@ class Var:
     levels: slice | None = None
     training_range: tuple[np.ndarray, np.ndarray] | None = None
     permute_dims: tuple[int, ...] | None = None
+    at = "T"
+    spatial = True
+    mask: str | None = None
+    # The dims that a map has after the core dims, by its role. A plain array's are the halo's.
+    maps: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     _scaling_stated = False
 
     def __init__(
@@ -94,6 +108,9 @@ class Var:
         levels: slice | None = None,
         training_range: Pair | None = None,
         permute_dims: Sequence[int] | None = None,
+        at: str = "T",
+        spatial: bool = True,
+        mask: str | None = None,
     ) -> None:
         self.name = name
         self.dims = (dims,) if isinstance(dims, str) else tuple(dims)
@@ -117,10 +134,14 @@ class Var:
         self.clip = None if clip is None else self._clip(clip)
         self.levels = None if levels is None else self._levels(levels)
         self.permute_dims = None if permute_dims is None else permutation(permute_dims)
+        self.at = one_of(at, tuple(POINTS), f"The point of {name!r}")
+        self.spatial, self.mask = one_of(spatial, (True, False), "spatial"), mask
+        if not spatial and (at != "T" or self.maps):
+            raise ValueError(f"{name!r} is not spatial, so it lies at no point, and takes no map.")
 
     @property
     def scaled(self) -> bool:
-        return bool(self.mean.any() or (self.std != 1).any())
+        return bool(self.maps or self.mean.any() or (self.std != 1).any())
 
     @property
     def has_scaling(self) -> bool:
@@ -128,8 +149,12 @@ class Var:
         return self._scaling_stated or self.scaled
 
     def profiles(self) -> dict[str, np.ndarray]:
-        """Give the "mean" and "std", and the "low" and "high" of any training range."""
-        return dict(zip(_ROLES, (self.mean, self.std, *(self.training_range or ())), strict=False))
+        """Give the "mean" and "std", and the "low" and "high" of any training range.
+
+        Where either of the first two is a map, they are given as 0 and 1.
+        """
+        scaling = (np.array(0.0), np.array(1.0)) if self.maps else (self.mean, self.std)
+        return dict(zip(_ROLES, (*scaling, *(self.training_range or ())), strict=False))
 
     def describe(self, role: str) -> str:
         return f"the {_ROLES[role]} of {self.name!r}"
@@ -163,6 +188,7 @@ class Var:
 
     def _set_scaling(self, mean: Any, std: Any) -> None:
         self._scaling_stated = mean is not None or std is not None
+        self.maps = {}
         self.mean = self._profile(0 if mean is None else mean, "mean")
         self.std = self._profile(1 if std is None else std, "std")
 
@@ -186,25 +212,34 @@ class Var:
         self.labels[role] = {d: np.array(x) for d, x in getattr(value, "indexes", {}).items()}
         if hasattr(value, "data_vars"):
             raise TypeError(f"{title} is a Dataset. Pick its variable, or give it to a Concat.")
+        scaling, extra = role in ("mean", "std"), None
         if hasattr(value, "dims"):
-            if extra := [dim for dim in value.dims if dim not in self.dims]:
-                raise ValueError(
-                    f"{title} has dims {extra} that are not among its core dims {self.dims}. "
-                    "Scaling that varies over the batch belongs in the data."
-                )
+            extra = tuple(dim for dim in value.dims if dim not in self.dims)
+            if extra and not (scaling and (len(extra) > 1 or named_axis(extra[0]))):
+                raise ValueError(self.not_core(role, extra))
             absent = [dim for dim in self.dims if dim not in value.dims]
-            value = value.expand_dims(absent).transpose(*self.dims).values
+            value = value.expand_dims(absent).transpose(*self.dims, ...).values
         array = as_floats(value)
-        if (~np.isfinite(array) if role in ("mean", "std") else np.isnan(array)).any():
+        mapped = scaling and (extra or (array.size > 1 and array.ndim >= len(self.dims) + 2))
+        if mapped:  # which is NaN on land
+            self.maps = {**self.maps, role: extra or ()}
+        if (scaling and np.isinf(array).any()) or (not mapped and np.isnan(array).any()):
             raise ValueError(f"{title} has NaN or infinity in it.")
-        if array.size == 1:
+        if array.size == 1 and not mapped:
             return array.reshape(())
-        if array.ndim != len(self.dims):
+        if array.ndim != len(self.dims) and not mapped:
             raise ValueError(
                 f"{title} has shape {array.shape}, but the core dims are {self.dims}. Give a "
                 "number, or an array with one axis for each of them."
             )
         return array
+
+    def not_core(self, role: str, dims: Sequence[str]) -> str:
+        return (
+            f"The {_ROLES[role]} of {self.name!r} has dims {list(dims)} that are not among its "
+            f"core dims {self.dims}. Only a mean or std may have more, as a map over a halo's "
+            "dims. Scaling that varies over the batch belongs in the data."
+        )
 
     def _pair(self, ends: Any, role: str) -> Pair:
         if not isinstance(ends, tuple | list | np.ndarray) or len(ends) != 2:
@@ -242,9 +277,11 @@ class Var:
             found |= {role: _brief(value)} if (value != neutral).any() else {}
         found |= {"units": repr(self.units)} if self.units else {}
         found |= {"dtype": f"'{self.dtype}'"} if self.dtype else {}
-        for role in ("transform", "inverse", "clip", "levels", "permute_dims"):
+        for role in ("transform", "inverse", "clip", "levels", "permute_dims", "mask"):
             if (value := getattr(self, role)) is not None:
                 found[role] = name_of(value) if callable(value) else repr(value)
+        found |= {"at": repr(self.at)} if self.at != "T" else {}
+        found |= {} if self.spatial else {"spatial": "False"}
         if self.training_range:
             found["training_range"] = "({}, {})".format(*map(_brief, self.training_range))
         return found

@@ -48,7 +48,7 @@ class Forward(Packer):
     def indices(self) -> list[torch.Tensor | None]:
         """For each input with chosen levels, the index that widens it to the data's."""
         found: list[torch.Tensor | None] = []
-        for levels in (field.levels for field in self.job.input_fields):
+        for levels in (field.levels for field in self.job.reads):
             found.append(None)
             if levels:
                 found[-1] = index = torch.full([levels.whole], len(levels.cells))
@@ -67,17 +67,20 @@ class Forward(Packer):
             message = shapes.failure(job, [x.shape for x in tensors], error, str(self._where))
             raise ModelError(message) from error
         results = shapes.conformed(job, found, len(data[0]), windows)
-        return self._unpack.forward([y.to(self.home) for y in results], self.sizes)
+        maps = list(data[self._count + len(self._pack.maps) :])
+        return self._unpack.forward([y.to(self.home) for y in results], maps, self.sizes)
 
     def masks(self, data: Tensors, windows: Sequence[Window]) -> list[torch.Tensor]:
         """For missing="fill", find where each output variable is to be NaN."""
         if self.job.missing != "fill":
             return []
-        dims = [list(map(str, field.dims)) for field in self.job.input_fields]
-        inner = [x[inner_cells(windows)] for x in data[: len(dims)]]
-        outputs = [tuple(map(str, field.dims)) for field in self.job.output_fields]
-        found = {
-            each: packing.masked(inner, dims, self.indices, list(each), True)
-            for each in dict.fromkeys(outputs)
-        }
-        return [found[each] for each in outputs]
+        reads, found, outputs = self.job.reads, {}, self.job.output_fields
+        for field in outputs:
+            if (key := (field.dims, field.masks, field.extent)) not in found:
+                whole = [(data[i], reads[i].extent == "window") for i in field.masks]
+                inner = [x[inner_cells(windows)] if padded else x for x, padded in whole]
+                dims = [list(map(str, reads[i].dims)) for i in field.masks]
+                indices, onto = [self.indices[i] for i in field.masks], list(map(str, field.dims))
+                mask = packing.masked(inner, dims, indices, onto, True)
+                found[key] = packing.rescaled(mask, list(field.cells(windows)))
+        return [found[field.dims, field.masks, field.extent] for field in outputs]

@@ -11,7 +11,7 @@ from ftorch_dask._model.loaded import Loaded
 from ftorch_dask._spec import packing
 from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._step.forward import Call, Forward, ModelError, Tensors
-from ftorch_dask._step.halo import Window, inner_cells
+from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Derivative, Job
 
 
@@ -39,8 +39,7 @@ class Gradient(Forward):
                 self._jacobians(tape, n, i * count, masks) for i, n in enumerate(self._asked.of)
             )
             return [each for row in blocks for each in row]
-        cotangents = zip(self._asked.paired, data[len(self.job.input_fields) :], strict=True)
-        seeds = {n: seed[inner_cells(windows)] for n, seed in cotangents}
+        seeds = dict(zip(self._asked.paired, data[-len(self._asked.paired) :], strict=True))
         if masks:
             seeds = {n: seed.masked_fill(masks[n], 0) for n, seed in seeds.items()}
         gradients = tape.backward(seeds)

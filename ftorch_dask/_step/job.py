@@ -3,25 +3,55 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._spec.functions import Frozen
 from ftorch_dask._spec.signature import Signature
-from ftorch_dask._step.halo import Halo
+from ftorch_dask._step.grid import Grid
+from ftorch_dask._step.halo import Halo, Points, Window
+
+# What a tile has of an array: its whole window, its own results' cells, or one value for them all.
+Extent = Literal["window", "own", "point"]
+
+
+class Component(NamedTuple):
+    """An array is a vector's component along a halo `axis`. `other` numbers its partner's source.
+
+    A spread, such as a std, is swapped as a component is, but is not `signed`.
+    """
+
+    axis: int
+    other: int | None
+    signed: bool = True
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An array that the job reads or writes. A skipped sample's result is `blank`."""
+    """An array that the job reads or writes. A skipped sample's result is `blank`.
+
+    Its `dims` have the centres' name for each halo dim, and `points` say where it lies along them.
+    One that `is_map` goes on as its edge where the data's boundary is a constant.
+    """
 
     name: str
     dims: tuple[Hashable, ...]
     dtype: np.dtype
     blank: float = math.nan
+    points: tuple[Points, ...] = ()
+    extent: Extent = "window"
+    component: Component | None = None
+    is_map: bool = False
+
+    def indices(self, grid: Grid, place: Mapping[Hashable, range]) -> dict[Hashable, range]:
+        """Give those that the chunk at `place` has, along each batch and halo dim of the array."""
+        found = {dim: place[dim] for dim in self.dims if dim in place}
+        pairs = zip(grid.halos, self.points, strict=False)
+        return found | {h.dim: h.stored(x, place[h.dim]) for h, x in pairs if h.dim in found}
 
 
 @dataclass(frozen=True)
@@ -46,6 +76,9 @@ class Field:
 
     An input with a `function` has no operand: it is worked out from the fields it is `of`, and is
     `narrowed` if those leave only its levels. An output's function is its transform.
+
+    `maps` are a mean and std that are read as the data is. An output's `masks` number the job's
+    reads whose NaN masks it.
     """
 
     array: int
@@ -63,6 +96,13 @@ class Field:
     narrowed: bool = True
     distribution: str | None = None  # of noise, which has no operand either
     dtype: np.dtype | None = None  # as a function's argument, if it is not float64
+    extent: Extent = "window"
+    maps: tuple[Field, ...] = ()
+    masks: tuple[int, ...] = ()
+
+    def cells(self, windows: Sequence[Window]) -> tuple[int, ...]:
+        """Give the lengths of its halo axes in a tile."""
+        return tuple({"window": x.size, "own": x.cells, "point": 1}[self.extent] for x in windows)
 
     @property
     def size(self) -> int:
@@ -83,8 +123,11 @@ class Field:
             self.narrowed,
             str(self.dtype),
             self.distribution,
+            self.extent,
+            self.masks,
         )
-        return self.dims, self.shape, scale, self.orders, *steps, *(each.key for each in self.of)
+        parts = (each.key for each in self.of + self.maps)
+        return self.dims, self.shape, scale, self.orders, *steps, *parts
 
     def walk(self) -> Iterator[Field]:
         for each in self.of:
@@ -108,7 +151,15 @@ class Slot:
 
     @property
     def scaled(self) -> bool:
-        return any(field.scale or field.function or field.clip for field in self.fields)
+        return any(x.scale or x.function or x.clip or x.maps for x in self.fields)
+
+    @property
+    def spatial(self) -> bool:
+        return any(field.extent != "point" for field in self.fields)
+
+    def over(self, rows: int, cells: Sequence[int]) -> tuple[int, ...]:
+        """Give the tensor's shape, for a batch of tiles that have these `cells`."""
+        return self.permuted((rows, *self.shape, *(cells if self.spatial else ())))
 
     @property
     def reads(self) -> tuple[Field, ...]:
@@ -148,7 +199,7 @@ class Job:
 
     name: str
     batch: tuple[Hashable, ...]
-    halos: tuple[Halo, ...]
+    grid: Grid
     missing: str
     fixed_batch: int | None
     options: Options
@@ -164,6 +215,10 @@ class Job:
     at: tuple[tuple[str, int], ...] = ()
 
     @property
+    def halos(self) -> tuple[Halo, ...]:
+        return self.grid.halos
+
+    @property
     def input_fields(self) -> tuple[Field, ...]:
         return tuple(field for slot in self.inputs for field in slot.reads)
 
@@ -174,7 +229,14 @@ class Job:
     @property
     def reads(self) -> tuple[Field, ...]:
         """What a batch takes from `sources`."""
-        return self.input_fields + (self.derivative.cotangents if self.derivative else ())
+        cotangents = self.derivative.cotangents if self.derivative else ()
+        return self.input_fields + self.maps + cotangents
+
+    @property
+    def maps(self) -> tuple[Field, ...]:
+        """Those of the inputs, and then those of the outputs."""
+        fields = (field for slot in self.inputs + self.outputs for field in slot.fields)
+        return tuple(each for field in fields for each in field.maps)
 
     @property
     def writes(self) -> tuple[Field, ...]:

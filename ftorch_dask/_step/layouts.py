@@ -63,20 +63,22 @@ class Builder:
             applications.append(self._application(field, given, result))
             return result
 
-        pairs = zip(slots, dtypes, strict=True)
+        maps: list[Variable] = []
         layouts = [
-            _layout(slot, [variable(x, dtype) for x in slot.fields]) for slot, dtype in pairs
+            _layout(slot, [self._mapped(variable(x, dtype), x, maps) for x in slot.fields])
+            for slot, dtype in zip(slots, dtypes, strict=True)
         ]
-        return Pack(layouts, noise, applications, self._halo, fill)
+        return Pack(layouts, noise, applications, maps, self._halo, fill)
 
     def unpack(self, slots: Sequence[Slot], dtypes: Sequence[torch.dtype | None]) -> Unpack:
         """`dtypes` has one for each field."""
         layouts, applications, ends = [], list[Application](), list[Variable]()
+        maps: list[Variable] = []
         for slot in slots:
             variables = []
             for field in slot.fields:
                 end = self.variable(field, len(ends), dtypes[len(ends)], output=True)
-                variables.append(end)
+                variables.append(self._mapped(end, field, maps))
                 if field.function:
                     plain = replace(field, scale=None, orders=(), clip=())
                     given = self.variable(plain, len(ends), torch.float64)
@@ -84,12 +86,18 @@ class Builder:
                     applications.append(self._application(field, [given], end))
                 ends.append(end)
             layouts.append(_layout(slot, variables))
-        return Unpack(layouts, applications, ends, self._halo)
+        return Unpack(layouts, applications, ends, maps, self._halo)
 
     def variable(
         self, field: Field, source: int, dtype: torch.dtype | None, *, output: bool = False
     ) -> Variable:
         return _variable(field, source, dtype, self._halo, self._device, output)
+
+    def _mapped(self, variable: Variable, field: Field, maps: list[Variable]) -> Variable:
+        """Add a field's maps to the others, and give its variable their numbers."""
+        first = len(maps)
+        maps += [self.variable(each, 0, None) for each in field.maps]
+        return variable._replace(maps=list(range(first, len(maps))))
 
     def _application(self, field: Field, given: list[Variable], result: Variable) -> Application:
         function, title = self._runnable(field.function), f"The function of {field.name!r}"
@@ -97,7 +105,8 @@ class Builder:
 
 
 def _layout(slot: Slot, variables: list[Variable]) -> Layout:
-    return Layout(slot.kind, variables, list(map(str, slot.dims)), list(slot.permute or ()))
+    dims = list(map(str, slot.dims))
+    return Layout(slot.kind, variables, dims, list(slot.permute or ()), slot.spatial)
 
 
 def _variable(
@@ -130,5 +139,5 @@ def _variable(
     overflow = f"{field.name!r} has NaN, fractions or other values that {dtype} cannot hold."
     dims, levels = list(map(str, field.dims)), list(field.levels.span if field.levels else ())
     return Variable(
-        source, dims, levels, scale, narrow, zero, orders, list(field.clip), dtype, overflow
+        source, dims, levels, scale, narrow, zero, orders, list(field.clip), dtype, overflow, []
     )

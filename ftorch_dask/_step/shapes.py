@@ -6,13 +6,14 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from typing import TypeVar
+from fractions import Fraction
+from typing import Any, TypeVar
 
 import torch
 
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._spec.signature import Const
-from ftorch_dask._step.halo import Window, inner_cells
+from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Job, Slot
 
 T = TypeVar("T")
@@ -49,12 +50,21 @@ def conform(
 ) -> torch.Tensor:
     """A result as (rows, *slot.shape, *the tile's own cells). Axes of length 1 may come or go."""
     for shrunk in itertools.product(*({0, halo.padding} for halo in job.halos)):
-        cells = (window.size - 2 * by for window, by in zip(windows, shrunk, strict=True))
-        shape = slot.permuted((rows, *slot.shape, *cells))
-        if y.shape == shape or _squeezed(y.shape) == _squeezed(shape):
+        pairs = list(zip(windows, shrunk, strict=True))
+        cells = [(x.size - 2 * by) * x.scale for x, by in pairs]
+        firsts = [(x.start - x.low - by) * x.scale for x, by in pairs]
+        shape = slot.over(rows, list(map(int, cells)))
+        whole = all(n == int(n) for n in cells + firsts)
+        if whole and (y.shape == shape or _squeezed(y.shape) == _squeezed(shape)):
             y = y.reshape(shape)
             y = y.permute(_inverse(slot.permute)) if slot.permute else y
-            return y[inner_cells(windows, shrunk)] if windows else y
+            if not slot.spatial:
+                return y.reshape(*y.shape, *[1] * len(windows))
+            own: Any = (
+                slice(int(i), int(i) + x.cells) for i, x in zip(firsts, windows, strict=True)
+            )
+            index: Any = (..., *own)
+            return y[index] if windows else y
     raise ValueError(_misfit(job, slot, tuple(y.shape), rows, windows))
 
 
@@ -95,23 +105,26 @@ def _misfit(
     job: Job, slot: Slot, shape: tuple[int, ...], rows: int, windows: Sequence[Window]
 ) -> str:
     check_rows(job.name, shape, slot.permute, rows)
-    wanted = slot.permuted((rows, *slot.shape, *(window.size for window in windows)))
+    wanted = slot.over(rows, [int(window.size * window.scale) for window in windows])
     message = (
         f"{job.name} returned shape {shape}, but its output ({contents(slot)}) needs {wanted}."
     )
     for halo, window, got in zip(
         job.halos[::-1], windows[::-1], unpermuted(shape, slot.permute)[::-1], strict=False
     ):
-        lost = window.size - got
+        lost = window.size - got / Fraction(halo.scale)
+        seen = f"{message} Along {halo.dim!r} it gave {got} cells for {window.size}"
+        if not slot.spatial:
+            break
+        if not lost and (halo.padding * halo.scale) % 1:
+            return f"{seen}, so its halo must be a multiple of {halo.scale.denominator}."
         if lost not in (0, 2 * halo.padding):
-            seen = f"{message} Along {halo.dim!r} it gave {got} cells for {window.size}"
-            if got >= 1.5 * (window.size - 2 * halo.padding) and lost < -2:
-                return (
-                    f"{seen}, so it seems to refine the grid, which a halo cannot. Make the "
-                    "horizontal dims core dims, with new names for the output's."
-                )
+            for inner in (window.size - 2 * halo.padding, window.size):
+                ratio = Fraction(got, max(inner, 1))
+                if ratio != 1 and ratio != halo.scale and 1 in ratio.as_integer_ratio():
+                    return f"{seen}, so it seems to need scale={ratio}, or else another halo."
             if lost < 0 or lost % 2:
-                return f"{seen}, which no halo explains. If the model pools, set align."
+                return f"{seen}, which no halo explains. Check align and scale."
             if lost // 2 == halo.width:
                 return f"{seen}. A model that shrinks cannot have the boundary 'none'."
             return f"{seen}, so it seems to have a halo of {lost // 2}, not {halo.width}."

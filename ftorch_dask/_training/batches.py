@@ -22,6 +22,7 @@ from ftorch_dask._plan.boundaries import Boundary
 from ftorch_dask._plan.plan import plan_inputs
 from ftorch_dask._runtime.config import Options, whole_number
 from ftorch_dask._spec.entries import mapped, members
+from ftorch_dask._spec.horizontal import by_dim
 from ftorch_dask._spec.side import Side
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._training.pool import batched
@@ -54,6 +55,8 @@ class Batches(torch.utils.data.IterableDataset):
         data = inputs.as_dataset(data, spec)
         if absent := [name for name in spec.outputs.names if name not in data.variables]:
             raise ValueError(f"Training needs the outputs in the data too, and it lacks {absent}.")
+        if any(by_dim(spec.scale, dim) != 1 for dim in spec.halo):
+            raise ValueError("batches takes inputs and targets on one grid, so it takes no scale.")
         targets = spec.outputs.mapped(target)
         # A tensor of several variables has the model's dtype.
         entries = (
@@ -64,6 +67,9 @@ class Batches(torch.utils.data.IterableDataset):
         reading = replace(spec, inputs=both, outputs=Side(()), fixed_batch=None, state={})
         plan = plan_inputs(reading, data, boundary, Options.read(**features.OPTIONS))
         for output in spec.outputs.members:
+            for halo, points in zip(plan.job.halos, plan.frame.points(output), strict=True):
+                if points.first + points.length < halo.size and "periodic" not in halo.rules:
+                    raise ValueError(f"{output.name!r} lacks the last face along {halo.dim!r}.")
             require_inverse(output, plan.levels.sizes)
         self._arrays, self._job, self._sizes = plan.arrays, plan.job, plan.sizes
         self._signature = spec.inputs.signature
@@ -100,8 +106,10 @@ class Batches(torch.utils.data.IterableDataset):
         most, edges = max(1, room // pieces), {}
         if not lazy:
             most = max(1, min(most, self._samples // workers))
-        for done, dim in enumerate(self._job.batch, 1):
-            step = max(1, most // max(1, math.prod(max(chunks[x]) for x in self._job.batch[done:])))
+        batch = [dim for dim in self._job.batch if dim not in self._job.grid.dims]
+        most = max(1, most // math.prod(self._sizes[x] for x in self._job.batch if x not in batch))
+        for done, dim in enumerate(batch, 1):
+            step = max(1, most // max(1, math.prod(max(chunks[x]) for x in batch[done:])))
             spans = itertools.pairwise(itertools.accumulate(chunks[dim], initial=0))
             parts = ((low, high - low, -((low - high) // step)) for low, high in spans)
             edges[dim] = [low + n * i // count for low, n, count in parts for i in range(count)]
@@ -114,7 +122,7 @@ class Batches(torch.utils.data.IterableDataset):
         place |= {
             dim: range(x[i], x[i + 1]) for (dim, x), i in zip(edges.items(), index, strict=True)
         }
-        cells = {dim: slice(each.start, each.stop) for dim, each in place.items()}
+        cells = {dim: slice(each.start, each.stop) for dim, each in place.items() if dim in edges}
         arrays = [
             array[(*(cells.get(dim, slice(None)) for dim in source.dims), ...)]
             for source, array in zip(job.sources, self._arrays, strict=True)

@@ -36,7 +36,7 @@ class Moments(NamedTuple):
     high: Any
 
 
-def fitted(spec: Spec, names: Mapping[str, str], data: Any, method: str) -> Spec:
+def fitted(spec: Spec, names: Mapping[str, Any], data: Any, method: str) -> Spec:
     """`names` take the spec's names to the data's."""
     one_of(method, ("standard", "range"), "method")
     theirs = spec.renamed(names)
@@ -47,7 +47,12 @@ def fitted(spec: Spec, names: Mapping[str, str], data: Any, method: str) -> Spec
     plan = features.by_cell(theirs, variables, data)
     for output in held:
         require_inverse(output, plan.levels.sizes)
-    moments = dict(zip([*given, *held], _moments(plan, variables), strict=True))
+    moments: dict[Var, tuple[Moments, Moments]] = {}
+    read = dict(zip([*given, *held], variables, strict=True))
+    # On a staggered grid, each point has its own number of cells.
+    for at in dict.fromkeys(var.at if theirs.staggered else None for var in read):
+        there = [var for var in read if at in (var.at, None)]
+        moments |= zip(there, _moments(plan, [read[var] for var in there]), strict=True)
     wanting = [*_unscaled(theirs.inputs), *held]
 
     def side(own: Side, renamed: Side) -> Side:
@@ -113,11 +118,11 @@ def _moments(plan: Plan, variables: Sequence[Var]) -> list[tuple[Moments, Moment
 
 def _pieces(plan: Plan, features: int) -> Iterator[xr.Dataset]:
     """Cut data that is in memory, since all its features in float64 might not fit there."""
-    if not plan.sizes:
+    if not plan.job.batch:
         yield plan.data
         return
     count = math.ceil(8 * features * math.prod(plan.sizes.values()) / _PIECE_BYTES)
-    dim = max(plan.sizes, key=lambda dim: min(plan.sizes[dim], count))
+    dim = max(plan.job.batch, key=lambda dim: min(plan.sizes[dim], count))
     step = math.ceil(plan.sizes[dim] / count)
     for start in range(0, plan.sizes[dim], step):
         yield plan.data.isel({dim: slice(start, start + step)})

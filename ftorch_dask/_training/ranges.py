@@ -27,13 +27,17 @@ def out_of_range(spec: Spec, data: Any, provenance: Mapping[str, str]) -> xr.Dat
         low, high = (plan.levels.scale(var, role) for role in ("low", "high"))
         limits = low * (1 - _ROUNDING * np.sign(low)), high * (1 + _ROUNDING * np.sign(high))
         outside = functools.partial(_outside, np.asarray(limits[0]), np.asarray(limits[1]))
-        flags.append(Var(f"({number})", var.dims, levels=var.levels, transform=outside, dtype=bool))
+        flags.append(
+            Var(
+                f"({number})", var.dims, levels=var.levels, transform=outside, dtype=bool, at=var.at
+            )
+        )
     whole, results = features.passed_through(plan, list(map(features.physical, ranged)), flags)
     found: dict[str, xr.Variable] = {}
     for var, operand, values in zip(ranged, whole.job.produced, results, strict=False):
         # A coordinate's flags cannot take the name that its labels have.
         name = f"{var.name}_out_of_range" if var.name in plan.data.coords else var.name
-        flag = xr.Variable(operand.dims, values)
+        flag = whole.frame.to_data(operand, values)
         found[name] = found[name] | flag if name in found else flag
     return plan.dataset(found, provenance)
 

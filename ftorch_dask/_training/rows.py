@@ -64,7 +64,9 @@ class RowMaker:
             with torch.no_grad():
                 pairs = zip(self._packers, scratch, strict=True)
                 given, wanted = (_packed(x, tensors_of(batch, x, memory)[0]) for x, memory in pairs)
-            yield [x.cpu() for x in (*given, *(y[inner_cells(batch.windows)] for y in wanted))]
+            targets = zip(wanted, self._packers[1].job.inputs, strict=True)
+            inner = (y[inner_cells(batch.windows)] if slot.spatial else y for y, slot in targets)
+            yield [x.cpu() for x in (*given, *inner)]
 
 
 def _keeping_nan(slot: Slot) -> Slot:

@@ -26,7 +26,7 @@ def target(output: Var) -> Var:
     )
     units = output.units or output.attrs.get("units")
     return output.changed(
-        transform=output.inverse, inverse=None, clip=None, dtype=dtype, units=units
+        transform=output.inverse, inverse=None, clip=None, dtype=dtype, units=units, mask=None
     )
 
 

@@ -33,7 +33,10 @@ def unobserved() -> Iterator[None]:
 
 def signature(job: Job) -> tuple[Hashable, ...]:
     """Give what a job's tensors depend on, apart from their rows and windows."""
-    slots = [(slot.shape, slot.permute, str(slot.dtype), slot.scaled) for slot in job.inputs]
+    slots = [
+        (slot.shape, slot.permute, str(slot.dtype), slot.scaled, slot.spatial)
+        for slot in job.inputs
+    ]
     dtypes = [job.sources[field.array].dtype for field in job.input_fields]
     return (*slots, *dtypes, job.signature, job.fixed_batch, len(job.halos), job.has_noise)
 
@@ -42,7 +45,7 @@ def windows(job: Job, cells: int, whole: bool = True) -> tuple[Window, ...]:
     """Make windows of about `cells`. Dims that are never split keep their length if `whole`."""
     unsplit = [halo.size if whole else 32 * (1 + axis) for axis, halo in enumerate(job.halos)]
     lengths = [
-        min(halo.size, unsplit[axis] if halo.width is None else cells + axis * halo.align)
+        min(halo.size, unsplit[axis] if halo.width is None else cells + axis * halo.stride)
         for axis, halo in enumerate(job.halos)
     ]
     return tuple(halo.window(0, n) for halo, n in zip(job.halos, lengths, strict=True))
@@ -52,7 +55,7 @@ def tensors(job: Job, model: Loaded, rows: int, over: Sequence[Window]) -> list[
     """Make the model's arguments, of ordinary values."""
     random, made = np.random.default_rng(rows), []
     for index, slot in enumerate(job.inputs):
-        shape = slot.permuted((rows, *slot.shape, *(window.size for window in over)))
+        shape = slot.over(rows, [window.size for window in over])
         dtype = model_dtype(job, model, index)
         made.append(torch.tensor(draw(random, shape, ORDINARY, dtype)).to(model.device, dtype))
     return made
@@ -65,9 +68,9 @@ def variables(
     job, random, made = step.job, np.random.default_rng(rows), []
     pairs = zip(job.inputs, step.model_dtypes, strict=True)
     dtypes = [dtype for slot, dtype in pairs for _ in slot.reads]
-    dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # the cotangents
+    dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # maps and cotangents
     for field, seen, dtype in zip(job.reads, dtypes, step.dtypes, strict=True):
-        x = draw(random, (rows, *field.shape, *(window.size for window in over)), span, seen)
+        x = draw(random, (rows, *field.shape, *field.cells(over)), span, seen)
         if field.scale:
             mean, std = (np.reshape(each, each.shape + (1,) * len(over)) for each in field.scale)
             x = x * std + mean

@@ -85,7 +85,8 @@ def longest(job: Job, model: Loaded, axis: int) -> int:
     for i, slot in enumerate(job.inputs):
         key = job.signature.places[i]
         rank, example = 1 + len(slot.shape) + len(job.halos), model.examples.get(key)
-        if example is not None and example.ndim == rank:
+        rank -= 0 if slot.spatial else len(job.halos)
+        if example is not None and example.ndim == rank and (slot.spatial or not axis):
             length = shapes.unpermuted(tuple(example.shape), slot.permute)[axis]
             found.append(exported.bounds(model.exported, length)[1])
     return min(found)
@@ -124,7 +125,7 @@ def _on_any_window(job: Job, model: Loaded, rows: int) -> Trial:
     small, whole = (dummy.windows(job, cells, whole) for whole in (False, True))
     if small != whole:
         pairs = zip(small, job.halos, strict=True)
-        sizes = {window.size - 2 * halo.padding for window, halo in pairs if halo.width is None}
+        sizes = {window.size * halo.scale for window, halo in pairs if halo.width is None}
         try:
             trial = _trial(job, model, rows, small)
         except _RefusedError:

@@ -33,8 +33,8 @@ def path_for(job: Job, model: Loaded) -> Path:
     slots = [
         (x.kind, x.permute, *(field.key for field in x.fields)) for x in job.inputs + job.outputs
     ]
-    wide = [isinstance(halo.boundary, float) for halo in job.halos], job.missing == "fill"
-    aligns = [(halo.align, halo.width is None) for halo in job.halos]
+    wide = job.grid.constants, [bool(x.component) for x in job.sources], job.missing == "fill"
+    aligns = [(halo.align, halo.width is None, halo.padding) for halo in job.halos]
     rest = repr(
         [wide, aligns, [x.dtype for x in job.produced], job.output_keys, _why_saved(job, model)]
     )
@@ -161,7 +161,7 @@ class Path:
         with self._model.lock, dummy.unobserved():
             if self._ties is None:
                 self._ties = find_ties(self._step(self.saved), self.inspection)
-        return Seeded(job.options.seed, self._ties, job.halos)
+        return Seeded(job.options.seed, self._ties, job.grid)
 
     def call(self, tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
         """Run the model on packed arguments, in torch's operations where those are tuned."""

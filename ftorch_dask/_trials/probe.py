@@ -104,7 +104,7 @@ def _reads_past(job: Job, model: Loaded, axis: int) -> bool:
         return False
 
     with unobserved():
-        halos = [(halo.width, halo.padding, halo.align) for halo in job.halos]
+        halos = [(halo.width, halo.padding, halo.align, halo.scale) for halo in job.halos]
         return model.remember(("reach", axis, *halos, *dummy.signature(job)), find)
 
 

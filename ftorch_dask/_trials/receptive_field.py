@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import torch
 
@@ -24,13 +26,14 @@ def reach(
     """
     halo = job.halos[axis]
     for margin in margins:
-        half = (halo.width or 0) + margin + halo.align
-        length = 2 * half + -(2 * half + 2 * halo.padding) % halo.align
+        half = (halo.width or 0) + margin + halo.stride
+        length = 2 * half + -2 * half % halo.stride
+        length += -(length + 2 * halo.padding) % halo.align
         windows = list(dummy.windows(job, 8))
-        windows[axis] = Window(-halo.padding, 0, length, length + halo.padding)
+        windows[axis] = Window(-halo.padding, 0, length, length + halo.padding, halo.scale)
         # A model that pools reads further from some cells of a block than from others.
-        furthest = max(_spread(job, model, windows, axis, half + i) for i in range(halo.align))
-        if furthest < half - halo.align - 1:
+        furthest = max(_spread(job, model, windows, axis, half + i) for i in range(halo.stride))
+        if furthest < half - halo.stride - 1:
             return furthest
     return None
 
@@ -46,7 +49,7 @@ def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int
     for jump in (0.0, 100.0, torch.nan):
         tensors = dummy.tensors(job, model, rows, windows)
         for slot, x in zip(job.inputs, tensors, strict=True):
-            if x.is_floating_point():
+            if x.is_floating_point() and slot.spatial:
                 where = slot.permute.index(along % x.ndim) if slot.permute else along
                 x.select(where, cell - windows[axis].low).add_(jump)
         if results := attempt(run, tensors, draws):
@@ -56,7 +59,10 @@ def _spread(job: Job, model: Loaded, windows: list[Window], axis: int, cell: int
     changed = [
         _changed(a, b, along) for each in runs[1:] for a, b in zip(runs[0], each, strict=True)
     ]
-    return max((abs(index - cell) for indices in changed for index in indices), default=0)
+    # The first and last of the input's cells that each result covers.
+    scale = Fraction(windows[axis].scale)
+    spans = ((i // scale, math.ceil((i + 1) / scale) - 1) for indices in changed for i in indices)
+    return max((max(first - cell, cell - last, 0) for first, last in spans), default=0)
 
 
 def _changed(before: torch.Tensor, after: torch.Tensor, along: int) -> list[int]:

@@ -8,6 +8,8 @@ import hashlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +17,8 @@ import torch
 from ftorch_dask._backends.fused.philox import generate
 from ftorch_dask._program.draws import Redraw, Supply, UnseedableError
 from ftorch_dask._step.forward import Forward, Tensors
-from ftorch_dask._step.halo import Halo, Window
+from ftorch_dask._step.grid import Grid
+from ftorch_dask._step.halo import Points, Window
 from ftorch_dask._trials import dummy
 from ftorch_dask._trials.compare import close
 from ftorch_dask._trials.inspection import Inspection
@@ -49,7 +52,7 @@ class Tie:
 
     rank: int
     axis: int
-    cells: tuple[tuple[int, int, int], ...] = ()
+    cells: tuple[tuple[int, int, Fraction], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,11 +61,16 @@ class Seeded:
 
     seed: int
     ties: tuple[Tie, ...]
-    halos: tuple[Halo, ...]
+    grid: Grid
 
     @contextlib.contextmanager
     def supply(
-        self, samples: np.ndarray, windows: Sequence[Window] = (), *, once: bool = False
+        self,
+        samples: np.ndarray,
+        windows: Sequence[Window] = (),
+        face: int = 0,
+        *,
+        once: bool = False,
     ) -> Iterator[Supply]:
         """Supply whole passes over the samples with these identities, or just one."""
         fitting: list[bool] = []
@@ -73,7 +81,8 @@ class Seeded:
             fitting.append(len(shape) == tie.rank and not shape[tie.axis] % len(samples))
             if not fitting[-1]:  # an error here would come out as the model's
                 return _halves(shape, normal)
-            return self._draw(number, tie, list(shape), normal, samples, windows)
+            cells = self._cells(tie, shape, windows, face)
+            return self._draw(number, tie, list(shape), normal, np.add.outer(samples, cells))
 
         yield supply
         count = len(self.ties)
@@ -83,31 +92,47 @@ class Seeded:
                 "all, and choose with torch.where."
             )
 
+    def _cells(
+        self, tie: Tie, shape: Sequence[int], windows: Sequence[Window], face: int
+    ) -> np.ndarray:
+        """Identify the cells of a draw. Past a join of the grid, they are the real ones there."""
+        halos, count = self.grid.halos, len(self.grid.halos)
+        positions, steps = [np.zeros(1, int)] * count, [1] * count
+        within = list(positions)  # for a draw that is finer than the input
+        for index, axis, step in tie.cells:
+            window, n = windows[index], shape[axis]
+            # A layer that shrinks the window does so equally at both ends.
+            fine = step.numerator * (np.arange(n) + (window.size // step - n) // 2)
+            cells, within[index] = np.divmod(fine, step.denominator)
+            positions[index], steps[index] = window.low + cells, step.numerator
+        found, centres = (
+            np.zeros([len(x) for x in positions], "int64"),
+            [Points(0, x.size) for x in halos],
+        )
+        for region in self.grid.regions(centres, face, positions, "open"):
+            block: Any = (..., *(slice(x.start, x.stop) for x in region.places))
+            part = found[block]
+            part += (
+                identities(self.grid.faces.dim, np.array([region.face])) if self.grid.faces else 0
+            )
+            for i, (cells, places) in enumerate(zip(region.cells, region.places, strict=True)):
+                dim = halos[self.grid.source_axis(region, i)].dim
+                own = identities(dim, cells - (cells - positions[i][0]) % steps[i])
+                own += identities(f"within {dim}", within[i][places.start : places.stop])
+                part += own.reshape(-1, *[1] * (count - 1 - i))
+        return found.reshape([shape[axis] for _, axis, _ in tie.cells])
+
     def _draw(
-        self,
-        number: int,
-        tie: Tie,
-        shape: list[int],
-        normal: bool,
-        samples: np.ndarray,
-        windows: Sequence[Window],
+        self, number: int, tie: Tie, shape: list[int], normal: bool, found: np.ndarray
     ) -> torch.Tensor:
+        """Generate a draw, from the identities that were `found` for its samples and cells."""
         split = [
             *shape[: tie.axis],
-            len(samples),
-            shape[tie.axis] // len(samples),
+            len(found),
+            shape[tie.axis] // len(found),
             *shape[tie.axis + 1 :],
         ]
-        tied, found = [tie.axis], samples
-        for index, axis, step in tie.cells:
-            halo, window = self.halos[index], windows[index]
-            # A layer that shrinks the window does so equally at both ends.
-            cells = window.low + step * (
-                np.arange(shape[axis]) + (window.size // step - shape[axis]) // 2
-            )
-            cells = cells % halo.size if halo.boundary == "periodic" else cells
-            found = found[..., None] + identities(halo.dim, cells)
-            tied.append(axis + (axis > tie.axis))
+        tied = [tie.axis, *(axis + (axis > tie.axis) for _, axis, _ in tie.cells)]
         order = [axis for axis in range(len(split)) if axis not in tied]
         values = generate(
             self.seed, number, found.ravel(), math.prod(split[x] for x in order), normal
@@ -147,7 +172,7 @@ def _ties(step: Forward, inspection: Inspection) -> tuple[Tie, ...]:
     (rows, other), windows = (x.rows for x in inspection.trials), inspection.trials[0].windows
     first, second = (_shapes(step, n, windows) for n in (rows, other))
     tiled = [i for i, halo in enumerate(step.job.halos) if halo.width is not None]
-    wider = [_shapes(step, rows, _widened(windows, i, step.job.halos[i].align)) for i in tiled]
+    wider = [_shapes(step, rows, _widened(windows, i, step.job.halos[i].stride)) for i in tiled]
     if any([len(x) for x in each] != [len(x) for x in first] for each in (second, *wider)):
         raise UnseedableError("its draws change with the size of a batch")
     ties = []
@@ -162,16 +187,17 @@ def _ties(step: Forward, inspection: Inspection) -> tuple[Tie, ...]:
             raise UnseedableError(
                 f"its draw of shape {shape}, for {rows} samples, is not one for each"
             )
-        cells: list[tuple[int, int, int]] = []
+        cells: list[tuple[int, int, Fraction]] = []
         for index, each in zip(tiled, longer, strict=True):
             halo, found = step.job.halos[index], _changed(shape, each)
             gained = each[found[0]] - shape[found[0]] if found else 1
             taken = [axes[0], *(axis for _, axis, _ in cells)]
-            if found and (len(found) > 1 or found[0] in taken or gained < 1 or halo.align % gained):
+            uneven = gained < 1 or (halo.stride % gained and gained % halo.stride)
+            if found and (len(found) > 1 or found[0] in taken or uneven):
                 raise UnseedableError(
                     f"its draw of shape {shape} has no axis of its own for {halo.dim!r}"
                 )
-            cells += [(index, axis, halo.align // gained) for axis in found]
+            cells += [(index, axis, Fraction(halo.stride, gained)) for axis in found]
         ties.append(Tie(len(shape), axes[0], tuple(cells)))
     return tuple(ties)
 
@@ -204,7 +230,7 @@ def _changed(shape: Shape, other: Shape) -> list[int]:
 
 def _verify(step: Forward, ties: tuple[Tie, ...], rows: int, windows: Sequence[Window]) -> None:
     """A sample's result must follow it to another place in the batch."""
-    seeded, data = Seeded(0, ties, step.job.halos), dummy.variables(step, rows, windows)
+    seeded, data = Seeded(0, ties, step.job.grid), dummy.variables(step, rows, windows)
 
     def run(order: np.ndarray) -> Tensors:
         with seeded.supply(identities("", order), windows) as supply, Redraw(supply):
@@ -227,26 +253,33 @@ def _verify_tiles(
     step: Forward, ties: tuple[Tie, ...], rows: int, windows: Sequence[Window], index: int
 ) -> None:
     """Two tiles that overlap must agree there, if they do when every draw is a constant."""
-    halo, seeded = step.job.halos[index], Seeded(0, ties, step.job.halos)
-    data = dummy.variables(step, rows, _widened(windows, index, halo.align))
+    halo, seeded, stride = (
+        step.job.halos[index],
+        Seeded(0, ties, step.job.grid),
+        step.job.halos[index].stride,
+    )
+    data = dummy.variables(step, rows, _widened(windows, index, stride))
     axis, window = index - len(windows), windows[index]
     edge = (halo.width or 0) - halo.padding  # where a model's own padding shows
-    if (shared := window.stop - window.start - halo.align - 2 * edge) < 1:
+    edge += -edge % stride
+    if (shared := window.stop - window.start - stride - 2 * edge) < 1:
         return
 
     def run(by: int, random: bool) -> Tensors:
-        moved = [*windows[:index], Window(*(x + by for x in window)), *windows[index + 1 :]]
+        moved = [*windows[:index], window.moved(by), *windows[index + 1 :]]
+        firsts = {"window": by, "own": int(by * halo.scale), "point": 0}
+        pairs = zip(data, step.job.reads, strict=True)
+        given = [x.narrow(axis, firsts[each.extent], each.cells(moved)[index]) for x, each in pairs]
         with (
             seeded.supply(identities("", np.arange(rows)), moved) as supply,
             Redraw(supply if random else _halves),
         ):
-            results = step.unmasked([x.narrow(axis, by, window.size) for x in data], moved)
-        return [y.narrow(axis, edge + halo.align - by, shared) for y in results]
+            results = step.unmasked(given, moved)
+        first, length = (int(n * halo.scale) for n in (edge + stride - by, shared))
+        return [y.narrow(axis, first, length) for y in results]
 
     def agree(random: bool) -> bool:
-        return all(
-            map(functools.partial(close, share=1e-3), run(0, random), run(halo.align, random))
-        )
+        return all(map(functools.partial(close, share=1e-3), run(0, random), run(stride, random)))
 
     if not agree(True) and agree(False):
         raise UnseedableError(

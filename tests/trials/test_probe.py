@@ -105,7 +105,7 @@ def loops(x):
         (TakesList, None, "List.Tensor.*a list inside inputs"),
         (UNet, HALO, "must match.*set align"),
         (lambda: trace(loops, torch.ones(4, 3)), None, "out of range.*fixed_batch"),
-        (lambda: nn.Upsample(scale_factor=4), HALO, "refine the grid"),
+        (lambda: nn.Upsample(scale_factor=4), HALO, "seems to need scale="),
         (lambda: nn.Embedding(3, 3), None, "indices.*needs dtype="),
         (lambda: mlp(5, 2), None, "take 5 features"),
     ],

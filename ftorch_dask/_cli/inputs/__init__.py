@@ -60,6 +60,7 @@ def _require_inputs(files: Files, spec: Spec) -> None:
 def combined(files: Files, spec: Spec, keep: Sequence[str], along: str | None) -> xr.Dataset:
     """Join the inputs, the variables to `keep`, and what places them on Earth and in time."""
     _require_inputs(files, spec)
+    files = {file: _on_its_point(data, spec, keep) for file, data in files.items()}
     present = {name for data in files.values() for name in data.variables}
     if unknown := [name for name in keep if name not in present]:
         raise ValueError(f"--keep has {unknown}, which no input has.")
@@ -80,6 +81,19 @@ def combined(files: Files, spec: Spec, keep: Sequence[str], along: str | None) -
             raise TypeError(f"{name!r} holds dates. Convert it to plain numbers.")
     _name_repeats_and_gaps(data, files)
     return data
+
+
+def _on_its_point(data: xr.Dataset, spec: Spec, keep: Sequence[str]) -> xr.Dataset:
+    """NEMO has a file for each point, each with its own nav_lat, and its own name for depth."""
+    points = {var.at for var in spec.inputs.variables if var.name in data.data_vars}
+    if spec.staggered or len(points) != 1 or (at := points.pop()) == "T":
+        return data
+    plane, wanted = set(spec.axes.values()), {*spec.inputs.names, *keep, *data.indexes}
+    own = (name for name, x in data.variables.items() if plane <= set(x.dims))
+    names: dict[Hashable, str] = {name: f"{name}_{at}" for name in own if name not in wanted}
+    depth = f"depth{at.lower()}"
+    names |= {depth: "deptht"} if depth in data.dims and depth not in spec.core_dims else {}
+    return metadata.without_absent(data.rename(names))
 
 
 def split(files: Files, spec: Spec) -> dict[str, Files]:

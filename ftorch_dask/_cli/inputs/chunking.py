@@ -37,8 +37,7 @@ def choose(plan: Plan, fixed: Mapping[Hashable, int], threads: int) -> dict[Hash
     Outer dims are cut first, and halo dims last, so that a chunk lies together in its file.
     """
     job, sizes = plan.job, {dim: max(n, 1) for dim, n in plan.sizes.items()}
-    variables = {name: plan.data.variables[name] for name in plan.spec.inputs.names}
-    stored = _stored(variables[inputs.template(plan.spec, variables)])
+    stored = _stored(plan.data.variables[inputs.template(plan.spec, plan.data)[0]])
     cell = chunk_bytes(job, job.sources + job.produced, dict.fromkeys(sizes, (1,)))
     most = _SHARE * parse_bytes(dask.config.get("array.chunk-size"))
     share = cell * math.prod(sizes.values()) / (_FOR_EACH_THREAD * threads)

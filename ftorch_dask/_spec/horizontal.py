@@ -1,0 +1,67 @@
+"""What a spec says of the horizontal grid: its axes, points, vectors and scale."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any
+
+# The axes along which each point of a C-grid lies half a cell past the centre.
+POINTS = {"T": "", "U": "x", "V": "y", "F": "yx"}
+_NAMES = {"y": r"^n?y|^n?j$|^j_|lat|_yt?$", "x": r"^n?x|^n?i$|^i_|lon|_xt?$"}
+_MOST_SCALE = 1 << 10
+
+Vectors = tuple[tuple[str | None, str | None], ...]
+
+
+def named_axis(dim: object) -> str | None:
+    """Give "y" or "x" for a dim whose name says which it is."""
+    return next((axis for axis, words in _NAMES.items() if re.search(words, str(dim), re.I)), None)
+
+
+def axes_of(dims: Iterable[str]) -> dict[str, str]:
+    """Tell the halo's "y" and "x" by their names, or else take its last two dims in that order."""
+    rest, found = list(dims), {}
+    for axis in "yx":
+        if len(named := [dim for dim in rest if named_axis(dim) == axis]) == 1:
+            found[axis] = rest.pop(rest.index(named[0]))
+    for axis in "xy":
+        if axis not in found and rest:
+            found[axis] = rest.pop()
+    return found
+
+
+def by_dim(value: Any, dim: str) -> Any:
+    """Give the `align` or `scale` along one dim."""
+    return value.get(dim, 1) if isinstance(value, Mapping) else value
+
+
+def ratio(scale: Any) -> Fraction:
+    """Read a scale, which is a whole number or one over it."""
+    if isinstance(scale, numbers.Real) and 1 / _MOST_SCALE <= float(scale) <= _MOST_SCALE:
+        value = float(scale)
+        found = Fraction(round(value)) if value >= 1 else Fraction(1, round(1 / value))
+        if math.isclose(found, value, rel_tol=1e-6):
+            return found
+    raise ValueError(
+        f"scale must be a whole number up to {_MOST_SCALE}, or one over it such as 1 / 3, not "
+        f"{scale!r}."
+    )
+
+
+def pairs(vectors: Any) -> Vectors | None:
+    """Check the form of `vectors`."""
+    if vectors is None:
+        return None
+    given: Any = list(vectors) if isinstance(vectors, list | tuple) else [None]
+    for pair in given:
+        names = pair if isinstance(pair, list | tuple) else ()
+        if len(names) != 2 or not all(isinstance(name, str | None) for name in names):
+            raise TypeError(
+                f"vectors lists pairs of x and y components, as in [('u', 'v')], not {vectors!r}. "
+                "Use None for a component that the model does not take."
+            )
+    return tuple((x, y) for x, y in given)
