@@ -1,6 +1,6 @@
 """Smaller measurements that need no peer. Linux only.
 
-python benchmarks/details.py [scratch tuning switched_off land bfloat16 workers]
+python benchmarks/details.py [scratch tuning switched_off land fold bfloat16 workers]
 """
 
 import contextlib
@@ -93,6 +93,22 @@ def land(folder):
         print(f"{work.name}: {without / with_land:.2f} times as fast with 40% land")
 
 
+def fold(folder):
+    """A fold against "edge", for the eddy CNN and for a stencil so small that reading shows."""
+    work = WORKLOADS["cnn"]
+    cnn = work.parameterization(f"{folder}/cnn.pt")
+    cnn = cnn.replace(vectors=[tuple(work.levels)])
+    small = torch.nn.Conv2d(2, len(work.outputs), 3)
+    stencil = cnn.replace(model=small, halo=dict.fromkeys(cnn.halo, 1))
+    for name, param, times, n in (("cnn", cnn, 2, 120), ("a 3 x 3 stencil", stencil, 16, 360)):
+        data = work.data(times, {"lat": n, "lon": 2 * n})
+        for how, chunks in (("whole fields", {}), ("quarters", {"lat": n // 2, "lon": n})):
+            chunked = data.chunk(chunks).persist()
+            ends = ({"lon": "periodic", "lat": ("edge", top)} for top in ("edge", "fold-F"))
+            edge, folded = in_turn([param(chunked, boundary=each) for each in ends])
+            print(f"{name}, in {how}: a fold takes {folded / edge:.3f} times as long as an edge")
+
+
 def bfloat16(folder):
     for work in (WORKLOADS["yog"], WORKLOADS["climsim"]):
         param = work.parameterization(f"{folder}/{work.name}.pt")
@@ -143,7 +159,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for work in WORKLOADS.values():
             save_models(work, folder)
-        for measure in (scratch, tuning, switched_off, land, bfloat16, workers):
+        for measure in (scratch, tuning, switched_off, land, fold, bfloat16, workers):
             if measure.__name__ in sys.argv or len(sys.argv) == 1:
                 measure(folder)
 

@@ -96,8 +96,8 @@ def test_the_fold_example(published_data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     __import__("arctic_fold").main()
     printed = capsys.readouterr().out
-    fold, edge = map(float, re.findall(r"by (\S+) K", printed))
-    assert fold < 1e-5 < 1e-2 < edge
+    fold, edge = map(float, re.findall(r"by (\S+) mK", printed))
+    assert fold < 1e-2 < 1 < edge
     assert "boundary is 'fold-T'" in printed
 
 
