@@ -1,9 +1,10 @@
 """Compare ftorch_dask with hand-written recipes, end to end. Linux only.
 
     python benchmarks/compare.py [--quick] [--workloads yog cnn] [--rounds 11] [--output compare]
+    python benchmarks/compare.py --gpu
 
 Each contender has a fresh process. They take turns, with the others paused, so that a machine whose
-speed drifts treats them alike. This writes OUTPUT.json and OUTPUT.png.
+speed drifts treats them alike. This writes OUTPUT.json, and for the CPU OUTPUT.png.
 """
 
 import argparse
@@ -24,19 +25,22 @@ import psutil
 import report
 import torch
 from contender import TUNED_PEERS
-from workloads import WORKLOADS
+from workloads import WORKLOADS, for_device
+
+import ftorch_dask as fd
 
 
 class Process(contextlib.AbstractContextManager):
     """A contender that runs only while it is being asked something."""
 
-    def __init__(self, work, name, folder):
+    def __init__(self, work, name, folder, *device):
         command = [
             sys.executable,
             str(Path(__file__).with_name("contender.py")),
             work.name,
             name,
             folder,
+            *device,
         ]
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -122,6 +126,40 @@ def measure(work, schedulers, rounds, folder, quick):
     return {each: race(work, names, sizes, each, rounds, folder) for each in schedulers}
 
 
+def race_on_gpu(work, device, rounds, folder):
+    """Time each contender, and work out the time that copies or products alone must take."""
+    Path(f"{folder}/{work.name}.pt").write_bytes(fd.Model(work.network())._archive.data)
+    names, work = ["ftorch_dask", "streams", "recipe"], for_device(work, device)
+    with contextlib.ExitStack() as stack:
+        running = {name: stack.enter_context(Process(work, name, folder, device)) for name in names}
+        sizes = {"streams": running["streams"].ask("best_size")}
+        values = {
+            name: np.array(x.ask("start", sizes.get(name), "threads"))
+            for name, x in running.items()
+        }
+        rows = {name: {"size": sizes.get(name), "seconds": []} for name in names}
+        for name, got in values.items():
+            expected = values["recipe"]
+            np.testing.assert_allclose(got, expected, 0, 1e-5 * abs(expected).max(), err_msg=name)
+            running[name].ask("time")  # for its buffers, and cuDNN's choices at these shapes
+        for turn in range(rounds):
+            for name in np.roll(names, turn):
+                rows[name]["seconds"].append(running[name].ask("time"))
+        limits = running["streams"].ask("limits")
+    samples, itemsize = work.chunks * math.prod(work.grid.values()), np.dtype(work.dtype).itemsize
+    read, written = (
+        samples * itemsize * len(work.scales(x)[0]) for x in (work.levels, work.outputs)
+    )
+    bounds = {
+        "copies": max(read / limits["to_device"], written / limits["to_host"]),
+        "products": samples * work.flops() / limits["dense"],
+    }
+    for row in rows.values():
+        row["median"] = statistics.median(row["seconds"])
+        row["share_of_bound"] = max(bounds.values()) / row["median"]
+    return {"limits": limits, "bound": max(bounds, key=bounds.get), "contenders": rows}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -133,7 +171,18 @@ def main():
     parser.add_argument(
         "--quick", action="store_true", help="only ONNX Runtime, on threads, in about 5 minutes"
     )
+    parser.add_argument(
+        "--gpu", nargs="?", const="cuda", metavar="DEVICE", help="race on a GPU; 'cpu' is a dry run"
+    )
     args = parser.parse_args()
+    if args.gpu:
+        with tempfile.TemporaryDirectory() as folder:
+            races = {}
+            for name in args.workloads:
+                races[name] = race_on_gpu(WORKLOADS[name], args.gpu, args.rounds or 5, folder)
+                report.show_gpu(name, races[name])
+        Path(args.output).with_suffix(".json").write_text(json.dumps(races, indent=1))
+        return
     schedulers = args.schedulers or (["threads"] if args.quick else ["threads", "cluster"])
     results = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -12,12 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import dask.array as da
 import distributed
+import gpu_peers
 import numpy as np
 import peers
 import psutil
 import torch
 from dask.system import CPU_COUNT
-from workloads import BOUNDARY, WORKLOADS
+from workloads import BOUNDARY, WORKLOADS, for_device
 
 import ftorch_dask as fd
 from ftorch_dask._runtime.allocator import keep_batch_memory
@@ -63,7 +64,9 @@ class Contender:
             )
         if self.name == "map_overlap":
             return peers.map_overlap(self.work, data, self.path)
-        return peers.apply_ufunc(self.work, data, self.path, self.size, self.name == "xbatcher")
+        return peers.apply_ufunc(
+            self.work, data, self.path, self.size, xbatcher=self.name == "xbatcher"
+        )
 
     def best_size(self):
         """The fastest batch or tile size, by trial with a part of a chunk on every core."""
@@ -154,12 +157,63 @@ class Contender:
         return max(rates)
 
 
+class GpuContender(Contender):
+    """With the device "cpu", everything is tiny: that shows only that the benchmark runs."""
+
+    def __init__(self, workload, name, folder, device):
+        super().__init__(workload, name, folder)
+        self.device = device
+        self.work = for_device(self.work, device)
+        keep_batch_memory()
+
+    def apply(self, data):
+        if self.param:
+            return self.param(
+                data, boundary=BOUNDARY if self.work.horizontal else None, device=self.device
+            )
+        function = getattr(gpu_peers, self.name)
+        return peers.apply_ufunc(
+            self.work, data, self.path, self.size, function, device=self.device
+        )
+
+    def best_size(self):
+        data, times = self.work.data(CPU_COUNT).persist(), {}
+        count = math.prod(self.work.grid.values())
+        sizes = [1] if self.work.horizontal else [math.ceil(count / n) for n in (1, 2, 4, 8, 16)]
+        for self.size in sizes * 3:
+            times[self.size] = seconds(self.apply(data))  # the last, once its buffers exist
+        return min(times, key=times.get)
+
+    def limits(self):
+        """Measure pinned copies each way in bytes a second, and a dense product in FLOP/s."""
+        real, module = self.device != "cpu", torch.get_device_module(self.device)
+
+        def rate(work, function):
+            times = []
+            for _ in range(5):
+                start = time.perf_counter()
+                function()
+                module.synchronize()
+                times.append(time.perf_counter() - start)
+            return work / min(times)
+
+        host = torch.zeros(1 << (28 if real else 20), dtype=torch.uint8, pin_memory=real)
+        there, n = host.to(self.device, copy=True), 8192 if real else 256
+        a = torch.rand(n, n, dtype=getattr(torch, self.work.dtype), device=self.device)
+        return {
+            "card": torch.cuda.get_device_name(self.device) if real else "no GPU: a dry run",
+            "to_device": rate(len(host), lambda: there.copy_(host, non_blocking=True)),
+            "to_host": rate(len(host), lambda: host.copy_(there, non_blocking=True)),
+            "dense": rate(2 * n**3, lambda: a @ a),
+        }
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     dask.config.set({"distributed.scheduler.worker-ttl": None})  # it is paused between turns
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    contender = Contender(*sys.argv[1:])
+    contender = (GpuContender if len(sys.argv) > 4 else Contender)(*sys.argv[1:])
     for line in sys.stdin:
         command, *arguments = json.loads(line)
         faulthandler.dump_traceback_later(PATIENCE, exit=True)

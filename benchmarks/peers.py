@@ -123,14 +123,16 @@ def _field(u, v, name, path, size, xbatcher):
     return tuple(_padded_field(x, path, size, xbatcher).swapaxes(0, 1))
 
 
-def apply_ufunc(work, data, path, size=None, xbatcher=False):
+def apply_ufunc(work, data, path, size=None, function=None, **options):
+    """Apply the CPU's recipe, or another `function` of the same kind."""
+
     def core(tensor):
         return [list(work.grid) if work.horizontal else dims(n) for n in tensor.values()]
 
     results = xr.apply_ufunc(
-        _field if work.horizontal else _columns,
+        function or (_field if work.horizontal else _columns),
         *(data[name] for name in work.levels),
-        kwargs={"name": work.name, "path": path, "size": size, "xbatcher": xbatcher},
+        kwargs={"name": work.name, "path": path, "size": size, **options},
         input_core_dims=core(work.levels),
         output_core_dims=core(work.outputs),
         dask="parallelized",

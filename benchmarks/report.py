@@ -36,6 +36,21 @@ def show(workload, races):
             )
 
 
+def show_gpu(workload, race):
+    limits, ours = race["limits"], race["contenders"]["ftorch_dask"]["median"]
+    print(
+        f"\n{workload} on {limits['card']}: {limits['to_device'] / 1e9:.1f} GB/s in, "
+        f"{limits['to_host'] / 1e9:.1f} out, {limits['dense'] / 1e12:.2f} TFLOP/s dense; bound by "
+        f"{race['bound']}\n  contender     size  median s  our speed  of bound"
+    )
+    for name, row in race["contenders"].items():
+        print(
+            f"  {name:12}{row['size'] or '':>6}{row['median']:10.3f}{row['median'] / ours:10.2f}x"
+            f"{row['share_of_bound']:10.0%}",
+            flush=True,
+        )
+
+
 def finish(results, output):
     schedulers = list(next(iter(results.values())))
     for scheduler in schedulers:

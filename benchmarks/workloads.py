@@ -129,6 +129,13 @@ class Workload:
         return xr.Dataset(variables)
 
 
+def for_device(work, device):
+    """Give a GPU more chunks than a CPU has, or a dry run a few small ones."""
+    if device == "cpu":
+        return replace(work, grid=dict.fromkeys(work.grid, 48), chunks=2)
+    return replace(work, chunks=8 * work.chunks)
+
+
 def dims(levels):
     return [f"lev{levels}"] if levels else []
 

@@ -86,7 +86,11 @@ class Model:
         tensors = _tensors(inputs, "inputs")
         targets = None if outputs is None else _tensors(outputs, "outputs")
         model = cache.load(self._archive, tensors[0].device)
-        with torch.set_grad_enabled(requires_grad), arithmetic("native", model.device):
+        with (
+            torch.set_grad_enabled(requires_grad),
+            arithmetic("native", model.device),
+            model.kernels("native", requires_grad),
+        ):
             results, _ = model([x.clone(memory_format=torch.contiguous_format) for x in tensors])
         model.check_state()
         return deliver(self.name, results, targets, requires_grad)

@@ -19,6 +19,7 @@ import torch
 
 from ftorch_dask._formats import dropout, exported, live, pickling, torchscript
 from ftorch_dask._formats.quiet import quietly
+from ftorch_dask._runtime.devices import out_of_memory
 
 Format = Literal["torchscript", "pt2", "pickle"]
 SPEC_MEMBER = "extra/ftorch_dask.json"
@@ -86,6 +87,12 @@ class Archive:
         except torchscript.UnavailableError as error:
             raise RuntimeError(f"{self.name} is a TorchScript file, but {error}") from None
         except Exception as error:
+            if out_of_memory(error):
+                raise RuntimeError(
+                    f"{device} ran out of memory while loading {self.name}, of "
+                    f"{len(self.data):,} bytes. Run fewer workers on it, or lower "
+                    "ftorch.cache_size."
+                ) from error
             raise RuntimeError(
                 f"torch {torch.__version__} cannot load {self.name} on {device}: {error}\n"
                 + (_ON_GPU if self.format == "pt2" and "CUDA" in str(error) else _TOO_OLD)

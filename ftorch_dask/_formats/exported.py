@@ -67,6 +67,11 @@ def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "")
 
 
+def operators(program: torch.export.ExportedProgram) -> set[str]:
+    graphs = (module.graph for module in program.graph_module.modules())
+    return {_name(node).partition(".")[0] for graph in graphs for node in graph.nodes}
+
+
 def _respell(node: fx.Node) -> None:
     # TorchScript picks overloads itself, has plain integers for sizes, and reads devices as text.
     target: Any = getattr(node.target, "overloadpacket", node.target)

@@ -98,6 +98,7 @@ class Source:
     def __init__(self, module: Any) -> None:
         text = str(module.inlined_graph)
         self.autocast = ".autocast = prim::Enter(" in text
+        self.operators = set(re.findall(r"aten::(\w+)", text))
         self.escapes = bool(re.search(r"prim::(tolist|fork)\b", text))
         self.assigned = set(re.findall(r'prim::SetAttr\[name="(\w+)"', text))
         writes = re.search(r"= aten::\w+_\(|\bout=", text + module.code)

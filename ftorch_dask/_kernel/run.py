@@ -24,11 +24,13 @@ from ftorch_dask._kernel.tiles import tiles
 from ftorch_dask._model import cache
 from ftorch_dask._model.calling import without_gradients
 from ftorch_dask._runtime.allocator import keep_batch_memory
+from ftorch_dask._runtime.devices import out_of_memory
 from ftorch_dask._runtime.precision import arithmetic
 from ftorch_dask._runtime.threads import torch_threads
 from ftorch_dask._step.forward import Forward, ModelError
 from ftorch_dask._step.gradients import Gradient
 from ftorch_dask._step.job import Job
+from ftorch_dask._trials.dummy import CPU
 from ftorch_dask._trials.path import Path, path_for
 
 Engine = Callable[[Iterator[Any]], Tally]
@@ -85,10 +87,12 @@ class Runner:
             return
         with self._tally.timing("load"):
             step, path = self._ready = self._ready or self._load()
-            real_rows.verify(chunk, path, step)
-        while not self._attempt(step, path):
-            # Each chunk starts at full size again, since memory may be free by then.
-            self._halvings, self._drive = self._halvings + 1, None
+        with step.model.kernels(job.options.precision, bool(job.derivative)):
+            with self._tally.timing("load"):
+                real_rows.verify(chunk, path, step)
+            while not self._attempt(step, path):
+                # Each chunk starts at full size again, since memory may be free by then.
+                self._halvings, self._drive = self._halvings + 1, None
         self._tally.samples += chunk.count * len(chunk.faces)
 
     def finish(self, results: list[Any]) -> Outcome:
@@ -102,7 +106,7 @@ class Runner:
     def _load(self) -> tuple[Forward, Path]:
         keep_batch_memory()
         chunk, job, model = self.chunk, self.chunk.job, cache.load(self._archive, self._device)
-        path = path_for(job, model)
+        path = path_for(job, model, None if self._device == CPU else cache.load(self._archive, CPU))
         path.tune()
         chunk.seeded = path.seeded(job)
         kind = Gradient if job.derivative else Forward
@@ -117,9 +121,17 @@ class Runner:
         try:
             self._tally.add(self._drive())
         except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error) or size(self._halvings + 1) == size(self._halvings):
-                raise
-            return False
+            full = out_of_memory(error.__cause__ if isinstance(error, ModelError) else error)
+            if full and size(self._halvings + 1) != size(self._halvings):
+                return False
+            # A kernel's fault comes out at whichever call next waits for the GPU.
+            if not full and (fault := re.search(r"CUDA error: [^\n]*", str(error))):
+                raise ModelError(
+                    f"{step.job.name} raised {fault[0].rstrip('.')}, on {self.chunk} or one beside "
+                    "it. This process cannot use its GPU again, so restart it. Look for an index "
+                    "out of range: device='cpu' gives the line."
+                ) from error
+            raise
         return True
 
 
@@ -157,12 +169,8 @@ def _home(chunk: Chunk, device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    cause = error.__cause__ if isinstance(error, ModelError) else error
-    # TorchScript reports it as a plain RuntimeError, after a listing of the model's source.
-    text = str(cause).rpartition("<--- HERE")[2]
-    said = re.search(r"out of memory|can't allocate memory|ALLOC_FAILED", text)
-    return isinstance(cause, torch.OutOfMemoryError | MemoryError) or bool(said)
+def _has_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _driver(
@@ -181,11 +189,12 @@ def _driver(
         lone = [slot.fields[0] for slot, copy in zip(job.inputs, packed, strict=True) if not copy]
         batches = partial(tiles, chunk, size) if job.halos else partial(columns, chunk, size, lone)
         move: Engine = partial(run_in_place, step=step, xp=chunk.xp, packed=packed)
-        if chunk.xp is np and device.type == "cuda":
-            move = partial(run_on_streams, step=step)
+        if chunk.xp is np and _has_streams(device):
+            move = partial(run_on_streams, step=step, modes=partial(modes, job, device))
         # Tiles share torch's threads. Columns get threads of our own, a batch each.
         engine = torch_threads(threads if job.halos else 1)(move)
-    lanes = min(threads, chunk.count // rows) if device.type == "cpu" and not job.halos else 1
+    serial = job.halos or device.type != "cpu" or _has_streams(device)
+    lanes = 1 if serial else min(threads, chunk.count // rows)
 
     def drive() -> Tally:
         if not fused:

@@ -16,6 +16,8 @@ from ftorch_dask._trials.path import Path
 _CPU_BYTES, _GPU_BYTES, _TILE_BYTES = 1 << 21, 1 << 27, 1 << 22
 # Rows over which a BLAS repays packing its weights, if they fit, and past which little is gained.
 _CPU_ROWS, _GPU_ROWS = (768, 15360), (1, 65535)
+# A chunk makes this many batches, so that copies overlap compute, if each moves enough both ways.
+_GPU_BATCHES, _LEAST_MOVED_BYTES, _MOST_MOVED_BYTES = 8, 1 << 21, 1 << 25
 # The least side of a tile, in halo widths, by the number of tiled dims. Halos are computed twice.
 _SIDE_IN_HALOS = {1: 64, 2: 24}
 
@@ -39,6 +41,7 @@ def size(job: Job, model: Loaded, path: Path, place: Place, halvings: int = 0) -
     """`halvings` counts the times that memory has run out."""
     on_cpu, sides = model.device.type == "cpu", tuple[int, ...]()
     cost = max(path.cell_bytes, *(4 * field.size for field in job.reads + job.writes))
+    cost, window = cost if on_cpu else max(cost, path.inspection.inner_bytes), 1
     if job.halos:
         room = _TILE_BYTES if on_cpu else _GPU_BYTES * 4
         most = REUSED_BYTES / cost if on_cpu else math.inf
@@ -49,6 +52,7 @@ def size(job: Job, model: Loaded, path: Path, place: Place, halvings: int = 0) -
         room, (fewest, most) = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_GPU_BYTES, _GPU_ROWS)
         auto = min(max(room // cost, min(fewest, REUSED_BYTES // 2 // cost)), int(most))
         auto -= auto % 64 if auto > 64 else 0
+    auto = auto if on_cpu else min(auto, _most_on_gpu(job, path, place, window))
     if job.fixed_batch:
         return Sizing(job.fixed_batch, job.fixed_batch, sides)
     # A bare squeeze() inside a model would drop the batch axis of a single column.
@@ -56,6 +60,15 @@ def size(job: Job, model: Loaded, path: Path, place: Place, halvings: int = 0) -
     auto = min(max(auto, least), longest(job, model, 0))
     rows = max(1, (job.options.batch_size or auto) >> halvings)
     return Sizing(rows, min(least, rows), sides)
+
+
+def _most_on_gpu(job: Job, path: Path, place: Place, window: int) -> int:
+    """Keep within attention's limit and a lane's buffers, and give every lane some of a chunk."""
+    moved = 4 * window * sum(field.size for field in job.reads + job.writes)
+    count = math.prod(len(place[dim]) for dim in job.batch if dim not in job.grid.dims)
+    share = max(math.ceil(count / _GPU_BATCHES), _LEAST_MOVED_BYTES // moved)
+    sequences = max(1, math.ceil(path.inspection.sequences * window))
+    return min(share, _MOST_MOVED_BYTES // moved, _GPU_ROWS[1] // sequences)
 
 
 def _sides(

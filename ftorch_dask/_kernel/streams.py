@@ -1,15 +1,20 @@
 """Host chunks through a GPU, with copies and compute overlapped.
 
-Each task thread has two lanes, each a stream with its own pinned buffers. While the GPU works on
-one lane's batch, the thread empties and refills the other. No memory passes between streams.
+Each device has a few lanes, which all of a process's tasks share. A lane is a thread with its own
+stream and pinned buffers, and takes one batch at a time from the chunk to the result. So even one
+task keeps several batches in flight, and more tasks take no more pinned memory, nor more of the
+workspaces that cuBLAS keeps for each thread and stream. No memory passes between streams.
 """
 
 from __future__ import annotations
 
-import itertools
+import collections
+import functools
+import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -18,6 +23,9 @@ from ftorch_dask._kernel.engines import Batch, Scratch, Tally, drawing, stage
 from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._step.forward import Forward
 from ftorch_dask._step.job import Job
+
+LANES = 4
+Modes = Callable[[], AbstractContextManager[None]]
 
 
 class _Pinned(Scratch):
@@ -31,36 +39,33 @@ class _Pinned(Scratch):
 
 class _Lane:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.Stream(device)
-        self._pinned = _Pinned(device)
-        self._pending: tuple[Batch, list[np.ndarray]] | None = None
+        if device.type == "cuda":  # or leaving a stream would make a context on GPU 0 as well
+            torch.cuda.set_device(device)
+        self.device, self.stream, self._pinned = device, torch.Stream(device), _Pinned(device)
 
-    def start(self, batch: Batch, step: Forward, tally: Tally) -> None:
-        job = step.job
-        with tally.timing("transfer"):
-            indices = range(len(job.reads))
-            staged = [torch.from_numpy(stage(batch, i, step, self._pinned)) for i in indices]
-        tally.copies += len(job.inputs)
-        with tally.timing("forward"), self.stream:
-            data = [x.to(self.device, non_blocking=True).contiguous() for x in staged]
-            with drawing(batch):
-                results = step(data, batch.windows)
-            self._pending = batch, [self._fetch(job, i, y) for i, y in enumerate(results)]
-
-    def finish(self, tally: Tally) -> None:
-        if self._pending is None:
-            return
-        (batch, results), self._pending = self._pending, None
-        with tally.timing("forward"):
-            self.stream.synchronize()
-        with tally.timing("transfer"):
-            for field, values in zip(batch.chunk.job.writes, results, strict=True):
+    def run(self, batch: Batch, step: Forward, adding: AbstractContextManager[object]) -> Tally:
+        job, tally = step.job, Tally(copies=len(step.job.inputs))
+        try:
+            with tally.timing("transfer"):
+                staged = [stage(batch, i, step, self._pinned) for i in range(len(job.reads))]
+            with tally.timing("forward"):
+                results = self._computed(staged, batch, step)
+        except BaseException:
+            self._pinned = _Pinned(self.device)  # they may be those of a batch that was too big
+            raise
+        with tally.timing("transfer"), adding:
+            for field, values in zip(job.writes, results, strict=True):
                 batch.write(field, values)
+        return tally
 
-    def abandon(self) -> None:
-        """Wait for the GPU to let go of the buffers, before they are reused or freed."""
-        self._pending = None
-        self.stream.synchronize()
+    def _computed(self, staged: list[np.ndarray], batch: Batch, step: Forward) -> list[np.ndarray]:
+        try:
+            with self.stream, drawing(batch):
+                moved = (torch.from_numpy(x).to(self.device, non_blocking=True) for x in staged)
+                results = step([x.contiguous() for x in moved], batch.windows)
+                return [self._fetch(step.job, i, y) for i, y in enumerate(results)]
+        finally:
+            self.stream.synchronize()  # after a failure too, before the buffers are freed
 
     def _fetch(self, job: Job, index: int, result: torch.Tensor) -> np.ndarray:
         layout = job.by_sample(job.writes[index], job.results)
@@ -72,42 +77,37 @@ class _Lane:
         return buffer
 
 
-_THREAD = threading.local()
+_THREAD, _STARTING = threading.local(), threading.Lock()
 
 
-def run_on_streams(batches: Iterable[Batch], step: Forward) -> Tally:
-    """Run host batches on the model's device, two at a time."""
-    tally, device = Tally(), step.model.device
-    with _entered(device), _lanes(device) as lanes:
-        for batch, lane in zip(batches, itertools.cycle(lanes)):
-            lane.finish(tally)
-            lane.start(batch, step, tally)
-        for lane in lanes:
-            lane.finish(tally)
-    return tally
+@functools.cache
+def _pool(device: torch.device, process: int) -> ThreadPoolExecutor:
+    """A forked `process` has none of its parent's threads."""
+    return ThreadPoolExecutor(LANES, f"ftorch-{device}")
 
 
-@contextmanager
-def _entered(device: torch.device) -> Iterator[None]:
-    if device.type != "cuda":
-        yield
-        return
-    # Leaving a stream goes back to the current device, which would give each worker a context on
-    # GPU 0 as well as on its own.
-    with torch.cuda.device(device):
+def run_on_streams(batches: Iterable[Batch], step: Forward, modes: Modes) -> Tally:
+    """Run host batches on the model's device. A lane enters the caller's `modes` too."""
+    tally, device, flying = Tally(), step.model.device, collections.deque[Future[Tally]]()
+    adding = threading.Lock() if step.job.spreads else nullcontext()
+    with _STARTING:
+        pool = _pool(device, os.getpid())
+    step.prepare()
+    if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # weights and scales went up on this one
-        yield
 
+    def run(batch: Batch) -> Tally:
+        _THREAD.lane = getattr(_THREAD, "lane", None) or _Lane(device)
+        with modes():
+            return _THREAD.lane.run(batch, step, adding)
 
-@contextmanager
-def _lanes(device: torch.device) -> Iterator[tuple[_Lane, _Lane]]:
-    """This thread's lanes. A failure drops them, and so the buffers of a batch that was too big."""
-    kept = vars(_THREAD).setdefault("lanes", {})
-    lanes = kept.pop(device, None) or (_Lane(device), _Lane(device))
     try:
-        yield lanes
-    except BaseException:
-        for lane in lanes:
-            lane.abandon()
-        raise
-    kept[device] = lanes
+        for batch in batches:
+            flying.append(pool.submit(run, batch))
+            if len(flying) > 2 * LANES:  # so that other tasks get their turns
+                tally.add(flying.popleft().result())
+        for future in flying:
+            tally.add(future.result())
+    finally:
+        wait([future for future in flying if not future.cancel()])
+    return tally

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from ftorch_dask._formats.archive import Archive
 from ftorch_dask._formats.quiet import quietly
 from ftorch_dask._model import state
 from ftorch_dask._model.calling import Keys, call
+from ftorch_dask._program.dispatch import Convolutions, can_intercept
+from ftorch_dask._runtime.precision import in_tf32, without_cudnn
 from ftorch_dask._spec.signature import Place, Signature
 
 T = TypeVar("T")
@@ -42,6 +45,9 @@ class Loaded:
         self.partly_double = not self.exported and any(x.dtype == torch.float64 for x in scales)
         given = exported.by_argument(opened).items() if self.exported else ()
         self.examples = {place: x for place, x in given if isinstance(x, torch.Tensor)}
+        self._convolves, self._recurs = (
+            self._cudnn_layers() if _has_cudnn(device) else (False, False)
+        )
         self.lock = threading.RLock()
         self.scratch: set[str] = set()  # attributes that each call writes before it reads them
         self._known: dict[Hashable, Any] = {}
@@ -58,8 +64,43 @@ class Loaded:
         self, tensors: Sequence[torch.Tensor], signature: Signature | None = None
     ) -> tuple[list[torch.Tensor], Keys]:
         """Run the model as saved. Threads take turns at one that has scratch attributes."""
-        with self.lock if self.scratch else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.scratch:
+                stack.enter_context(self.lock)
+            if self._convolves and can_intercept():
+                stack.enter_context(Convolutions(in_tf32()))
             return call(self.module, tensors, signature)
+
+    def kernels(self, precision: str, gradients: bool) -> contextlib.AbstractContextManager[None]:
+        """Keep from cuDNN what it cannot do as asked.
+
+        It has no backward pass for a recurrent layer in evaluation mode. That layer, and the
+        backward pass of a convolution, cannot be told to leave TF32 alone.
+        """
+        untold = self._convolves and (gradients or not can_intercept())
+        exact = precision == "native" and (self._recurs or untold)
+        if (
+            exact
+            and not can_intercept()
+            and self.source
+            and "_convolution" in self.source.operators
+        ):
+            raise RuntimeError(
+                f"Tracing baked TF32 into the convolutions of {self.name}, and torch "
+                f"{torch.__version__} gives no way to undo it. Script it, or pass precision='tf32'."
+            )
+        return (
+            without_cudnn() if exact or (self._recurs and gradients) else contextlib.nullcontext()
+        )
+
+    def _cudnn_layers(self) -> tuple[bool, bool]:
+        """Whether it may have convolutions, and whether it has recurrent layers."""
+        if not (self.source or self.exported):
+            return True, any(isinstance(x, torch.nn.RNNBase) for x in self.module.modules())
+        names = " ".join(
+            self.source.operators if self.source else exported.operators(self.exported)
+        )
+        return "conv" in names, bool(re.search(r"\b(lstm|gru|rnn_tanh|rnn_relu)\b", names))
 
     def input_dtype(self, argument: Place) -> torch.dtype | None:
         """Give the dtype that an argument should have, if the model has a say."""
@@ -97,3 +138,7 @@ class Loaded:
         """Raise if running the model has changed it."""
         for name in self.changes():
             raise state.StatefulModelError.of(self.name, name)
+
+
+def _has_cudnn(device: torch.device) -> bool:
+    return device.type == "cuda"

@@ -69,6 +69,36 @@ def unintercepted() -> Iterator[None]:
             torch._C._push_on_torch_dispatch_stack(each)
 
 
+def can_intercept() -> bool:
+    return hasattr(torch._C, "_push_on_torch_dispatch_stack")
+
+
+class Convolutions(Interceptor):
+    """Tells each convolution whether it may use `tf32`.
+
+    Tracing bakes that in, as True, and anything else would ask a switch that threads share.
+    """
+
+    def __init__(self, tf32: bool) -> None:
+        super().__init__()
+        self._tf32 = tf32
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if operator.overloadpacket.__name__ in ("convolution", "_convolution"):
+            return super().__torch_dispatch__(operator, types, args, kwargs)
+        return operator(*args, **(kwargs or {}))
+
+    def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        cudnn = torch.backends.cudnn
+        switches = {
+            "benchmark": cudnn.benchmark,
+            "deterministic": cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
+            "cudnn_enabled": cudnn.enabled,
+            "allow_tf32": self._tf32,
+        }
+        return torch.ops.aten._convolution.default(**args | switches)
+
+
 class Jitter(Interceptor):
     """Moves what each inexact operation takes and gives, by a few units in the last place.
 

@@ -6,6 +6,7 @@ import getpass
 import hashlib
 import itertools
 import os
+import re
 import socket
 import tempfile
 import threading
@@ -58,6 +59,14 @@ def resolve(request: str, worker: str | None = None, *, dask_cuda: bool = False)
     if device.type != "cpu" and not torch.get_device_module(device).is_available():
         raise RuntimeError(f"The device {request!r} was asked for, but torch finds none here.")
     return device
+
+
+def out_of_memory(error: BaseException | None) -> bool:
+    """Whether an error says so, in the words of torch, cuBLAS or cuDNN."""
+    # TorchScript reports it as a plain RuntimeError, after a listing of the model's source.
+    text = str(error).rpartition("<--- HERE")[2]
+    said = re.search(r"out of memory|can't allocate memory|ALLOC(ATION)?_FAILED", text)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
 _SLOTS: dict[str, tuple[int, filelock.BaseFileLock]] = {}

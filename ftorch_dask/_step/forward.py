@@ -55,6 +55,10 @@ class Forward(Packer):
                 index[list(levels.cells)] = torch.arange(len(levels.cells))
         return found
 
+    def prepare(self) -> tuple[object, ...]:
+        """Make packing's constants now, and not on whichever stream needs them first."""
+        return self._pack, self._unpack, self.indices
+
     def __call__(self, data: Tensors, windows: Sequence[Window] = ()) -> Tensors:
         results, masks = self.unmasked(data, windows), self.masks(data, windows)
         return [y.masked_fill(m, math.nan) for y, m in zip(results, masks, strict=False)] or results

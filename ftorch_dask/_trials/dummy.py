@@ -27,7 +27,7 @@ PHYSICAL = ((-30.0, 30.0), (200.0, 320.0), (5e4, 1.05e5), (0.0, 2e-9))
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run a model here without gradients, and without moving the caller's random numbers on."""
-    with without_gradients(), torch.random.fork_rng(devices=[]), arithmetic("native", CPU):
+    with without_gradients(), torch.random.fork_rng(devices=[]), arithmetic(None, CPU):
         yield
 
 

@@ -14,6 +14,7 @@ from ftorch_dask._formats import exported
 from ftorch_dask._model import state
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._program import footprint
 from ftorch_dask._program.program import Program
 from ftorch_dask._program.recorder import generalized, record
 from ftorch_dask._step import shapes
@@ -43,7 +44,9 @@ class Trial:
 class Inspection:
     """`obstacle` says why the model must run as saved, and the defaults assume the worst.
 
-    `cell_bytes` is the size of its widest layer, for one sample or one horizontal cell.
+    `cell_bytes` is the size of its widest layer, for one sample or one horizontal cell. For as
+    much, `inner_bytes` is what one operation may take inside, and `sequences` what an attention is
+    given.
     """
 
     trials: tuple[Trial, ...] = ()
@@ -54,6 +57,8 @@ class Inspection:
     needs_contiguous: bool = True
     cell_bytes: int = 1 << 10
     failure: tuple[list[torch.Size], Exception] | None = None
+    inner_bytes: int = 0
+    sequences: float = 0
 
     def require_trials(self, job: Job) -> tuple[Trial, ...]:
         """Give the trials, or raise the model's reason for refusing them."""
@@ -108,6 +113,7 @@ def _inspect(job: Job, model: Loaded) -> Inspection:
     # A branch on a shape shows in no recording, and Python's own could hide anything.
     hidden = model.format == "pickle" or (model.source and model.source.may_write_in_a_branch)
     views = (each for each in program.operations if each.name in ("view", "as_strided"))
+    cells = last.rows * math.prod(each.size for each in last.windows)
     return Inspection(
         tuple(replace(trial, program=None) for trial in trials),
         program.obstacle,
@@ -115,7 +121,9 @@ def _inspect(job: Job, model: Loaded) -> Inspection:
         program.draws or job.has_noise,
         bool(program.writes_input or program.obstacle or hidden),
         any(each.results[0].storage in program.varying for each in views),
-        max(1, program.widest // (last.rows * math.prod(each.size for each in last.windows))),
+        max(1, program.widest // cells),
+        inner_bytes=footprint.widest_inside(program) // cells,
+        sequences=footprint.attention_rows(program) / cells,
     )
 
 

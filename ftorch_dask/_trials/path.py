@@ -28,8 +28,11 @@ from ftorch_dask._trials.seeding import Seeded, Tie, find_ties
 _TRIAL_BYTES = 1 << 22  # in the widest layer
 
 
-def path_for(job: Job, model: Loaded) -> Path:
-    """Give the path that this process takes for jobs like this one."""
+def path_for(job: Job, model: Loaded, on_cpu: Loaded | None = None) -> Path:
+    """Give the path that this process takes for jobs like this one.
+
+    A model on a GPU is tried `on_cpu`, since a bad dummy index would end that GPU's context.
+    """
     slots = [
         (x.kind, x.permute, *(field.key for field in x.fields)) for x in job.inputs + job.outputs
     ]
@@ -39,7 +42,7 @@ def path_for(job: Job, model: Loaded) -> Path:
         [wide, aligns, [x.dtype for x in job.produced], job.output_keys, _why_saved(job, model)]
     )
     key = ("path", job.name, *dummy.signature(job), *dummy.windows(job, 32), *slots, rest)
-    return model.remember(key, functools.partial(Path, job, model))
+    return model.remember(key, functools.partial(Path, job, model, on_cpu or model))
 
 
 def _why_saved(job: Job, model: Loaded) -> str | None:
@@ -61,10 +64,14 @@ class Path:
     `rows` is how many samples a trial takes, and `rows_verified` how many real ones have passed.
     """
 
-    def __init__(self, job: Job, model: Loaded) -> None:
-        self._job, self._model = replace(job, derivative=None), model
-        self.inspection = inspect(job, model)
-        self.saved = self.inspection.guard(functools.partial(model, signature=job.signature))
+    def __init__(self, job: Job, model: Loaded, on_cpu: Loaded) -> None:
+        self._job, self._model, self._running = replace(job, derivative=None), on_cpu, model
+        self.inspection = inspect(job, on_cpu)
+        model.scratch |= on_cpu.scratch
+        self.saved, self._tried = (
+            self.inspection.guard(functools.partial(each, signature=job.signature))
+            for each in (model, on_cpu)
+        )
         self._windows = self.inspection.trials[-1].windows if self.inspection.trials else ()
         self._bytes = self.inspection.cell_bytes * math.prod(each.size for each in self._windows)
         fitting = min(max(_TRIAL_BYTES // self._bytes, 2), 2 if job.halos else 16)
@@ -75,7 +82,7 @@ class Path:
         self._why = _why_saved(job, model) or self.inspection.obstacle
         self._ties: tuple[Tie, ...] | None = None
         self.fallbacks: set[str] = set()
-        require_independent(self._step(self.saved), self.inspection)
+        require_independent(self._step(self._tried), self.inspection)
 
     def __str__(self) -> str:
         text = f"{'tuned' if self.fused or self._ops else 'plain'}: {self._why}"
@@ -160,7 +167,7 @@ class Path:
             return None
         with self._model.lock, dummy.unobserved():
             if self._ties is None:
-                self._ties = find_ties(self._step(self.saved), self.inspection)
+                self._ties = find_ties(self._step(self._tried), self.inspection)
         return Seeded(job.options.seed, self._ties, job.grid)
 
     def call(self, tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
@@ -179,7 +186,8 @@ class Path:
     def verify(self, data: Tensors, windows: Sequence[Window]) -> None:
         """Refuse a model that mixes these real rows, and drop a backend that is wrong on them."""
         data = data[: len(self._job.reads)]  # without any cotangents
-        require_independent(self._step(self.saved, data[0].device), self.inspection, data, windows)
+        step = Forward(self._job, self._running, data[0].device, "some real rows", self.saved)
+        require_independent(step, self.inspection, data, windows)
         if self.fused or self._ops:
             self._why = self._compare([x.cpu() for x in data], windows, "real rows") or self._why
 
@@ -203,5 +211,5 @@ class Path:
         names = self.inspection.trials[0].names
         return self.inspection.guard(lambda tensors: (list(ops(tensors)), names))
 
-    def _step(self, call: Call, home: torch.device = dummy.CPU) -> Forward:
-        return Forward(self._job, self._model, home, dummy.WHERE, call)
+    def _step(self, call: Call) -> Forward:
+        return Forward(self._job, self._model, dummy.CPU, dummy.WHERE, call)

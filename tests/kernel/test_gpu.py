@@ -1,6 +1,9 @@
 """Tests on a real CUDA GPU: ``pytest -m gpu``. Those for CuPy and dask-cuda need them installed."""
 
 import io
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
@@ -8,7 +11,8 @@ import pytest
 import torch
 import xarray as xr
 from distributed import Client, LocalCluster
-from support import by_column, export, field, jit_save, mlp, quiet, script, trace
+from support import FORMS, by_column, export, field, jit_save, mlp, plain, quiet, script, trace
+from test_gpu_choices import lstm, transformer
 from test_streams import CASES, dataset
 from torch import nn
 
@@ -77,6 +81,48 @@ def test_native_is_not_tf32_whatever_the_process_says():
         assert 5e-5 < abs(tf32 - exact).max() < 1e-2
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_native_convolution_and_its_gradient_are_not_tf32(form):
+    net = nn.Sequential(nn.Unflatten(1, (64, 8, 8)), nn.Conv2d(64, 64, 3, padding=1), nn.Flatten())
+    param, u = column_model(FORMS[form](net, torch.ones(4, 4096))), field(x=256, lev=4096)
+    assert abs(param(u, device="cuda").y - plain(net, u)).max() < 2e-5
+    ours, exact = (param.vjp(u, xr.Dataset({"y": u}), device=x).u for x in ("cuda", "cpu"))
+    assert abs(ours - exact).max() < 2e-5
+
+
+@pytest.mark.parametrize("model", [lstm, transformer])
+def test_sequence_models_fit_and_have_gradients(model):
+    param, u = column_model(model()), field(x=140_000, lev=60)
+    torch.cuda.reset_peak_memory_stats()
+    y = param(u, device="cuda").y
+    assert torch.cuda.max_memory_allocated() < 1 << 32
+    np.testing.assert_allclose(y[-8:], param(u[-8:], device="cpu").y, atol=1e-5)
+    gradients = [param.vjp(u[:8], xr.Dataset({"y": u[:8]}), device=x) for x in ("cuda", "cpu")]
+    xr.testing.assert_allclose(*gradients, atol=1e-5)
+
+
+def test_export_goes_on_beside_a_task():
+    param, u = column_model(lstm()), field(t=64, x=1024, lev=60).chunk(t=1)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(param(u, device="cuda", precision="tf32").compute)
+        assert export(mlp(2, 2), torch.ones(4, 2)).graph
+        assert running.result().y.notnull().all()
+
+
+def test_dummy_indices_do_not_end_the_gpu_and_real_ones_are_a_model_error():
+    """In a process of its own, whose GPU the last call ends."""
+    script = """
+import numpy as np, pytest, torch, xarray as xr, ftorch_dask as fd
+table = torch.nn.Embedding(1, 2)  # which the dummy index 1 is past
+sides = fd.Var("i", dtype="int64"), fd.Var("y", "k", dtype="f4")
+param = fd.Parameterization(table, *sides, sizes={"k": 2})
+assert param(xr.DataArray([0, 0], dims="x"), device="cuda").y.notnull().all()
+with pytest.raises(fd.ModelError, match="restart it"):
+    param(xr.DataArray([0, 9], dims="x"), device="cuda")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 class Wide(nn.Module):
     def forward(self, x):
         return x.unsqueeze(2).repeat(1, 1, 16384).mean(2)
@@ -85,7 +131,8 @@ class Wide(nn.Module):
 def test_real_out_of_memory_halves_the_batch():
     u = field(x=1 << 15, lev=8)  # 16 GiB in one batch
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info(0)[1], 0)
+    # With room for the workspaces that cuBLAS keeps.
+    torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info(0)[1], 0)
     try:
         y = column_model(Wide())(u, device=GPU, batch_size=1 << 15).y
     finally:

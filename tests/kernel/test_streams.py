@@ -4,7 +4,9 @@ This shows that batches, buffers and results line up, and that the host waits fo
 it touches that stream's buffers. It shows nothing of CUDA, pinning or CuPy: see test_gpu.py.
 """
 
+import functools
 import sys
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,6 +60,7 @@ def lone():
     return fd.Parameterization(mlp(5, 8, 5), fd.Var("u", "lev"), fd.Var("a", "lev"))
 
 
+CUDNN = "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
 COLUMNS = {"batch_size": 16}
 TILES = {"boundary": {"y": 0.5, "x": "periodic"}, "tile_size": 4, "batch_size": 4}
 CASES = {
@@ -70,6 +73,12 @@ CASES = {
     "fixed batch": lambda ds: packed(fixed_batch=10)(ds),
     "tiles": lambda ds: horizontal()(ds, **TILES),
     "filled tiles": lambda ds: horizontal(missing="fill")(ds, **TILES),
+    "folded tiles": lambda ds: horizontal(vectors=[("u", "v")])(
+        ds, **TILES | {"boundary": {"y": (0, "fold-T")}}
+    ),
+    "seeded": lambda ds: lone().replace(
+        model=mlp(6, 5), inputs=fd.Concat(fd.Var("u", "lev"), fd.Noise("z"))
+    )(ds, seed=1, **COLUMNS),
     "jacobian": lambda ds: packed().jacobian(ds, "a", "u", **COLUMNS),
     "vjp": lambda ds: packed().vjp(ds, xr.Dataset({"a": ds.v}), ["u", "v"], **COLUMNS),
     "tiled vjp": lambda ds: horizontal().vjp(ds, xr.Dataset({"a": ds.v}), **TILES),
@@ -90,11 +99,11 @@ class LateLane(streams._Lane):
     def __exit__(self, *error):
         self.real.__exit__(*error)
 
-    def start(self, batch, step, tally):
+    def _computed(self, staged, batch, step):
         assert not self.in_flight, "a buffer was refilled while the device could be reading it"
-        super().start(batch, step, tally)
-        self.in_flight = {key: each.copy() for key, each in self._pinned._buffers.items()}
+        self.in_flight = {key: x.copy() for key, x in self._pinned._buffers.items() if key >= 0}
         self.batches += 1
+        return super()._computed(staged, batch, step)
 
     def _fetch(self, job, index, result):
         buffer = super()._fetch(job, index, result)
@@ -120,15 +129,12 @@ def through_lanes(monkeypatch):
         made.append(new := LateLane(device))
         return new
 
-    def drive(chunk, step, path, size, threads):
-        chunk.clear()
-        batches = run.tiles(chunk, size) if step.job.halos else run.columns(chunk, size, [])
-        return streams.run_on_streams(batches, step)
-
     def switch():
-        monkeypatch.setattr(streams, "_THREAD", type(streams._THREAD)())
+        monkeypatch.setattr(streams, "_pool", functools.cache(streams._pool.__wrapped__))
         monkeypatch.setattr(streams, "_Lane", lane)
-        monkeypatch.setattr(run, "_driver", lambda *args: lambda: drive(*args))
+        monkeypatch.setattr(run, "_has_streams", lambda device: True)
+        monkeypatch.setattr("ftorch_dask._trials.path.Path._tune", lambda path: "as on a GPU")
+        fd.clear_cache()
         return made
 
     return switch
@@ -141,36 +147,57 @@ def test_lanes_give_what_the_host_path_gives(case, order, through_lanes):
     expected = CASES[case](ds)
     lanes = through_lanes()
     xr.testing.assert_allclose(CASES[case](ds), expected, atol=1e-5)
-    assert len(lanes) == 2
+    assert lanes
     xr.testing.assert_allclose(CASES[case](ds.chunk(t=2, x=6)).compute(), expected, atol=1e-5)
     assert not any(lane.in_flight for lane in lanes)
 
 
-def test_lanes_take_turns_and_keep_their_buffers(through_lanes):
+def test_one_task_keeps_every_lane_busy_and_lanes_keep_their_buffers(through_lanes, monkeypatch):
+    together, wait = threading.Barrier(streams.LANES, timeout=60), LateLane.synchronize
+    monkeypatch.setattr(LateLane, "synchronize", lambda lane: (together.wait(), wait(lane)))
     lanes, param, u = through_lanes(), lone(), field(x=64, lev=5)
     param(u, batch_size=16)
     buffers = [dict(lane._pinned._buffers) for lane in lanes]
     param(u, batch_size=16)
-    assert [lane.batches for lane in lanes] == [4, 4]
+    assert [lane.batches for lane in lanes] == [2] * 4
     for lane, before in zip(lanes, buffers, strict=True):
         assert all(lane._pinned._buffers[key] is buffer for key, buffer in before.items())
 
 
-def test_threads_share_no_lane(through_lanes):
+def test_many_threads_share_a_few_lanes(through_lanes):
     lanes, param = through_lanes(), lone()
-    fields = [field(seed=seed, x=500, lev=5) for seed in range(16)]
-    with ThreadPoolExecutor(4) as pool:
+    fields = [field(seed=seed, x=100, lev=5) for seed in range(32)]
+    with ThreadPoolExecutor(16) as pool:
         results = list(pool.map(lambda u: param(u, batch_size=16).a, fields))
     for u, result in zip(fields, results, strict=True):
         np.testing.assert_allclose(result, by_column(mlp(5, 8, 5), u), atol=1e-6)
-    assert len(lanes) <= 8
+    assert len(lanes) <= streams.LANES
 
 
-def hungry(most, error=torch.OutOfMemoryError):
+def test_a_lane_has_the_calls_precision(through_lanes):
+    param, u = lone(), field(x=64, lev=5)
+    expected = param(u, precision="bfloat16")
+    through_lanes()
+    xr.testing.assert_equal(param(u, precision="bfloat16"), expected)
+
+
+def test_a_fault_at_a_streams_wait_is_the_models(through_lanes, monkeypatch):
+    def fail(lane):
+        raise RuntimeError("CUDA error: device-side assert triggered\nFor debugging consider")
+
+    monkeypatch.setattr(LateLane, "synchronize", fail)
+    through_lanes()
+    with pytest.raises(
+        fd.ModelError, match=r"device-side assert triggered, on the chunk at \[x=0:9"
+    ):
+        lone()(field(x=9, lev=5))
+
+
+def hungry(most, error=torch.OutOfMemoryError, text="CUDA out of memory."):
     class Hungry(nn.Module):
         def forward(self, *tensors):  # not scriptable, so that the error keeps its type
             if tensors[0].numel() > most:
-                raise error("CUDA out of memory. Tried to allocate 2.00 GiB")
+                raise error(text)
             return tensors[0] * 2
 
     return Hungry()
@@ -196,7 +223,10 @@ class TestOutOfMemory:
             through_lanes()
 
     @pytest.mark.parametrize("batch_size", ["auto", 1000])
-    @pytest.mark.parametrize("model", [hungry(500), hungry(500, MemoryError), ScriptedHungry()])
+    @pytest.mark.parametrize(
+        "model",
+        [hungry(500), hungry(500, MemoryError), hungry(500, RuntimeError, CUDNN), ScriptedHungry()],
+    )
     def test_the_batch_is_halved(self, model, batch_size):
         u = field(x=3000, lev=5)
         for data in (u.chunk(x=700), u):
@@ -219,7 +249,7 @@ class TestOutOfMemory:
             doubling(hungry(0), **options)(field(x=100, lev=5))
 
 
-def test_a_failure_waits_for_both_streams_and_leaves_nothing_behind(through_lanes):
+def test_a_failure_waits_for_every_stream_and_leaves_nothing_behind(through_lanes):
     class Picky(nn.Module):
         def forward(self, x):
             if bool((x > 100).any()):

@@ -1,5 +1,7 @@
 """`precision=`, and the process's own settings."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(TF32 acceleration|CUDA is not
 
 
 def switches(device=None):
-    chosen = SWITCHES[device.type] if device else [backends, *SWITCHES["cuda"], *SWITCHES["cpu"]]
+    ours = {"cuda": SWITCHES["cuda"][:1], "cpu": SWITCHES["cpu"]}
+    chosen = ours[device.type] if device else [backends, *SWITCHES["cuda"], *SWITCHES["cpu"]]
     return [switch.fp32_precision for switch in chosen]
 
 
@@ -125,12 +128,48 @@ def test_a_switch_that_inherited_goes_on_inheriting():
     assert set(switches(CPU)) == {"ieee"}
 
 
-def test_torchs_older_flags_can_still_be_read():
-    found = backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32
+@pytest.mark.parametrize("setup", ["untouched", "high", "medium"])
+@pytest.mark.parametrize("device", [CPU, CUDA], ids=str)
+@pytest.mark.parametrize("precision", ["native", "tf32"])
+def test_other_threads_can_read_torchs_older_flags_meanwhile(setup, device, precision):
+    def read():
+        return (
+            backends.cudnn.allow_tf32,
+            backends.cuda.matmul.allow_tf32,
+            torch.get_float32_matmul_precision(),
+        )
+
+    SETUPS[setup]()
+    found = read()
+    with arithmetic(precision, device), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(read).result()[0] == found[0]
+    assert read() == found
+
+
+def test_cudnn_is_left_exactly_as_it_starts_and_export_goes_on():
+    """A new process, since no setter brings back the switch's first state, in which it inherits."""
+    script = """
+import torch
+from ftorch_dask._runtime.precision import arithmetic, without_cudnn
+for precision in ("native", "tf32"):
+    with arithmetic(precision, torch.device("cuda")), without_cudnn():
+        pass
+assert torch.backends.cudnn.enabled and torch.backends.cudnn.conv.fp32_precision == "tf32"
+torch.backends.fp32_precision = "ieee"
+assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
     for precision in ("native", "tf32"):
-        with arithmetic(precision, CUDA):
-            pass
-    assert (backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32) == found
+        with arithmetic(precision, CUDA), ThreadPoolExecutor(1) as pool:
+            assert pool.submit(export, mlp(2, 2), torch.ones(4, 2)).result().graph
+
+
+def test_a_seed_in_tf32():
+    param = fd.Parameterization(mlp(2, 1), fd.Concat("u", fd.Noise("z")), "y")
+    lazy = param(field(x=8).chunk(), seed=0, precision="tf32").y
+    fd.clear_cache()  # as on a worker
+    np.testing.assert_allclose(lazy, param(field(x=8), seed=0).y, atol=1e-2)
 
 
 def test_a_call_leaves_the_process_as_found():

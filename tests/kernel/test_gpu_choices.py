@@ -1,0 +1,156 @@
+"""What is chosen for a GPU, as far as a CPU can show it. test_gpu.py has the real thing."""
+
+import types
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from support import FORMS, Lambda, field, mlp, plain
+from torch import nn
+
+import ftorch_dask as fd
+from ftorch_dask._kernel import run, sizing
+from ftorch_dask._model import cache, loaded
+from ftorch_dask._program.dispatch import Interceptor
+from ftorch_dask._trials.dummy import CPU, unobserved
+from ftorch_dask._trials.path import path_for
+
+
+class OverLevels(nn.Module):
+    def __init__(self, layer, width=64):
+        super().__init__()
+        self.first, self.layer = nn.Linear(1, width), layer
+
+    def forward(self, x):
+        y = self.layer(self.first(x.unsqueeze(2)))
+        return (y[0] if isinstance(y, tuple) else y).mean(2)
+
+
+def lstm():
+    return OverLevels(nn.LSTM(64, 128, batch_first=True, bidirectional=True)).eval()
+
+
+def transformer(width=64, heads=4, hidden=2048):
+    return OverLevels(
+        nn.TransformerEncoderLayer(width, heads, hidden, batch_first=True), width
+    ).eval()
+
+
+def columns(model):
+    return fd.Parameterization(model, fd.Var("u", "lev"), fd.Var("y", "lev"))
+
+
+class Watcher(Interceptor):
+    """Notes the switches that each convolution and recurrent layer meets."""
+
+    def __init__(self):
+        super().__init__()
+        self.tf32, self.cudnn = set(), set()
+
+    def run(self, operator, args):
+        if "conv" in str(operator):
+            self.tf32.add(args.get("allow_tf32", "global"))
+        if "conv" in str(operator) or "rnn" in str(operator):
+            self.cudnn.add(torch.backends.cudnn.enabled)
+        return operator(**args)
+
+
+@pytest.fixture
+def with_cudnn(monkeypatch):
+    monkeypatch.setattr(loaded, "_has_cudnn", lambda device: True)
+
+
+def watched(lazy):
+    lazy.compute(scheduler="sync")  # with its trials
+    with Watcher() as watcher:
+        return lazy.compute(scheduler="sync"), watcher
+
+
+@pytest.mark.parametrize("form", [*FORMS, "live"])
+@pytest.mark.parametrize("precision", ["native", "tf32"])
+def test_every_convolution_is_told_the_precision(form, precision, with_cudnn):
+    net, u = (
+        nn.Sequential(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 1, 3, padding=1), nn.Flatten()),
+        field(x=5, lev=8),
+    )
+    model = FORMS[form](net, torch.ones(4, 8)) if form in FORMS else Lambda(lambda x, f: f(x), net)
+    out, watcher = watched(
+        columns(model)(u.chunk(), precision=precision, optimize=False, threads=1)
+    )
+    assert (watcher.tf32, watcher.cudnn) == ({precision == "tf32"}, {True})
+    np.testing.assert_allclose(out.y, plain(net, u), atol=1e-6 if precision == "native" else 1e-2)
+
+
+def test_with_no_dispatch_stack_convolutions_leave_cudnn_or_are_refused(with_cudnn, monkeypatch):
+    net, x = nn.Conv1d(1, 1, 3), torch.ones(2, 1, 8)
+    monkeypatch.setattr(loaded, "can_intercept", lambda: False)
+    with Watcher() as watcher:
+        fd.Model(net).forward([x])
+    assert watcher.cudnn == {False}
+    with pytest.raises(RuntimeError, match="Tracing baked TF32"):
+        fd.Model(FORMS["traced"](net, x)).forward([x])
+
+
+def test_recurrent_layers_leave_cudnn_for_gradients_and_for_exact_arithmetic(with_cudnn):
+    param, u, options = (
+        columns(lstm()),
+        field(x=5, lev=8).chunk(),
+        {"optimize": False, "threads": 1},
+    )
+    assert watched(param(u, **options))[1].cudnn == {False}
+    assert watched(param(u, precision="tf32", **options))[1].cudnn == {True}
+    gradient = param.vjp(u, xr.Dataset({"y": 1.0}), precision="tf32", **options)
+    assert watched(gradient)[1].cudnn == {False}
+    assert torch.backends.cudnn.enabled
+
+
+def test_only_real_rows_reach_the_device(monkeypatch):
+    """The device "cpu:0" stands for a GPU: it is not the trials' own."""
+    device, seen, call = torch.device("cpu:0"), [], loaded.Loaded.__call__
+
+    def watching(model, tensors, signature=None):
+        seen.extend(tensors[0][:, :3].flatten().tolist() if model.device == device else ())
+        return call(model, tensors, signature)
+
+    param = columns(mlp(4, 3)).replace(inputs=fd.Concat(fd.Var("u", "lev"), fd.Noise("z")))
+    plan = param._plan(
+        xr.full_like(field(x=9, lev=3), 7), None, None, {"seed": 0, "optimize": False}
+    )
+    fd.clear_cache()
+    monkeypatch.setattr(loaded.Loaded, "__call__", watching)
+    run.run(plan.job, param._archive, plan.arrays, {"x": range(9)}, device, 1)
+    assert set(seen) == {7}
+
+
+def rows_on_a_gpu(param, levels, count):
+    job = param._plan(field(x=2, lev=levels), None, None, {}).job
+    with unobserved():
+        path = path_for(job, model := cache.load(param._archive, CPU))
+    gpu = types.SimpleNamespace(**vars(model) | {"device": torch.device("cuda")})
+    return sizing.size(job, gpu, path, {"x": range(count)}).rows
+
+
+def test_batches_are_sized_by_what_layers_hold_inside():
+    for model, floats in ((lstm(), 60 * 2 * 4 * 128), (transformer(), 60 * 2048)):
+        assert 1 << 26 < 4 * floats * rows_on_a_gpu(columns(model), 60, 10**7) <= 1 << 27
+
+
+def test_attention_gets_no_more_sequences_than_its_kernels_take():
+    assert 30_000 < 4 * rows_on_a_gpu(columns(transformer(8, 4, 8)), 2, 10**7) <= 65_535
+
+
+def test_a_one_degree_step_makes_several_batches_and_a_small_chunk_one():
+    param = columns(mlp(61, 128, 61))
+    assert rows_on_a_gpu(param, 61, 180 * 360) == 180 * 360 / 8
+    assert rows_on_a_gpu(param, 61, 1000) >= 1000
+
+
+def test_running_out_while_loading_is_not_the_files_fault(monkeypatch):
+    def read(data, device):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model = fd.Model(mlp(2, 2))
+    monkeypatch.setattr("ftorch_dask._formats.torchscript.read", read)
+    with pytest.raises(RuntimeError, match="ran out of memory while loading.*fewer workers"):
+        model.forward([torch.ones(2, 2)])
