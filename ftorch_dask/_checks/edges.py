@@ -21,7 +21,7 @@ _LEVELS = 4
 def read(
     plan: Plan, x: xr.Variable, dims: Sequence[Hashable], picks: Mapping[Any, Any]
 ) -> np.ndarray:
-    """Give these `picks` of one sample as (*dims, level), with a few levels. Land is NaN."""
+    """Give these `picks` of one sample as (*dims, level), with a few levels. Land, or 0, is NaN."""
     others = {dim: n for dim, n in x.sizes.items() if dim not in dims}
     few = {
         dim: slice(None, None, -(-n // _LEVELS)) if dim in plan.spec.inputs.dims else 0
@@ -29,7 +29,7 @@ def read(
     }
     values = host(x.isel(few | dict(picks)).transpose(*dims, ...).compute().data).real
     values = values.reshape(*values.shape[: len(dims)], -1).astype(float)
-    return np.where(np.isfinite(values), values, np.nan)
+    return np.where(np.isfinite(values) & (values != 0), values, np.nan)
 
 
 def fields(plan: Plan) -> Iterator[tuple[Var, xr.Variable]]:
@@ -54,7 +54,8 @@ def on_sphere(
 ) -> np.ndarray:
     """Read a latitude and longitude as unit vectors, which have no jump at the date line."""
     lat, lon = (
-        read(plan, x, dims, picks) * (1 if "rad" in str(x.attrs.get("units")) else np.pi / 180)
+        np.nan_to_num(read(plan, x, dims, picks))
+        * (1 if "rad" in str(x.attrs.get("units")) else np.pi / 180)
         for x in (plan.data.variables[name] for name in names)
     )
     return np.concatenate([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
@@ -78,6 +79,8 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
 def ghosts(x: np.ndarray) -> int:
     """Count the cells with which the first axis ends as it began."""
     if not distance(x[0], x[1]) > 0 < distance(x[-1], x[-2]):
+        return 0
+    if distance(x[1], x[-2]) < 1e-4 * distance(x[0], x[1]):  # it is only symmetric
         return 0
     for k in range(1, MOST_GHOSTS + 1):
         gaps = abs(x[:k] - x[-k:])

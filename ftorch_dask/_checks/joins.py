@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from ftorch_dask._checks import edges
 from ftorch_dask._checks.edges import distance
 from ftorch_dask._checks.report import Finding
-from ftorch_dask._plan.boundaries import pole_at
+from ftorch_dask._plan.boundaries import goes_round, pole_at
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._spec.horizontal import POINTS
 from ftorch_dask._spec.variables import Var
@@ -40,23 +41,31 @@ def of_joins(plan: Plan) -> Iterator[Finding]:
         large = min(y.size, x.size) >= _ROWS and rules[1] not in ("valid", "periodic")
         findings = list(_fold(plan, y.dim, x.dim, rules[1])) if large else []
         yield from findings
+        labels = plan.data.indexes.get(x.dim)
+        whole = "periodic" in x.rules or (
+            labels is not None and labels.dtype.kind == "f" and goes_round(labels.values)
+        )
         for end, rule in enumerate(rules[: 1 if findings or rules[1] in FOLDS else 2]):
-            if rule not in (*MIRRORS, "valid") and "periodic" in x.rules:
+            if rule in MIRRORS and y.size > 1:
+                yield from _over_the_pole(plan, y.dim, x.dim, end)
+            elif rule not in (*MIRRORS, "valid") and whole:
                 yield from _pole(plan, y.dim, x.dim, end, rule)
 
 
 def _fold(plan: Plan, y: str, x: str, rule: Rule) -> Iterator[Finding]:
     top, fields = {y: slice(-_ROWS, None)}, list(_top_rows(plan, y, x))
-    # With one name for all points' dims, positions may be those of any.
-    points = "T" if plan.spec.staggered else ["T", *(var.at for var, _ in fields), *POINTS]
-    positions = edges.positions(plan, (y, x))
-    seen = [
-        (names[0], _fitting(edges.on_sphere(plan, names, (y, x), top), points, [1]))
-        for names in positions
-    ]
-    seen = [(name, fold) for name, fold in seen if fold] or [
-        (var.name, _fitting(rows, [var.at], [1, -1])) for var, rows in fields
-    ]
+    positions, seen = edges.positions(plan, (y, x)), list[tuple[Hashable, Fold | None]]()
+    for names in positions:
+        # With one pair of dims for all points, a latitude may be an input's, or named for its own.
+        others = (
+            POINTS if re.search("(?i)^u|_[uvf]$", str(names[0])) else (var.at for var, _ in fields)
+        )
+        points = ["T", *(() if plan.spec.staggered else others)]
+        seen.append((names[0], _fitting(edges.on_sphere(plan, names, (y, x), top), points, [1])))
+    halo = plan.job.halos[list(plan.spec.halo).index(x)]
+    # A short row, or one that does not go round, can fit by chance.
+    if not positions and "periodic" in halo.rules and halo.size >= 3 * _ROWS:
+        seen = [(var.name, _fitting(rows, [var.at], [1, -1])) for var, rows in fields]
     folds = sorted(((name, x) for name, x in seen if x), key=lambda pair: pair[1].pivot != rule)
     if not folds:
         if rule in FOLDS:
@@ -114,6 +123,8 @@ def _fitting(given: np.ndarray, points: Sequence[str], signs: Sequence[int]) -> 
         beyond, left, right, far = (sign * row for row in others)
         gap = distance(rows[-1], beyond)
         below = distance(rows[0], sign * _opposite(rows[0], pivot, at))
+        if below < 0.1 * step:  # the whole field is symmetric
+            continue
         # A row on a pole is the same all round.
         if twin and gap < 1e-3 * min(step, below) < distance(rows[-1, 1:], rows[-1, :-1]):
             return Fold(pivot, at, sign, extra, columns)
@@ -131,7 +142,10 @@ def _absent(
     positions: Sequence[Sequence[Hashable]],
     fields: Sequence[tuple[Var, np.ndarray]],
 ) -> Iterator[Finding]:
-    advice = f"Is the grid whole and tripolar, with {y!r} running north and no ghost cells?"
+    advice = (
+        f"Is the grid whole and tripolar, with {y!r} running north, and ghost columns dropped at "
+        "both ends?"
+    )
     if positions:
         yield Finding("problem", f"{positions[0][0]!r} shows no fold at the end of {y!r}. {advice}")
         return
@@ -164,6 +178,22 @@ def _across(plan: Plan, var: Var, rows: np.ndarray, pivot: str) -> Iterator[Find
         yield Finding(
             "warning", f"Across the fold, {var.name!r} seems to be at {fold.at}, not {var.at}."
         )
+
+
+def _over_the_pole(plan: Plan, y: str, x: str, end: int) -> Iterator[Finding]:
+    """Near a pole, a vector's component has the other sign half a turn round."""
+    for var, values in edges.fields(plan):
+        if var.at == "T" and {y, x} <= set(values.dims):
+            row, inside = edges.read(plan, values, (y, x), {y: [-1, -2] if end else [0, 1]})
+            across = np.roll(row, len(row) // 2, 0)
+            listed = any(var.name in pair for pair in plan.spec.vectors or ())
+            right, wrong = (distance(row, s * across) for s in ((-1, 1) if listed else (1, -1)))
+            if right > 4 * max(wrong, 2 * distance(row, inside)):
+                yield Finding(
+                    "warning",
+                    f"{var.name!r} {'keeps its' if listed else 'changes'} sign across the pole at "
+                    f"the {'end' if end else 'start'} of {y!r}, which disagrees with vectors.",
+                )
 
 
 def _pole(plan: Plan, y: str, x: str, end: int, rule: Rule) -> Iterator[Finding]:

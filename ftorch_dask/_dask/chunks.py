@@ -27,8 +27,13 @@ def common_chunks(job: Job, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
         chunks |= {d: c for d, c in zip(source.dims, array.chunks, strict=True) if d in sizes}
     for halo in job.halos:
         # An input may be longer than the result, and a coarse cell lies in one chunk.
-        ends = () if halo.width is None else itertools.accumulate(chunks[halo.dim])
-        edges = {min(n + -n % halo.scale.denominator, halo.size) for n in ends} | {0, halo.size}
+        step = halo.scale.denominator
+        ends = (
+            ()
+            if halo.width is None
+            else itertools.accumulate(n + -n % step for n in chunks[halo.dim])
+        )
+        edges = {min(n, halo.size) for n in ends} | {0, halo.size}
         chunks[halo.dim] = tuple(high - low for low, high in itertools.pairwise(sorted(edges)))
     if faces := job.grid.faces:
         chunks[faces.dim] = tuple(filter(None, chunks[faces.dim]))

@@ -115,7 +115,7 @@ def _at_poles(ends: tuple[Rule, Rule], data: xr.Dataset, y: str, x: str) -> tupl
         return ends
     if data.sizes[x] % 2:
         raise ValueError(f"Half a turn round a pole needs an even number of points along {x!r}.")
-    if x in data.indexes and not _goes_round(data.variables[x].values):
+    if x in data.indexes and not goes_round(data.variables[x].values):
         raise ValueError(
             f"Across a pole, the labels of {x!r} must go once round in even steps, in degrees. "
             "Drop any column that is repeated."
@@ -131,11 +131,12 @@ def _at_poles(ends: tuple[Rule, Rule], data: xr.Dataset, y: str, x: str) -> tupl
     return low, high
 
 
-def _goes_round(labels: np.ndarray) -> bool:
+def goes_round(labels: np.ndarray) -> bool:
+    """Whether longitudes go once round in even steps. Labels that are only indices may too."""
     if labels.dtype.kind not in "iuf" or (
-        (labels == labels[0] + np.arange(len(labels))).all() and labels.dtype.kind != "f"
+        labels.dtype.kind != "f" and (np.diff(labels) == 1).all()
     ):
-        return True  # they are only indices
+        return True
     steps = (np.diff(labels.astype(float)) + 180) % 360 - 180
     return bool(np.allclose(abs(steps), 360 / len(labels), rtol=0.3 / len(labels), atol=1e-4))
 

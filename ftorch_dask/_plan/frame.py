@@ -20,6 +20,9 @@ from ftorch_dask._step.grid import Grid
 from ftorch_dask._step.halo import Points
 from ftorch_dask._step.job import Component, Operand
 
+# FV3 and MITgcm give a cell's number to its west and south faces.
+_NUMBERED_FROM_THE_WEST = ("grid_x", "grid_y", "i_g", "j_g")
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -158,6 +161,7 @@ def _faces(data: xr.Dataset, centre: str, face: str) -> tuple[int, int]:
             cells = np.median((edges - x)[:-1] / np.diff(x))
             # Indices may count a face as the cell on either side of it.
             claims |= {"its labels": -1 if cells < 0 else 0} if cells else {}
+            claims |= {"its name": -1} if not cells and face in _NUMBERED_FROM_THE_WEST else {}
             if abs(cells) > 1.01:
                 raise ValueError(
                     f"{title} is labelled {cells:.3g} cells away from them. Cut both dims alike, "

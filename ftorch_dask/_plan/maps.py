@@ -31,20 +31,21 @@ def with_maps(
     def component(var: Var, role: str) -> Component | None:
         """A vector's climatology crosses a join as the vector does."""
         own = next((x.component for x in job.sources if x.name == var.name), None)
+        turning = any(x.component for x in job.sources if x.name in {y.name for y in var.walk()})
+        if turning and not output and (own is None or var.transform is not None):
+            raise ValueError(
+                f"{var.name!r} is a function of a vector, so its maps cannot follow it across a "
+                "fold, a pole or a face's edge. Scale it in the data, or by numbers."
+            )
         if output or own is None or role not in var.maps:
             return None
         if own.other is None:
             return own._replace(signed=role == "mean")
         others = [i for i, x in enumerate(mapped) if x.name == job.sources[own.other].name]
-        if (
-            len(others) != 1
-            or mapped[others[0]].maps != var.maps
-            or var.transform
-            or mapped[others[0]].units != var.units
-        ):
+        if [_form(mapped[i]) for i in others] != [_form(var)]:
             raise ValueError(
                 f"{var.name!r} turns into its other component between faces, so the two need maps "
-                "and units alike, and no transform."
+                "and units alike."
             )
         number = len(job.sources) + 2 * others[0] + _ROLES.index(role)
         return Component(own.axis, number, role == "mean")
@@ -70,6 +71,10 @@ def with_maps(
     return replace(job, sources=tuple(sources)), arrays
 
 
+def _form(var: Var) -> tuple[dict[str, set[str]], str | None]:
+    return {role: set(dims) for role, dims in var.maps.items()}, var.units
+
+
 def _on_the_data(
     var: Var, role: str, frame: Frame, matched: levels.Levels, data: xr.Dataset
 ) -> xr.Variable:
@@ -90,8 +95,10 @@ def _on_the_data(
                 f"{title} has {values.shape[axis]} points along {dim!r}, but a map of it lies over "
                 f"{sizes}. Scaling that varies over the batch belongs in the data."
             )
-        if theirs in var.labels[role] and dim in data.indexes:
-            order = levels.order_of(data.variables[dim].values, var.labels[role][theirs])
+        stated = frame.spec.coords.get(dim) if not output or frame.spec.scale == 1 else None
+        labels = data.variables[dim].values if dim in data.indexes else stated
+        if theirs in var.labels[role] and labels is not None:
+            order = levels.order_of(labels, var.labels[role][theirs])
             if order is None:
                 raise ValueError(
                     f"{title} is labelled otherwise than the data along {dim!r}. Interpolate it, "

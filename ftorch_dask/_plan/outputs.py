@@ -65,7 +65,7 @@ def completed(
 
 def _masks(job: Job, spec: Spec, output: Var) -> tuple[int, ...]:
     """Number the reads that mask an output: some of the inputs, and any maps that scale those."""
-    found = spec.masking(output)
+    found = spec.masking(output, [x.name for x in job.sources if set(spec.halo) - set(x.dims)])
     chosen, number = [job.input_fields[i] for i in found], len(job.input_fields)
     for field in (field for slot in job.inputs for field in slot.fields):
         if any(each is other for each in field.walk() for other in chosen):

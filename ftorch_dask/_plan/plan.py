@@ -91,6 +91,10 @@ class Plan:
         self, results: Sequence[Any], provenance: Mapping[str, str], keep: Sequence[str] | None
     ) -> xr.Dataset:
         """Give the model's outputs as a Dataset. A file has a list of variables to `keep`."""
+        scaled = {halo.dim for halo in self.job.halos if halo.scale != 1}
+        kept = {x: inputs.centred(self.spec, self.data.variables[x]) for x in keep or ()}
+        if lost := [name for name, x in kept.items() if scaled & set(x.dims)]:
+            raise ValueError(f"{lost} cannot be kept: with a scale, the result has another grid.")
         triples = zip(self.spec.outputs.variables, self.job.produced, results, strict=True)
         variables = {
             var.name: self.frame.to_data(

@@ -110,3 +110,35 @@ def test_faces():
     assert "'sst' jumps" in said(
         data.isel(tile=[1, 0, 2, 3, 4, 5]), vectors=[("u", "v")], **options
     )
+
+
+def test_orca2_with_land_as_zero_or_its_columns_cut_unevenly(published_data):
+    stored = __import__("published").open_file("orca2/ctorca.nc").rename(sosstsst="sst")
+    zeros = stored[["sst"]].fillna(0).isel(y=slice(-1), x=slice(1, -1))
+    assert "boundary is 'fold-T'" in said(zeros, ending("edge"))
+    for pivot in ("fold-T", "fold-F"):
+        assert "problem: 'nav_lat' shows no fold" in said(
+            stored.isel(y=slice(-1), x=slice(2, None)), ending(pivot)
+        )
+
+
+def test_a_symmetric_field_has_no_ghosts_and_no_fold():
+    y, x = np.meshgrid(np.linspace(-1, 1, 30), (np.arange(48) - 23.5) / 24, indexing="ij")
+    for values in (np.exp(-x * x - y * y), np.cos(np.pi * x) * np.cos(y)):
+        assert said(xr.DataArray(values, dims=("y", "x")), ending("edge")) == ""
+
+
+def test_signs_across_a_pole():
+    place = geometry.globe(90, 48, False)
+    data = xr.Dataset(
+        {
+            k: (("y", "x"), geometry.values(place, k, "T", range(90), range(48)))
+            for k in ("u", "sst")
+        }
+    )
+    data = data.assign_coords(y=geometry.latitudes(90, False, np.arange(90)))
+    options = {"boundary": {"y": "pole"}, "inputs": list(data)}
+    assert said(data, vectors=[("u", None)], **options) == ""
+    wrong = said(data, vectors=[("sst", None)], **options)
+    assert "'u' changes sign" in wrong
+    assert "'sst' keeps its sign" in wrong

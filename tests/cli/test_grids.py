@@ -85,7 +85,7 @@ def test_fv3s_six_files(run, tmp_path):
         shutil.rmtree("out.zarr")
 
 
-def test_downscaling(run, mom6):
+def test_downscaling(run, refused, mom6):
     finer = fd.Parameterization(
         nn.Upsample(scale_factor=2.0),
         Concat("sst"),
@@ -95,5 +95,6 @@ def test_downscaling(run, mom6):
     )
     finer.save("m.pt")
     run("apply m.pt in.nc --boundary xh=periodic,yh=valid --chunks xh=5 -o out.zarr")
+    refused("apply m.pt in.nc --boundary xh=edge,yh=edge --keep sst -o o.nc", "another grid")
     expected = finer(mom6, boundary={"xh": "periodic", "yh": "valid"})
     xr.testing.assert_allclose(xr.load_dataset("out.zarr"), expected)

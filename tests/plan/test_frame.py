@@ -227,3 +227,46 @@ def test_align_by_dim():
     )
     out = param(U.rename(x="lon").chunk(y=5, lon=3), rename={"x": "lon"}, boundary="edge").v
     np.testing.assert_allclose(out, plain(pool, U.values[:, None])[:, 0])
+
+
+def test_a_map_of_a_function_of_a_vector_is_refused_at_a_fold():
+    mean = U.mean("time")
+    for var in (
+        Var("u", transform=torch.abs, mean=mean),
+        fd.Derived("d", torch.neg, "u", mean=mean),
+    ):
+        param = fd.Parameterization(nn.Identity(), var, "v", halo=HALO, vectors=[("u", None)])
+        with pytest.raises(ValueError, match="function of a vector"):
+            param(U, boundary={"y": (0, "fold-F")})
+
+
+def test_a_labelled_map_follows_coords_where_the_data_has_no_labels():
+    mean, flipped = U.mean("time"), U[:, ::-1]
+    param = fd.Parameterization(
+        nn.Identity(), Var("u", mean=mean), "v", halo=HALO, coords={"y": flipped.y}
+    )
+    np.testing.assert_allclose(param(flipped.drop_vars("y"), boundary=0).v, flipped - mean[::-1])
+
+
+def test_a_latitude_is_no_land_mask():
+    param = fd.Parameterization(
+        Lambda(lambda x: x[:, 0]), Concat(Var("u", at="U"), "y"), "v", halo=HALO, missing="fill"
+    )
+    xr.testing.assert_equal(param(U.where(U > 280), boundary=0).v.isnull(), U <= 280)
+
+
+def test_fv3_numbers_a_cells_west_face_as_the_cell():
+    data = xr.Dataset(
+        {"u": ("grid_x", np.arange(7.0) ** 2)}, {"grid_x": range(1, 8), "grid_xt": range(1, 7)}
+    )
+    param = fd.Parameterization(
+        Lambda(lambda u: u[:, 1:-1] - u[:, :-2]), Var("u", at="U"), "div", halo={"x": 1}
+    )
+    part = data.sel(grid_x=slice(2, 5), grid_xt=slice(2, 5))
+    out = param(part, rename={"x": ("grid_xt", "grid_x")}, boundary=np.nan)
+    np.testing.assert_array_equal(out.div, [3, 5, 7, np.nan])
+
+
+def test_coarse_chunks_stay_regular():
+    param = fd.Parameterization(SCALED[2][1], Concat("u"), "v", halo=HALO, scale=0.5)
+    assert param(U.chunk(x=5), boundary=0).chunksizes["x"] == (3, 3, 2)
