@@ -1,0 +1,246 @@
+"""Constructing tensors, over the caller's memory or in their own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftorch_dask.ftorch._constants import DTYPES, from_constant, to_constant, to_device
+from ftorch_dask.ftorch._tensor import torch_tensor
+from ftorch_dask.tensors import from_array, from_blob
+
+
+def torch_tensor_from_array(
+    data: np.ndarray,
+    device_type: int,
+    device_index: int | None = None,
+    permute_dims: Sequence[int] | None = None,
+    requires_grad: bool = False,
+) -> torch_tensor:
+    """Construct a tensor over an array. On the CPU, nothing is copied.
+
+    Parameters
+    ----------
+    data : numpy.ndarray
+        Of rank 1 to 5, writeable and contiguous. With ``order="F"`` it has Fortran's strides.
+    device_type : int
+        A constant such as ``torch_kCPU``.
+    device_index : int, optional
+        Which GPU. The default is 0.
+    permute_dims : sequence of int, optional
+        As in ``torch.permute``, but counting from 1.
+    requires_grad : bool, default False
+        Track gradients with respect to this tensor.
+
+    Returns
+    -------
+    torch_tensor
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ftorch_dask import ftorch as ft
+    >>> array = np.zeros((2, 3), order="F")
+    >>> x = ft.torch_tensor_from_array(array, ft.torch_kCPU, permute_dims=[2, 1])
+    >>> x.get_shape(), x.get_stride()
+    ([3, 2], [2, 1])
+    """
+    if not isinstance(data, np.ndarray):
+        raise TypeError(f"data must be a NumPy array, not {type(data).__name__}.")
+    if not 1 <= data.ndim <= 5:
+        raise ValueError(f"FTorch takes arrays of rank 1 to 5, not {data.ndim}.")
+    if not (data.flags.c_contiguous or data.flags.f_contiguous):
+        raise ValueError(
+            "FTorch takes contiguous arrays only. Copy this view with np.asfortranarray."
+        )
+    if permute_dims is not None and sorted(permute_dims) != list(range(1, data.ndim + 1)):
+        raise ValueError(
+            f"permute_dims {list(permute_dims)} must have each of 1 to {data.ndim} once."
+        )
+    axes = None if permute_dims is None else [axis - 1 for axis in permute_dims]
+    return _linked(from_array(data, axes, copy=False), device_type, device_index, requires_grad)
+
+
+def torch_tensor_from_blob(
+    data: Any,
+    ndims: int,
+    tensor_shape: Sequence[int],
+    tensor_strides: Sequence[int],
+    dtype: int,
+    device_type: int,
+    device_index: int | None = None,
+    requires_grad: bool = False,
+) -> torch_tensor:
+    """Construct a tensor over raw host memory, which stays the caller's.
+
+    Parameters
+    ----------
+    data : buffer or int
+        A writeable buffer, or an address that the caller keeps alive.
+    ndims : int
+        The length of `tensor_shape`.
+    tensor_shape, tensor_strides : sequence of int
+        Strides count items. FTorch 1.1 takes a ``layout`` in their place.
+    dtype : int
+        A constant such as ``torch_kFloat32``.
+    device_type : int
+        A constant such as ``torch_kCPU``.
+    device_index : int, optional
+        Which GPU. The default is 0.
+    requires_grad : bool, default False
+        Track gradients with respect to this tensor.
+
+    Returns
+    -------
+    torch_tensor
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ftorch_dask import ftorch as ft
+    >>> data = np.arange(6.0)
+    >>> x = ft.torch_tensor_from_blob(data, 2, [2, 3], [1, 2], ft.torch_kFloat64, ft.torch_kCPU)
+    >>> x.tensor.tolist()
+    [[0.0, 2.0, 4.0], [1.0, 3.0, 5.0]]
+    """
+    shape = _shape(ndims, tensor_shape)
+    if not isinstance(data, int | np.integer) and memoryview(data).readonly:
+        raise ValueError("This buffer is read-only, so a tensor cannot share it. Copy it first.")
+    host = from_blob(data, shape, tensor_strides, from_constant(DTYPES, dtype, "dtype"))
+    return _linked(host, device_type, device_index, requires_grad)
+
+
+def torch_tensor_empty(
+    ndims: int,
+    tensor_shape: Sequence[int],
+    dtype: int,
+    device_type: int,
+    device_index: int | None = None,
+    requires_grad: bool = False,
+) -> torch_tensor:
+    """Construct a tensor whose values are not set.
+
+    Parameters
+    ----------
+    ndims : int
+        The length of `tensor_shape`.
+    tensor_shape : sequence of int
+    dtype : int
+        A constant such as ``torch_kFloat32``.
+    device_type : int
+        A constant such as ``torch_kCPU``.
+    device_index : int, optional
+        Which GPU. The default is 0.
+    requires_grad : bool, default False
+        Track gradients with respect to this tensor.
+
+    Returns
+    -------
+    torch_tensor
+        It is row-major, and has no array behind it.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> ft.torch_tensor_empty(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).get_shape()
+    [1, 3]
+    """
+    shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
+    tensor = torch.empty(shape, dtype=from_constant(DTYPES, dtype, "dtype"), device=device)
+    return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
+
+
+def torch_tensor_zeros(
+    ndims: int,
+    tensor_shape: Sequence[int],
+    dtype: int,
+    device_type: int,
+    device_index: int | None = None,
+    requires_grad: bool = False,
+) -> torch_tensor:
+    """Construct a tensor of zeros.
+
+    Parameters
+    ----------
+    ndims : int
+        The length of `tensor_shape`.
+    tensor_shape : sequence of int
+    dtype : int
+        A constant such as ``torch_kFloat32``.
+    device_type : int
+        A constant such as ``torch_kCPU``.
+    device_index : int, optional
+        Which GPU. The default is 0.
+    requires_grad : bool, default False
+        Track gradients with respect to this tensor.
+
+    Returns
+    -------
+    torch_tensor
+        It is row-major, and has no array behind it.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> ft.torch_tensor_zeros(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).print()
+    tensor([[0., 0., 0.]])
+    """
+    shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
+    tensor = torch.zeros(shape, dtype=from_constant(DTYPES, dtype, "dtype"), device=device)
+    return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
+
+
+def torch_tensor_ones(
+    ndims: int,
+    tensor_shape: Sequence[int],
+    dtype: int,
+    device_type: int,
+    device_index: int | None = None,
+    requires_grad: bool = False,
+) -> torch_tensor:
+    """Construct a tensor of ones.
+
+    Parameters
+    ----------
+    ndims : int
+        The length of `tensor_shape`.
+    tensor_shape : sequence of int
+    dtype : int
+        A constant such as ``torch_kFloat32``.
+    device_type : int
+        A constant such as ``torch_kCPU``.
+    device_index : int, optional
+        Which GPU. The default is 0.
+    requires_grad : bool, default False
+        Track gradients with respect to this tensor.
+
+    Returns
+    -------
+    torch_tensor
+        It is row-major, and has no array behind it.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> ft.torch_tensor_ones(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).print()
+    tensor([[1., 1., 1.]])
+    """
+    shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
+    tensor = torch.ones(shape, dtype=from_constant(DTYPES, dtype, "dtype"), device=device)
+    return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
+
+
+def _shape(ndims: int, tensor_shape: Sequence[int]) -> list[int]:
+    if len(tensor_shape) != ndims:
+        raise ValueError(f"ndims is {ndims}, but tensor_shape is {list(tensor_shape)}.")
+    return list(tensor_shape)
+
+
+def _linked(
+    host: torch.Tensor, device_type: int, index: int | None, requires_grad: bool
+) -> torch_tensor:
+    """Return a handle on the device, which remembers the `host` memory that it came from."""
+    to_constant(DTYPES, host.dtype)
+    tensor = host.to(to_device(device_type, index)).detach().requires_grad_(requires_grad)
+    return torch_tensor()._point_at(tensor, host)

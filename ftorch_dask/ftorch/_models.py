@@ -1,0 +1,277 @@
+"""The handle to a model, and its procedures."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from ftorch_dask._formats import torchscript
+from ftorch_dask._formats.quiet import quietly
+from ftorch_dask._model import cache
+from ftorch_dask._model.calling import call, deliver
+from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._runtime.location import Location
+from ftorch_dask._runtime.precision import arithmetic
+from ftorch_dask._runtime.warning import warn
+from ftorch_dask.ftorch import _portability
+from ftorch_dask.ftorch._constants import to_device
+from ftorch_dask.ftorch._tensor import as_handles, torch_tensor
+from ftorch_dask.model import Model
+
+
+class torch_model:
+    """A handle to a model, as `torch_model_load` returns.
+
+    Until it is used for training or gradients, it shares the model in this process's cache.
+
+    Parameters
+    ----------
+    model : ftorch_dask.Model
+    device : torch.device
+    """
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self._source: Model | None = model
+        self._device = device
+        self._own: Any = None
+        self._own_faults: dict[Hashable, list[str]] = {}
+
+    @property
+    def module(self) -> Any:
+        """This handle's own module, whose weights gradients reach. It runs every later forward."""
+        if self._own is None:
+            self._own = self._open()
+        return self._own
+
+    def is_training(self) -> bool:
+        """Return whether the model is in training mode.
+
+        Returns
+        -------
+        bool
+            False for a frozen or exported model, which has no modes.
+        """
+        return self._model.format != "pt2" and bool(getattr(self._own, "training", False))
+
+    def print_parameters(self) -> None:
+        """Print the name and values of each parameter, in torch's Python format."""
+        for name, weight in self._current().named_parameters():
+            print(f"{name}:\n{weight.detach()}")
+
+    @property
+    def _model(self) -> Model:
+        if self._source is None:
+            raise RuntimeError("This torch_model has been deleted.")
+        return self._source
+
+    def _open(self) -> Any:
+        opened = self._model._archive.open(self._device)
+        with quietly():
+            return opened.module() if self._model.format == "pt2" else opened
+
+    def _shared(self) -> Loaded:
+        return cache.load(self._model._archive, self._device)
+
+    def _current(self) -> Any:
+        """Return the module that a forward would run, to read and not to change."""
+        return self._shared().module if self._own is None else self._own
+
+    def _faults(self, inputs: Sequence[torch.Tensor]) -> list[str]:
+        """Describe what would go wrong in Fortran, from one trial for each layout of inputs."""
+        key = _portability.layout_key(inputs)
+        if self._own is None:
+            shared = self._shared()
+            return shared.remember(key, lambda: _portability.faults(shared.module, inputs))
+        if key not in self._own_faults:
+            spare = self._open()  # a trial of its own module would move the running statistics
+            if self.is_training():
+                spare.train()
+            self._own_faults[key] = _portability.faults(spare, inputs)
+        return self._own_faults[key]
+
+
+def torch_model_load(
+    filename: Any,
+    device_type: int,
+    device_index: int | None = None,
+    requires_grad: bool = False,
+    is_training: bool = False,
+) -> torch_model:
+    """Load a model. One for training or gradients is the handle's own copy.
+
+    Parameters
+    ----------
+    filename : str, path or any other source of a ftorch_dask.Model
+        Fortran reads only a TorchScript file.
+    device_type : int
+        A constant such as ``torch_kCPU``.
+    device_index : int, optional
+        Which GPU. The default is 0.
+    requires_grad : bool, default False
+        Track gradients for every real parameter, even one that was saved as frozen.
+    is_training : bool, default False
+        Run layers such as dropout and batch norm in training mode.
+
+    Returns
+    -------
+    torch_model
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> ft.torch_model_load(torch.nn.Dropout(), ft.torch_kCPU, is_training=True).is_training()
+    True
+    """
+    model = torch_model(Model(filename), to_device(device_type, device_index))
+    if is_training and model._model.format == "pt2":
+        raise ValueError("An exported program keeps the mode that it was exported in.")
+    if is_training:
+        model.module.train()
+    if requires_grad:
+        for weight in model.module.parameters():
+            weight.requires_grad_(weight.is_floating_point())
+    model._current()  # so that a bad model fails here
+    return model
+
+
+def torch_model_forward(
+    model: torch_model,
+    input_tensors: Sequence[torch_tensor],
+    output_tensors: Sequence[torch_tensor],
+    requires_grad: bool = False,
+) -> None:
+    """Run a model, and write its results into the output tensors' arrays.
+
+    The first call with each layout of inputs also runs the model as Fortran would, on copies.
+
+    Parameters
+    ----------
+    model : torch_model
+    input_tensors : sequence of torch_tensor
+        One for each argument, on the model's device. They are never written to.
+    output_tensors : sequence of torch_tensor
+        One for each result, of the same shape.
+    requires_grad : bool, default False
+        Point the output handles at the results instead, with their graph. They are then no longer
+        linked to their arrays.
+
+    Warns
+    -----
+    UserWarning
+        Where Fortran would go wrong: the model returns a list, a dict or nested tuples, fails on
+        these strides, or writes to its input; or an output's array is behind a GPU tensor.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> x, y = np.array([-1.0, 2.0]), np.empty(2)
+    >>> inputs, outputs = ([ft.torch_tensor_from_array(a, ft.torch_kCPU)] for a in (x, y))
+    >>> model = ft.torch_model_load(torch.nn.ReLU(), ft.torch_kCPU)
+    >>> ft.torch_model_forward(model, inputs, outputs)
+    >>> y
+    array([0., 2.])
+    """
+    handles = as_handles(output_tensors)
+    inputs, outputs = [x.tensor for x in as_handles(input_tensors)], [y.tensor for y in handles]
+    if elsewhere := [x.device for x in inputs if x.device != model._device]:
+        raise ValueError(f"The model is on {model._device}, but an input is on {elsewhere[0]}.")
+    if requires_grad or model._own is not None:
+        with torch.set_grad_enabled(requires_grad), arithmetic("native", model._device):
+            found, _ = call(
+                model.module, [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+            )
+        results = deliver(model._model.name, found, outputs, requires_grad)
+    else:
+        results = model._model.forward(inputs, outputs)
+    for handle, result in zip(handles, results, strict=True):
+        handle._point_at(result, None if requires_grad else handle._array)._write_back()
+    for fault in model._faults(inputs):
+        warn(f"{model._model.name} {fault}")
+
+
+def torch_model_parameters(
+    model: torch_model, output_tensors: Sequence[torch_tensor] | None = None
+) -> list[torch_tensor]:
+    """Get handles to a model's parameters. The model becomes the handle's own copy.
+
+    Parameters
+    ----------
+    model : torch_model
+    output_tensors : sequence of torch_tensor, optional
+        Handles to point at them, one for each parameter. They must not be constructed yet.
+
+    Returns
+    -------
+    list of torch_tensor
+        The model's own weights, not copies, in the order of ``Module.parameters``.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> model = ft.torch_model_load(torch.nn.Linear(3, 2), ft.torch_kCPU)
+    >>> [each.get_shape() for each in ft.torch_model_parameters(model)]
+    [[2, 3], [2]]
+    """
+    weights = list(model.module.parameters())
+    handles = as_handles(
+        [torch_tensor() for _ in weights] if output_tensors is None else output_tensors
+    )
+    if len(handles) != len(weights):
+        raise ValueError(
+            f"{model._model.name} has {len(weights)} parameters, but {len(handles)} "
+            "output_tensors were given."
+        )
+    if any(each._tensor is not None for each in handles):
+        raise ValueError("output_tensors must not be constructed. Pass new or deleted handles.")
+    return [handle._point_at(weight) for handle, weight in zip(handles, weights, strict=True)]
+
+
+def torch_model_print_parameters(model: torch_model) -> None:
+    """Print the name and values of each of a model's parameters, in torch's Python format.
+
+    Parameters
+    ----------
+    model : torch_model
+    """
+    model.print_parameters()
+
+
+def torch_model_is_training(model: torch_model) -> bool:
+    """Return whether a model is in training mode.
+
+    Parameters
+    ----------
+    model : torch_model
+
+    Returns
+    -------
+    bool
+        False for a frozen or exported model, which has no modes.
+    """
+    return model.is_training()
+
+
+def torch_model_save(model: torch_model, filename: str | os.PathLike[str]) -> None:
+    """Write a model as a TorchScript file, with its weights as they are now.
+
+    Parameters
+    ----------
+    model : torch_model
+        Loaded from TorchScript, or from an ``nn.Module`` that TorchScript compiles.
+    filename : str or path
+        The file gets the model alone, without the spec of a Parameterization.
+    """
+    if model._model.format != "torchscript":
+        raise ValueError(
+            f"FTorch saves TorchScript, but {model._model.name} has the format "
+            f"{model._model.format!r}. Load a scripted or traced model, or save the weights with "
+            "torch.save(model.module.state_dict(), filename)."
+        )
+    Location.of(filename).replace(torchscript.write(model._current()))

@@ -1,0 +1,214 @@
+"""The handle to a tensor."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from ftorch_dask._runtime.warning import warn
+from ftorch_dask.ftorch._constants import DEVICES, DTYPES, to_constant
+
+
+class torch_tensor:
+    """A handle to a tensor. ``torch_tensor()`` is one that is declared and not yet constructed.
+
+    ``+``, ``-``, ``*`` and ``/`` take two handles, and ``**`` takes a handle and a number. They
+    give a new handle, with its graph. The methods have the names of both FTorch 1 and FTorch 2,
+    such as ``get_shape`` and ``shape``.
+
+    See Also
+    --------
+    torch_tensor_from_array : Construct one over an array.
+    torch_tensor_assign : Fortran's ``=``, which fills the array behind a handle.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_from_array(np.array([1.0, 2.0]), ft.torch_kCPU)
+    >>> (x**2 - x).print()
+    tensor([0., 2.], dtype=torch.float64)
+    """
+
+    __array_ufunc__ = None  # or NumPy would apply an operator to each item and the handle
+
+    def __init__(self) -> None:
+        self._tensor: torch.Tensor | None = None
+        self._array: torch.Tensor | None = None  # the caller's memory, while it is linked
+        self._state = "has not been constructed"
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """The plain ``torch.Tensor``."""
+        if self._tensor is None:
+            raise RuntimeError(f"This torch_tensor {self._state}.")
+        return self._tensor
+
+    def get_rank(self) -> int:
+        """Return the tensor's number of dims.
+
+        Returns
+        -------
+        int
+            0 for a scalar.
+        """
+        return self.tensor.ndim
+
+    def get_shape(self) -> list[int]:
+        """Return the tensor's shape.
+
+        Returns
+        -------
+        list of int
+            The length of each dim.
+        """
+        return list(self.tensor.shape)
+
+    def get_stride(self) -> list[int]:
+        """Return the tensor's strides.
+
+        Returns
+        -------
+        list of int
+            The step along each dim, in items.
+        """
+        return list(self.tensor.stride())
+
+    def get_dtype(self) -> int:
+        """Return the tensor's dtype.
+
+        Returns
+        -------
+        int
+            A constant such as ``torch_kFloat32``.
+        """
+        return to_constant(DTYPES, self.tensor.dtype)
+
+    def get_device_type(self) -> int:
+        """Return the type of device that the tensor is on.
+
+        Returns
+        -------
+        int
+            A constant such as ``torch_kCPU``.
+        """
+        return to_constant(DEVICES, self.tensor.device.type)
+
+    def get_device_index(self) -> int:
+        """Return the index of the device that the tensor is on.
+
+        Returns
+        -------
+        int
+            -1 on the CPU.
+        """
+        return self.tensor.get_device()
+
+    def requires_grad(self) -> bool:
+        """Return whether gradients are tracked through the tensor.
+
+        Returns
+        -------
+        bool
+            True also for a result that depends on such a tensor.
+        """
+        return self.tensor.requires_grad
+
+    def zero(self) -> None:
+        """Fill the tensor, and the array behind it, with zeros."""
+        self.tensor.detach().zero_()
+        self._write_back()
+
+    def zero_grad(self) -> None:
+        """Fill the tensor's gradient with zeros, if it has one yet."""
+        tensor = self.tensor
+        # torch warns if an intermediate result is asked for its gradient.
+        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+            tensor.grad.detach().zero_()
+
+    def print(self) -> None:
+        """Print the tensor's values, in torch's Python format."""
+        print(self.tensor.detach())
+
+    rank, shape, stride = get_rank, get_shape, get_stride
+    dtype, device_type, device_index = get_dtype, get_device_type, get_device_index
+
+    def __add__(self, other: torch_tensor) -> torch_tensor:
+        return self._combine(operator.add, other)
+
+    def __sub__(self, other: torch_tensor) -> torch_tensor:
+        return self._combine(operator.sub, other)
+
+    def __mul__(self, other: torch_tensor) -> torch_tensor:
+        return self._combine(operator.mul, other)
+
+    def __truediv__(self, other: torch_tensor) -> torch_tensor:
+        return self._combine(operator.truediv, other)
+
+    def __neg__(self) -> torch_tensor:
+        return torch_tensor()._point_at(-self.tensor)
+
+    def __pow__(self, power: float) -> torch_tensor:
+        if not isinstance(power, numbers.Real):
+            raise TypeError(f"In FTorch an exponent is a number, not {type(power).__name__}.")
+        return torch_tensor()._point_at(self.tensor**power)
+
+    def _combine(self, function: Callable[..., torch.Tensor], other: Any) -> torch_tensor:
+        if not isinstance(other, torch_tensor):
+            self._refuse_operand(other)
+        require_one_device_type(self, other)
+        return torch_tensor()._point_at(function(self.tensor, other.tensor))
+
+    def _refuse_operand(self, other: Any) -> NoReturn:
+        raise TypeError(
+            f"FTorch's operators take two torch_tensors, not one and {type(other).__name__}. For a "
+            "scalar, pass an array of one item to torch_tensor_from_array."
+        )
+
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_operand
+
+    def _point_at(
+        self, tensor: torch.Tensor | None, array: torch.Tensor | None = None
+    ) -> torch_tensor:
+        self._tensor, self._array = tensor, array
+        return self
+
+    def _fill(self, values: torch.Tensor, non_blocking: bool = False) -> None:
+        """Copy values in, with their graph."""
+        self.tensor.copy_(values, non_blocking)
+        self._write_back()
+
+    def _write_back(self) -> None:
+        """Copy a GPU tensor to the array that it was made from."""
+        if self._array is not None and self._array.device != self.tensor.device:
+            self._array.copy_(self.tensor.detach())
+            warn(
+                f"This tensor is on {self.tensor.device}. Its array is updated here, but Fortran "
+                "leaves the array stale. Construct output tensors with torch_kCPU, or copy to one "
+                "with torch_tensor_to."
+            )
+
+    def __repr__(self) -> str:
+        return (
+            f"<torch_tensor that {self._state}>"
+            if self._tensor is None
+            else f"<torch_tensor {self._tensor}>"
+        )
+
+
+def as_handles(given: torch_tensor | Sequence[torch_tensor]) -> list[torch_tensor]:
+    """Return one handle or several as a list."""
+    handles = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(each, torch_tensor) for each in handles):
+        raise TypeError("Expected torch_tensor handles, as torch_tensor_from_array makes.")
+    return handles  # type: ignore[return-value]
+
+
+def require_one_device_type(first: torch_tensor, second: torch_tensor) -> None:
+    a, b = first.tensor.device, second.tensor.device
+    if a.type != b.type:
+        raise ValueError(f"These tensors are on {a} and {b}. Move one with torch_tensor_to.")
