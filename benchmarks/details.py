@@ -54,7 +54,7 @@ def tuning(folder):
 def switched_off(folder):
     """What each speed-up buys, against the same code without it."""
 
-    def no_fusing(path, program):
+    def no_fusing(path):
         raise torch_ops.UnsupportedError("switched off")
 
     no_stacks, unfused = (torch_ops, "_stacks", lambda program: []), (Path, "_fuse", no_fusing)

@@ -14,7 +14,7 @@ import xarray as xr
 
 from ftorch_dask import _checks
 from ftorch_dask._dask.layers import compute
-from ftorch_dask._dask.rollout import Earlier
+from ftorch_dask._dask.rollout import Unfinished
 from ftorch_dask._formats import model_file
 from ftorch_dask._formats.archive import Archive
 from ftorch_dask._plan import derivatives
@@ -597,7 +597,10 @@ class Parameterization:
         )
 
     def _rolled_out(
-        self, plan: RolloutPlan, keep: Sequence[str] | None = None, earlier: Earlier | None = None
+        self,
+        plan: RolloutPlan,
+        keep: Sequence[str] | None = None,
+        earlier: Unfinished | None = None,
     ) -> xr.Dataset:
         persisted = self.model._on_cluster() if self.model else None
         results = plan.rollout.compute(self._archive, persisted, earlier)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._checks.values import host
+from ftorch_dask._kernel.samples import host
 from ftorch_dask._plan.metadata import horizontal_axis
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._spec.variables import Var
@@ -53,11 +53,11 @@ def on_sphere(
     plan: Plan, names: Sequence[Hashable], dims: Sequence[Hashable], picks: Mapping[Any, Any]
 ) -> np.ndarray:
     """Read a latitude and longitude as unit vectors, which have no jump at the date line."""
-    lat, lon = (
-        np.nan_to_num(read(plan, x, dims, picks))
-        * (1 if "rad" in str(x.attrs.get("units")) else np.pi / 180)
-        for x in (plan.data.variables[name] for name in names)
-    )
+    given = [plan.data.variables[name] for name in names]
+    angles = np.array([read(plan, x, dims, picks) for x in given])
+    # Where land is left out, both are NaN or 0. Elsewhere a 0 is the equator or Greenwich.
+    angles = np.where(np.isnan(angles).all(0), np.nan, np.nan_to_num(angles))
+    lat, lon = angles if "rad" in str(given[0].attrs.get("units")) else np.radians(angles)
     return np.concatenate([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
 
 

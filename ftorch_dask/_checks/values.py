@@ -13,6 +13,7 @@ from ftorch_dask._checks import plausibility
 from ftorch_dask._checks.report import Finding
 from ftorch_dask._dask.layers import compute
 from ftorch_dask._formats.archive import Archive
+from ftorch_dask._kernel.samples import host
 from ftorch_dask._plan import features
 from ftorch_dask._plan.metadata import valid_range
 from ftorch_dask._plan.plan import Plan
@@ -124,10 +125,6 @@ def _tainted(few: Plan, output: Operand) -> xr.Variable:
             gaps = gaps.isel({field.dims[0]: list(field.levels.cells)}, missing_dims="ignore")
         tainted = tainted | gaps.any([dim for dim in source.dims if dim not in apart])
     return tainted
-
-
-def host(array: Any) -> np.ndarray:
-    return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
 
 
 def _shape(sizes: Any) -> str:

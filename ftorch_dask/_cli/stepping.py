@@ -21,7 +21,7 @@ from ftorch_dask._cli.inputs.joining import Files
 from ftorch_dask._cli.outputs.chunks import Blocks, Skeleton
 from ftorch_dask._cli.request import Request
 from ftorch_dask._dask.chunks import chunk_bytes
-from ftorch_dask._dask.rollout import Earlier
+from ftorch_dask._dask.rollout import Unfinished
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._plan.rollout import Course, RolloutPlan
 from ftorch_dask._runtime.location import Location
@@ -96,7 +96,7 @@ class RolloutRequest(Request):
     def plan(self, data: xr.Dataset) -> Plan:
         return self._rollout(data).step
 
-    def result(self, data: xr.Dataset, earlier: Earlier | None = None) -> xr.Dataset:
+    def result(self, data: xr.Dataset, earlier: Unfinished | None = None) -> xr.Dataset:
         return self.param._rolled_out(self._rollout(data), self.args.keep, earlier)
 
     def samples(self, outline: Plan) -> int:
@@ -136,7 +136,7 @@ class RolloutRequest(Request):
                 absent.append([tuple(block[i] for i in order) for block in missing.get(x.name, ())])
                 axes = dict(zip(x.dims, order[1:], strict=True))
                 orders[x.name] = order[0], [axes.get(dim) for dim in rollout.chunks]
-            earlier = Earlier(stored, absent)
+            earlier = Unfinished(stored, absent)
             done, later = rollout.done(earlier), {}
             for name, (along, across) in orders.items():
                 later[name] = [

@@ -32,7 +32,7 @@ from ftorch_dask._step.stepping import Stepping
 Block = dict[Hashable, int]
 
 
-class Earlier(NamedTuple):
+class Unfinished(NamedTuple):
     """The `results` of a run that was cut short, and the blocks that each of them is `missing`."""
 
     results: Sequence[da.Array]
@@ -81,7 +81,7 @@ class Rollout:
         return [range(self.steps)[i : i + length] for i in range(0, self.steps, length)]
 
     def compute(
-        self, archive: Archive, persisted: Persisted | None, earlier: Earlier | None = None
+        self, archive: Archive, persisted: Persisted | None, earlier: Unfinished | None = None
     ) -> list[da.Array]:
         """Give each of `operands`, with the kept steps as a first dim."""
         if persisted is None:
@@ -125,7 +125,7 @@ class Rollout:
             results.append(da.Array(own, name, (kept, *(chunks[dim] for dim in x.dims)), meta=meta))
         return results
 
-    def done(self, earlier: Earlier) -> dict[tuple[int, ...], int]:
+    def done(self, earlier: Unfinished) -> dict[tuple[int, ...], int]:
         """Count the whole chunks along the steps, for each chunk of the data that lacks some."""
         found: dict[tuple[int, ...], int] = {}
         for operand, missing in zip(self.operands, earlier.missing, strict=True):
@@ -157,7 +157,7 @@ class _Chain:
         model: da.Array,
         sources: Sequence[da.Array],
         results: Sequence[str],
-        earlier: Earlier | None,
+        earlier: Unfinished | None,
     ) -> None:
         self._rollout, self._model, self._sources = rollout, model, sources
         self._names = f"{name}-{token}", f"{name}_state-{token}", f"{name}_pause-{token}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ftorch_dask._kernel.samples import Samples, Selection, namespace
+from ftorch_dask._kernel.samples import Samples, Selection, host, namespace
 from ftorch_dask._program.draws import Supply
 from ftorch_dask._step.halo import Window
 from ftorch_dask._step.job import Chosen, Field, Job, Operand
@@ -68,8 +68,8 @@ class Chunk:
         """Give the random numbers for some samples, padded to `rows`, if there is a seed."""
         if self.seeded is None:
             return nullcontext()
-        picks = slice(samples.start, samples.stop) if isinstance(samples, range) else samples
-        found = self._identities[picks.get() if hasattr(picks, "get") else picks]
+        picks = slice(samples.start, samples.stop) if isinstance(samples, range) else host(samples)
+        found = self._identities[picks]
         found = np.pad(found, (0, rows - len(found)), "edge") if rows > len(found) else found
         for dim, index in self.at.items():
             found = found + identities(dim, np.array([index]))

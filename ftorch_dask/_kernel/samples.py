@@ -20,6 +20,11 @@ def namespace(array: Any) -> Any:
     return np
 
 
+def host(array: Any) -> np.ndarray:
+    """Give an array in NumPy, from a GPU if it lies on one."""
+    return np.asarray(array) if namespace(array) is np else array.get()
+
+
 class Samples:
     """An array as (sample, *rest). Samples count through `batch` in C order.
 

@@ -26,31 +26,33 @@ _NUMBERED_FROM_THE_WEST = ("grid_x", "grid_y", "i_g", "j_g")
 
 @dataclass(frozen=True)
 class Frame:
-    """`faces` has the first position and the length of each of the spec's staggered dims.
+    """`staggers` has the first position and the length of each of the spec's staggered dims.
 
     `orders` index the halo dims that the model takes in another order.
     """
 
     spec: Spec
     grid: Grid
-    faces: Mapping[str, tuple[int, int]]
+    staggers: Mapping[str, tuple[int, int]]
     orders: Mapping[str, Any]
     sizes: Mapping[Hashable, int]
 
     @classmethod
     def of(cls, spec: Spec, data: xr.Dataset, boundary: Boundary) -> Frame:
-        faces = {dim: _faces(data, dim, face) for dim, face in spec.staggered.items()}
+        staggers = {dim: _stagger(data, dim, face) for dim, face in spec.staggered.items()}
         orders = {dim: _order(spec, data, dim) for dim in spec.halo if dim in spec.coords}
         orders = {dim: order for dim, order in orders.items() if order is not None}
         between = {dim for var in spec.outputs.variables for dim in spec.between(var.at)}
-        leads = [dim for dim, (first, _) in faces.items() if first and dim in between]
-        return cls(spec, make_grid(spec, boundary, data, orders, leads), faces, orders, data.sizes)
+        leads = [dim for dim, (first, _) in staggers.items() if first and dim in between]
+        return cls(
+            spec, make_grid(spec, boundary, data, orders, leads), staggers, orders, data.sizes
+        )
 
     def points(self, var: Var, *, output: bool = False) -> tuple[Points, ...]:
         found = []
         for halo in self.grid.halos:
             between, stored = halo.dim in self.spec.between(var.at), self.sizes[halo.dim]
-            first, length = self.faces.get(halo.dim, (0, stored)) if between else (0, stored)
+            first, length = self.staggers.get(halo.dim, (0, stored)) if between else (0, stored)
             if output:
                 length = int((length - stored + halo.size) * halo.scale)
                 found.append(Points(first, length, between, halo.scale))
@@ -104,24 +106,20 @@ class Frame:
             rules = halo.rules[:: -1 if halo.dim in self.orders else 1]
             low, high = ((halo.width or 0) * (rule == "valid") for rule in rules)
             dims = [x for x in (halo.dim, self.spec.staggered.get(halo.dim)) if x in data.dims]
-            data = (
-                data.isel({dim: slice(low, -high or None) for dim in dims}) if low or high else data
-            )
+            if low or high:
+                data = data.isel(dict.fromkeys(dims, slice(low, -high or None)))
             if halo.scale != 1 and dims:
-                labels = (
-                    _rescaled(data.variables[halo.dim], halo.scale)
-                    if halo.dim in data.indexes
-                    else None
-                )
-                # The inputs stay, for what their attributes say of the grid.
-                names = (x for x in self.spec.inputs.names if x in data.data_vars)
-                kept = {
-                    x: data.variables[x].isel(dict.fromkeys(dims, 0), missing_dims="ignore")
-                    for x in names
-                }
-                data = data.drop_dims(dims).assign(kept)
-                data = data if labels is None else data.assign_coords({halo.dim: labels})
+                data = self._regridded(data, dims, halo.scale)
         return data
+
+    def _regridded(self, data: xr.Dataset, dims: list[Any], scale: Fraction | int) -> xr.Dataset:
+        """Drop all that lies along these dims, and label the first anew where that can be done."""
+        labels = _rescaled(data.variables[dims[0]], scale) if dims[0] in data.indexes else None
+        # One cell of each input stays, for what its attributes say of the grid.
+        given = data[[name for name in self.spec.inputs.names if name in data.data_vars]]
+        cell = given.isel(dict.fromkeys(dims, 0), missing_dims="ignore")
+        data = data.drop_dims(dims).assign({name: x.variable for name, x in cell.items()})
+        return data if labels is None else data.assign_coords({dims[0]: labels})
 
     def _component(self, name: str, variables: Mapping[str, xr.Variable]) -> Component | None:
         pair = next((pair for pair in self.spec.vectors or () if name in pair), None)
@@ -141,7 +139,7 @@ class Frame:
         return Component(axis, list(variables).index(other))
 
 
-def _faces(data: xr.Dataset, centre: str, face: str) -> tuple[int, int]:
+def _stagger(data: xr.Dataset, centre: str, face: str) -> tuple[int, int]:
     """Tell whether a dim of cell faces starts before the first centre, and give its length."""
     n = data.sizes[centre]
     length, title = data.sizes.get(face, n), f"{face!r}, the faces of {centre!r},"

@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from ftorch_dask._kernel.samples import host
 from ftorch_dask._plan import features, inputs
 from ftorch_dask._plan.plan import Plan
 from ftorch_dask._runtime.config import one_of
@@ -130,8 +131,7 @@ def _pieces(plan: Plan, features: int) -> Iterator[xr.Dataset]:
 
 def _of_chunk(chunk: Any) -> np.ndarray:
     """Give the Moments of a chunk whose last axis is the features, as rows."""
-    chunk = chunk.get() if hasattr(chunk, "__cuda_array_interface__") else chunk
-    rows = chunk.reshape(-1, chunk.shape[-1])
+    rows = host(chunk).reshape(-1, chunk.shape[-1])
     step = max(1, _BLOCK // rows.shape[1])
     return _merged([_of_rows(rows[i : i + step]) for i in range(0, max(len(rows), 1), step)])
 

@@ -14,7 +14,7 @@ from ftorch_dask._backends.fused.columns import Fused
 from ftorch_dask._backends.torch_ops import TorchOps
 from ftorch_dask._model.calling import Keys
 from ftorch_dask._model.loaded import Loaded
-from ftorch_dask._program.program import EXACT, Program
+from ftorch_dask._program.program import EXACT
 from ftorch_dask._program.recorder import Function, generalized, record
 from ftorch_dask._step.forward import Call, Forward, Tensors
 from ftorch_dask._step.halo import Window
@@ -113,7 +113,7 @@ class Path:
         builders = {"not fused": self._fuse, "not replayed": self._replay}
         for refusal, build in list(builders.items())[bool(self._job.halos) :]:
             try:
-                reasons.insert(0, build(program))
+                reasons.insert(0, build())
                 break
             except UnsupportedError as error:
                 reasons.append(f"{refusal} ({error})")
@@ -126,7 +126,7 @@ class Path:
                     return fault
         return "; ".join(reasons)
 
-    def _fuse(self, model_only: Program) -> str:
+    def _fuse(self) -> str:
         """Record packing together with the model, and compile them as one."""
         step, trials = self._step(self.saved), self.inspection.trials[::-1]
         if self._bytes * trials[0].rows > 4 * _TRIAL_BYTES:
@@ -145,7 +145,9 @@ class Path:
         self.fused = fused
         return f"fused kernel, {fused.summary}"
 
-    def _replay(self, program: Program) -> str:
+    def _replay(self) -> str:
+        program = self.inspection.program
+        assert program
         self._ops = TorchOps(program, lambda given: self._model(given, self._job.signature)[0])
         return f"torch operations, {self._ops.summary}"
 

@@ -1,5 +1,7 @@
 """Labels on a halo dim, variables that are not spatial, maps, and other output grids."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -270,3 +272,13 @@ def test_fv3_numbers_a_cells_west_face_as_the_cell():
 def test_coarse_chunks_stay_regular():
     param = fd.Parameterization(SCALED[2][1], Concat("u"), "v", halo=HALO, scale=0.5)
     assert param(U.chunk(x=5), boundary=0).chunksizes["x"] == (3, 3, 2)
+
+
+def test_a_version_2_file_with_a_grid_still_opens():
+    param = fd.load(Path(__file__).parents[1] / "data/version_2_grid.pt")
+    assert (param.vectors, param.scale, param.align) == ([("u", None)], {"x": 2}, {"y": 1})
+    data = xr.Dataset(
+        {"u": (("y", "x"), [[10, np.nan, 30], [40, 50, 60]]), "day": 0.5}, {"y": [0, 1]}
+    )
+    out = param(data, boundary="edge")
+    np.testing.assert_allclose(out.v, 0.5 * (data.u.values - [[3, 4, 5], [0, 1, 2]]).repeat(2, 1))
