@@ -20,6 +20,7 @@ ClusterName=private
 SlurmctldHost={host}({address})
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=root
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
@@ -48,13 +49,13 @@ def free_ports(address, count):
 
 
 def configuration(folder):
-    host, address, binding = socket.gethostname(), "127.0.0.1", ""
-    # Slurm listens either on the address of the host's name, or on every address.
+    host, address = socket.gethostname(), ""
     with suppress(socket.gaierror):
-        if (named := socket.gethostbyname(host)).startswith("127."):
-            address, binding = named, "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\n"
+        address = socket.gethostbyname(host)
+    if not address.startswith("127."):
+        pytest.skip(f"Slurm would listen on the address of {host}, which is not a loopback one")
     place = {"host": host.partition(".")[0], "address": address, "ports": free_ports(address, 2)}
-    return CONFIGURATION.format(folder=folder, **place) + binding
+    return CONFIGURATION.format(folder=folder, **place)
 
 
 def jobs(states="pending,running,completing"):
