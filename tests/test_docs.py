@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from ftorch_dask._cli import arguments
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 def code(page):
@@ -20,13 +23,31 @@ def code(page):
     )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_page(page):
     names = {"__name__": "__main__"}
     with dask.config.set({}):
         for block in code(page):
             exec(compile(block, page.name, "exec"), names)
+    return names
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code(page) and page != TUTORIAL], ids=lambda page: page.name
+)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+def test_the_tutorial_with_its_commands(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names, text = run_page(TUTORIAL), TUTORIAL.read_text()
+    shown = re.search(r"^```text\n(.*?)  \.\.\.\n", text, re.S | re.M)[1]
+    assert shown in capsys.readouterr().out
+    assert all(Path(picture).exists() for picture in re.findall(r"\((\w+\.png)\)", text))
+    for command in re.findall(r"^\$ ftorch-dask (.*)", text, re.M):
+        assert arguments.main(command.split()) == 0
+    xr.testing.assert_equal(xr.open_zarr("convection.zarr"), names["out"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
