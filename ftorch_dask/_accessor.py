@@ -14,11 +14,45 @@ if TYPE_CHECKING:
 @xr.register_dataarray_accessor("ftorch")
 @xr.register_datatree_accessor("ftorch")
 class Accessor:
+    """The ``.ftorch`` attribute of a Dataset, DataArray or DataTree.
+
+    Parameters
+    ----------
+    data : Dataset, DataArray or DataTree
+        The object that it belongs to. xarray passes this.
+
+    Examples
+    --------
+    >>> hasattr(xr.Dataset().ftorch, "apply")
+    True
+    """
+
     def __init__(self, data: xr.Dataset | xr.DataArray | xr.DataTree) -> None:
         self._data = data
 
     def apply(self, parameterization: Parameterization, **call_options: Any) -> Any:
-        """The same as ``parameterization(data, **call_options)``, for method chains."""
+        """Call a parameterization on this data, in a method chain.
+
+        Parameters
+        ----------
+        parameterization : Parameterization
+            The model to apply.
+        **call_options
+            As for calling it.
+
+        Returns
+        -------
+        Dataset or DataTree
+            The same as ``parameterization(data, **call_options)``.
+
+        Examples
+        --------
+        >>> import torch
+        >>> from ftorch_dask import Parameterization
+        >>> rectify = Parameterization(torch.nn.ReLU(), "u", "y")
+        >>> xr.Dataset({"u": ("x", [-1.0, 2.0])}).ftorch.apply(rectify).y.values
+        array([0., 2.])
+        """
         if not hasattr(parameterization, "jacobian"):
             raise TypeError(
                 "apply takes a Parameterization: make one with ftorch_dask.Parameterization(model, "

@@ -20,6 +20,7 @@ def map_blocks(model: Any, *arrays: Any, **run_options: Any) -> da.Array | tuple
     Parameters
     ----------
     model : Model, or any source that Model takes
+        The network to run.
     *arrays : dask.array.Array
         One for each argument of ``forward``. Floats are cast to the model's dtype, and integers
         are left as they are.
@@ -28,7 +29,12 @@ def map_blocks(model: Any, *arrays: Any, **run_options: Any) -> da.Array | tuple
 
     Returns
     -------
-    dask.array.Array, or a tuple of them for a model with several results
+    dask.array.Array or tuple
+        The lazy result, or a tuple of them for a model with several.
+
+    See Also
+    --------
+    Parameterization : For labelled data, with scaling and checks.
 
     Examples
     --------

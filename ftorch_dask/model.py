@@ -28,6 +28,10 @@ class Model:
         A file or fsspec URL holds TorchScript or a ``torch.export`` archive. An ``nn.Module`` is
         stored as TorchScript where that works, and else pickled. It is never changed.
 
+    See Also
+    --------
+    Parameterization, map_blocks
+
     Examples
     --------
     >>> (y,) = Model(torch.nn.ReLU()).forward([torch.tensor([[-1.0, 2.0]])])
@@ -81,7 +85,18 @@ class Model:
         Returns
         -------
         tuple of Tensor
-            A dict's values come in its order.
+            The results. A dict's values come in its order.
+
+        See Also
+        --------
+        from_array
+
+        Examples
+        --------
+        >>> y = torch.empty(2)
+        >>> _ = Model(torch.nn.ReLU()).forward([torch.tensor([-1.0, 2.0])], [y])
+        >>> y
+        tensor([0., 2.])
         """
         tensors = _tensors(inputs, "inputs")
         targets = None if outputs is None else _tensors(outputs, "outputs")
@@ -101,6 +116,17 @@ class Model:
         The cluster keeps it, through the death of any worker, for as long as the returned Model or
         a result made with it exists. After ``client.restart()`` it is sent again, once. With no
         cluster there is nothing to send.
+
+        Returns
+        -------
+        Model
+            An equal model, to use in place of this one.
+
+        Examples
+        --------
+        >>> model = Model(torch.nn.Linear(3, 3))
+        >>> model.persist() == model
+        True
         """
         persisted = copy.copy(self)
         client = current_client()

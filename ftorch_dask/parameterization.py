@@ -84,6 +84,10 @@ class Parameterization:
     name : str, optional
         For errors, task names and the result's attrs. By default, the model's.
 
+    See Also
+    --------
+    Var, Concat, Stack, load
+
     Notes
     -----
     Each argument can be read back, as the attribute of its name.
@@ -169,6 +173,7 @@ class Parameterization:
         Returns
         -------
         Parameterization
+            The copy. This one is unchanged.
 
         Examples
         --------
@@ -224,6 +229,22 @@ class Parameterization:
             defaults are in Dask's config, under ``ftorch.``. For a random model, `seed` makes each
             random number depend only on the seed and on its element's index along each dim, and
             `members` runs so many draws, along a new first dim, "member".
+
+        Returns
+        -------
+        Dataset or DataTree
+            A variable for each output, with the data's coordinates. It is lazy if the data is.
+
+        See Also
+        --------
+        check, rollout
+
+        Examples
+        --------
+        >>> rectify = Parameterization(torch.nn.ReLU(), "u", "y")
+        >>> data = xr.Dataset({"U": ("x", [-1.0, 2.0])})
+        >>> rectify(data, rename={"u": "U"}).y.values
+        array([0., 2.])
         """
 
         def call(node: Data) -> xr.Dataset:
@@ -254,6 +275,7 @@ class Parameterization:
         data : Dataset or DataArray
             Step k reads index k of each input that has `dim`. The others are constant.
         dim : str
+            The dim to step along, such as time.
         initial : Dataset or dict, optional
             Where each state or advanced input starts, if not from the data's first step. A dict
             may hold numbers. Its own batch dims, such as start dates, are the result's too.
@@ -314,6 +336,7 @@ class Parameterization:
         Parameters
         ----------
         data : Dataset or DataArray
+            The inputs at which to differentiate.
         of, wrt : str or list of str
             The outputs and the inputs, by the data's names.
         rename, **run_options
@@ -356,10 +379,33 @@ class Parameterization:
         boundary: Boundary = None,
         **run_options: Any,
     ) -> xr.Dataset:
-        """The gradient of ``sum(cotangents * outputs)`` by each input, in physical units.
+        """Differentiate ``sum(cotangents * outputs)`` by each input, in physical units.
 
-        `cotangents` holds some of the outputs, and is broadcast. `wrt` defaults to every
-        floating-point input. Each gradient has its input's name and dims.
+        Parameters
+        ----------
+        data : Dataset or DataArray
+            The inputs at which to differentiate.
+        cotangents : Dataset
+            Weights for some of the outputs, by the data's names. They are broadcast.
+        wrt : str or list of str, optional
+            The inputs to differentiate by. By default, every floating-point one.
+        rename, boundary, **run_options
+            As for a call.
+
+        Returns
+        -------
+        Dataset
+            A gradient for each of `wrt`, with that input's name and dims.
+
+        See Also
+        --------
+        jacobian
+
+        Examples
+        --------
+        >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y")
+        >>> scheme.vjp(xr.DataArray([0.0], dims="x"), xr.Dataset({"y": 3.0})).u.values
+        array([3.])
         """
         plan = derivatives.plan_vjp(
             self._plan(data, rename, boundary, run_options), cotangents, wrt
@@ -382,6 +428,10 @@ class Parameterization:
         -------
         Report
             Print it to read its `findings`. It is `ok` unless one of those is a problem.
+
+        See Also
+        --------
+        out_of_range
 
         Examples
         --------
@@ -526,6 +576,18 @@ class Parameterization:
             A local path or an fsspec URL.
         storage_options : dict, optional
             For the URL's filesystem.
+
+        See Also
+        --------
+        load, to_torchscript
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Parameterization(torch.nn.Tanh(), "u", "y").save(f"{folder}/scheme.pt")
+        ...     load(f"{folder}/scheme.pt").inputs
+        Var('u')
         """
         archive = storable(self._archive, self._spec, self._seen)
         spec = with_stored_functions(
@@ -559,6 +621,17 @@ class Parameterization:
         See Also
         --------
         save
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> from ftorch_dask import Var
+        >>> scheme = Parameterization(torch.nn.ReLU(), Var("T", mean=250, std=20), "y")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     scheme.to_torchscript(f"{folder}/for_fortran.pt")
+        ...     (y,) = Model(f"{folder}/for_fortran.pt").forward([torch.tensor([290.0])])
+        >>> y.tolist()
+        [2.0]
         """
         archive = storable(self._archive, self._spec, self._seen)
         Location.of(path, storage_options).replace(
@@ -649,6 +722,21 @@ def load(
     Returns
     -------
     Parameterization
+        With the spec and the weights that were saved.
+
+    See Also
+    --------
+    Parameterization.save
+    Model : For a plain TorchScript or ``.pt2`` file, which has no spec.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y", name="drag")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     scheme.save(f"{folder}/drag.pt")
+    ...     load(f"{folder}/drag.pt").name
+    'drag'
     """
     archive, arguments = model_file.read(Archive.read(path, storage_options))
     return Parameterization(archive, **arguments)

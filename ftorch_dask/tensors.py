@@ -30,9 +30,19 @@ def from_array(
     device : str or torch.device, optional
         Where the tensor will live. By default, where the data is.
     requires_grad : bool, default False
+        Whether autograd follows the tensor.
     copy : bool, optional
         None copies only where torch cannot safely view the memory, False raises there and says
         why, and True always copies. The masked cells of a masked array become NaN.
+
+    Returns
+    -------
+    torch.Tensor
+        Writing to it writes to the array, unless a copy was made.
+
+    See Also
+    --------
+    from_blob, Model.forward
 
     Examples
     --------
@@ -74,8 +84,20 @@ def from_blob(
     shape, strides : sequence of int
         Strides count items, not bytes.
     dtype : numpy.dtype or torch.dtype
+        The type of each item.
     device : str or torch.device, optional
+        Where the tensor will live. Any device but the CPU gets a copy.
     requires_grad : bool, default False
+        Whether autograd follows the tensor.
+
+    Returns
+    -------
+    torch.Tensor
+        A view of that memory.
+
+    See Also
+    --------
+    from_array
 
     Examples
     --------

@@ -48,8 +48,11 @@ def benchmark(
     Parameters
     ----------
     param : Parameterization
+        The model to time.
     data : Dataset or DataArray
-    workers : sequence of int
+        Its inputs, in Dask chunks.
+    workers : sequence of int, default (1, 2, 4)
+        The worker counts to try.
     scaling : {"strong", "weak"}
         Strong runs all the data at every count. Weak gives each worker the same number of chunks
         at every count: as many as the data has for the largest.
@@ -68,6 +71,19 @@ def benchmark(
     xarray.Dataset
         Over `workers`: `samples`, `seconds`, `samples_per_second`, `efficiency` (speed for each
         worker, against the smallest count) and `peak_memory` (bytes, in the fullest worker).
+
+    See Also
+    --------
+    worker_table
+
+    Examples
+    --------
+    >>> import torch
+    >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y")
+    >>> u = xr.DataArray(np.ones(1000), dims="x").chunk(250)
+    >>> with distributed.LocalCluster(1, processes=False, dashboard_address=None) as cluster:
+    ...     benchmark(scheme, u, workers=[1], cluster=cluster).samples.values
+    array([1000])
     """
     plan = _planned(param, data, call_options)
     shares = _shares(plan, workers, scaling)

@@ -14,13 +14,30 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`findings` are pairs of a level and a sentence. `ok` is False if any is a problem."""
+    """What `Parameterization.check` found. Print it to read it.
+
+    Parameters
+    ----------
+    name : str
+        The parameterization's name.
+    findings : tuple of (str, str)
+        Pairs of a ``level`` and a ``text``. The level is "ok", "warning" or "problem".
+
+    Examples
+    --------
+    >>> import torch, xarray as xr
+    >>> from ftorch_dask import Parameterization
+    >>> report = Parameterization(torch.nn.Tanh(), "u", "y").check(xr.Dataset({"v": ("x", [0.0])}))
+    >>> report.ok, [finding.level for finding in report.findings]
+    (False, ['problem'])
+    """
 
     name: str
     findings: tuple[Finding, ...]
 
     @property
     def ok(self) -> bool:
+        """Whether no finding is a problem. This is the report's truth value too."""
         return all(finding.level != "problem" for finding in self.findings)
 
     def __bool__(self) -> bool:

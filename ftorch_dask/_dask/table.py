@@ -10,7 +10,12 @@ from ftorch_dask._dask.worker import describe
 
 
 def worker_table(client: distributed.Client | None = None) -> pd.DataFrame:
-    """What each worker has done since it started, or this process where there is no cluster.
+    """Tabulate what each worker has done since it started.
+
+    Parameters
+    ----------
+    client : distributed.Client, optional
+        By default, the current one. With no cluster, the one row is for this process.
 
     Returns
     -------
@@ -18,6 +23,15 @@ def worker_table(client: distributed.Client | None = None) -> pd.DataFrame:
         A row for each worker: `host`, `threads`, `models_loaded`, `samples`, `copies` (input
         batches that were not views), seconds spent in load, transfer and forward, and the `device`
         and `path` (tuned or plain, and why) of its latest task.
+
+    See Also
+    --------
+    benchmark, cache_info
+
+    Examples
+    --------
+    >>> {"device", "samples", "forward_seconds"} <= set(worker_table().columns)
+    True
     """
     client = client or current_client()
     rows = client.run(describe) if client else {"local": describe()}

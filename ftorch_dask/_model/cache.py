@@ -55,16 +55,47 @@ def load(archive: Archive, device: torch.device) -> Loaded:
 
 
 def cache_info() -> CacheInfo:
-    """Count this process's model `loads`, cache `hits` and cached models (`size`).
+    """Count what this process's cache of models has done.
 
     ``client.run(fd.cache_info)`` asks every worker.
+
+    Returns
+    -------
+    CacheInfo
+        A named tuple of the models that were loaded (``loads``), the uses of one that was loaded
+        already (``hits``), and the models that are held now (``size``).
+
+    See Also
+    --------
+    clear_cache, worker_table
+
+    Examples
+    --------
+    >>> from ftorch_dask import Model
+    >>> model = Model(torch.nn.ReLU())
+    >>> clear_cache()
+    >>> for _ in range(3):
+    ...     _ = model.forward([torch.ones(1)])
+    >>> cache_info()
+    CacheInfo(loads=1, hits=2, size=1)
     """
     with _CACHE.lock:
         return CacheInfo(_CACHE.loads, _CACHE.hits, len(_CACHE.models))
 
 
 def clear_cache() -> None:
-    """Drop this process's models, and start its counts again."""
+    """Drop this process's models, and start its counts again.
+
+    See Also
+    --------
+    cache_info
+
+    Examples
+    --------
+    >>> clear_cache()
+    >>> cache_info()
+    CacheInfo(loads=0, hits=0, size=0)
+    """
     with _CACHE.lock:
         _CACHE.models.clear()
         _CACHE.loads = _CACHE.hits = 0

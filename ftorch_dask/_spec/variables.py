@@ -30,6 +30,7 @@ class Var:
     Parameters
     ----------
     name : str
+        Its name in the data, or in the result.
     dims : str or sequence of str, optional
         The core dims, in the model's order. Every other dim of the data is batch.
     mean, std : float, array or DataArray, default 0 and 1
@@ -299,6 +300,7 @@ class Derived(Var):
     Parameters
     ----------
     name : str
+        A name for it. The data need not have it.
     function : callable
         A torch function. It takes a float64 tensor for each of `of`, (batch, *core dims), and
         gives one that is (batch, *dims). It must treat each sample on its own.
@@ -309,6 +311,10 @@ class Derived(Var):
     **keywords
         Those of `Var`. With `levels`, the function gives the whole dim, unless one of `of` has
         `levels` along it too.
+
+    See Also
+    --------
+    Var, Const
 
     Examples
     --------
@@ -363,10 +369,15 @@ class Noise(Var):
     Parameters
     ----------
     name : str
+        A name for it.
     dims : str or sequence of str, optional
         Its core dims. One that no other input has needs its length in `sizes`.
     distribution : {"normal", "uniform"}
         Standard normal, or uniform in [0, 1).
+
+    See Also
+    --------
+    Parameterization.__call__ : For `seed` and `members`.
 
     Examples
     --------

@@ -23,7 +23,22 @@ Call = Callable[[Tensors], tuple[list[torch.Tensor], Keys]]
 
 
 class ModelError(RuntimeError):
-    """The model itself raised. The cause has its traceback."""
+    """The model itself raised an error, during a compute.
+
+    The message gives the inputs' shapes and the chunk's place, and ``__cause__`` has the model's
+    own traceback. Bad input is a ValueError or a TypeError instead.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> from ftorch_dask import Parameterization, Var
+    >>> table = Parameterization(torch.nn.Embedding(3, 1), Var("kind", dtype="int64"), "y")
+    >>> try:
+    ...     table(xr.DataArray([0, 7], dims="x"))
+    ... except ModelError as error:
+    ...     print("out of range" in str(error))
+    True
+    """
 
 
 class Forward(Packer):
