@@ -40,7 +40,7 @@ def escape_shapes(app, what, name, obj, options, lines):
     lines[:] = [
         line
         if line.lstrip().startswith((">>>", "..."))
-        else re.sub(r"(?<=[ (])\*(?=\w+[ ),])", r"\\*", line)
+        else re.sub(r"(?<=[ (])\*(?=\w+\b(?!\*))", r"\\*", line)
         for line in lines
     ]
 
