@@ -26,6 +26,7 @@ from ftorch_dask._plan.trees import map_nodes
 from ftorch_dask._runtime.config import Options
 from ftorch_dask._runtime.location import Location
 from ftorch_dask._runtime.version import __version__
+from ftorch_dask._runtime.warning import warn
 from ftorch_dask._saving.fortran import folded
 from ftorch_dask._saving.functions import with_stored_functions
 from ftorch_dask._saving.storable import Seen, storable, suited
@@ -128,6 +129,15 @@ class Parameterization:
                 f"halo gives a width for each dim, as in {{'y': 1, 'x': 1}}, not {halo!r}."
             )
         self.model = None if model is None else Model(model)
+        if (
+            self.model
+            and not isinstance(model, Model | Archive)
+            and model_file.has_spec(self.model._archive)
+        ):
+            warn(
+                f"{self.model.name} has a spec of its own, which is ignored here, with any scaling "
+                "in it. Use ftorch_dask.load to read it, or pass a Model if you mean to replace it."
+            )
         self._named = bool(name)
         self._spec = Spec(
             name=name or (self.model.name if self.model else "parameterization"),

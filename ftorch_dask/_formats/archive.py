@@ -70,6 +70,8 @@ class Archive:
         raise TypeError(
             "A model is a path, a URL, bytes, a ScriptModule, an nn.Module or an ExportedProgram, "
             f"not {type(source).__name__}."
+            + " Load a state_dict into your nn.Module, and pass that."
+            * isinstance(source, dict)
         )
 
     def open(self, device: torch.device) -> Any:

@@ -77,6 +77,13 @@ def find_spec(archive: Archive) -> tuple[bytes, int] | None:
         return (file.read(info), info.header_offset) if info else None
 
 
+def has_spec(archive: Archive) -> bool:
+    if archive.format == "pickle":
+        return False
+    with zipfile.ZipFile(io.BytesIO(archive.data)) as file:
+        return any(map(_is_spec, file.infolist()))
+
+
 def _is_spec(info: zipfile.ZipInfo) -> bool:
     return info.filename.partition("/")[2] == SPEC_MEMBER
 

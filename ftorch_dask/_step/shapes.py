@@ -168,6 +168,10 @@ def _remedy(job: Job, cause: str, rows: int) -> str | None:
     ):
         sizes = [int(n) for n in found.groups() if n]
         ours = {math.prod(slot.shape) for slot in job.inputs}
+        if not job.halos and not any(slot.shape for slot in job.inputs):
+            return "Each sample is one value. Name the dims that it sees, as in Var('T', 'lev')."
+        if job.halos and not ours.intersection(sizes):
+            return "If it takes a field of one size only, give those dims a halo of None."
         given, taken = sizes if sizes[0] in ours or sizes[1] not in ours else sizes[::-1]
         return (
             f"It seems to take {taken} features where these give {given}. Select or interpolate "

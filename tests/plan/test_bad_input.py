@@ -128,3 +128,17 @@ ENTRIES = {
 def test_entry(message):
     with pytest.raises((ValueError, TypeError), match=message):
         ENTRIES[message]()
+
+
+def test_a_forgotten_core_dim_or_a_model_of_one_size_gets_its_own_remedy():
+    with pytest.raises(ValueError, match="Name the dims that it sees"):
+        fd.Parameterization(nn.Linear(3, 3), "T", "y")(field(x=7, lev=3))
+    patches = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Unflatten(1, (8, 8)))
+    with pytest.raises(ValueError, match="halo of None"):
+        fd.Parameterization(patches, "T", "out", halo={"y": 1, "x": 1})(field(y=8, x=8), boundary=0)
+
+
+def test_a_saved_spec_is_not_dropped_in_silence(tmp_path):
+    fd.Parameterization(nn.Tanh(), Var("T", mean=280), "y").save(tmp_path / "m.pt")
+    with pytest.warns(UserWarning, match="spec of its own, which is ignored"):
+        assert fd.Parameterization(tmp_path / "m.pt", "T", "y").inputs.mean == 0
