@@ -32,7 +32,12 @@ def run_page(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code(page) and page != TUTORIAL], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "clusters.md"))
+        for page in PAGES
+        if code(page) and page != TUTORIAL
+    ],
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -61,6 +66,7 @@ def run_example(name, folder):
     return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_quickstart(tmp_path):
     error, signal = re.search(
         r"Error (\S+) K a day, on a mean of (\S+)\.\n", run_example("quickstart", tmp_path)
@@ -78,6 +84,7 @@ def test_quickstart(tmp_path):
         ("ocean_eddies", "Saved"),
     ],
 )
+@pytest.mark.slow
 def test_published_example(name, printed, published_data, client, tmp_path, monkeypatch, capsys):
     example = __import__(name)
     monkeypatch.chdir(tmp_path)
@@ -86,6 +93,7 @@ def test_published_example(name, printed, published_data, client, tmp_path, monk
     assert printed in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_climsim_examples(published_data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     __import__("climsim_lstm").main()
@@ -107,6 +115,7 @@ def test_the_response_examples_tendencies_are_the_fortrans(published_data):
     assert np.isclose(example.STEP * moistening, expected, 1e-2, 1e-9).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_ensemble_example(published_data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     __import__("climsim_ensemble").main()
@@ -122,6 +131,7 @@ def test_the_fold_example(published_data, tmp_path, monkeypatch, capsys):
     assert "boundary is 'fold-T'" in printed
 
 
+@pytest.mark.slow
 def test_the_drift_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("emulator_drift.STEPS", 600)

@@ -9,6 +9,7 @@ from support import field, mlp
 import ftorch_dask as fd
 from ftorch_dask._benchmark import timing as scaling
 
+pytestmark = pytest.mark.slow
 U = field(t=9, x=64, lev=5).chunk(t=1)
 
 

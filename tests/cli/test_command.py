@@ -326,6 +326,7 @@ def test_inspect(run):
 
 
 @pytest.mark.filterwarnings("ignore:Port 8787")
+@pytest.mark.slow
 def test_bench(run):
     header, row = run("bench m.pt in.nc --workers 1 --chunks time=3 --plot b.png").splitlines()
     assert {"workers", "seconds", "peak_memory"} <= set(header.split())

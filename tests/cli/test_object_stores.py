@@ -15,6 +15,8 @@ from commands import PARAM, STALLING
 import ftorch_dask as fd
 from ftorch_dask._cli.outputs import store
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def options():

@@ -45,6 +45,7 @@ def complaints(path):
     ],
 )
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_cf_checker_finds_nothing_new(run, published_data, file, var, carried):
     result = fd.Var("result", var.dims, units="1", attrs={"long_name": "a result"})
     fd.Parameterization(torch.nn.Tanh(), var, result).save("m.pt")

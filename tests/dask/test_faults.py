@@ -21,6 +21,7 @@ from torch import nn
 
 import ftorch_dask as fd
 
+pytestmark = pytest.mark.slow
 PATIENCE = 120
 U = field(t=24, lev=6, x=50)
 

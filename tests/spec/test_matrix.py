@@ -37,6 +37,7 @@ def test_a_call(scheme):
     xr.testing.assert_identical(DATA, before)
 
 
+@pytest.mark.slow
 def test_a_cluster(scheme, client):
     assert_right(as_columns(scheme.param()(DATA.chunk(x=4, lev=2)).y.compute()), scheme)
 
@@ -70,6 +71,7 @@ def test_check(scheme):
     assert [text for level, text in report.findings if level != "ok"] == []
 
 
+@pytest.mark.slow
 def test_the_model_file_and_the_command(scheme, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     scheme.param().save("m.pt")
@@ -101,6 +103,7 @@ def test_sympl(scheme):
     assert_right(tendencies["heat"].transpose("n", "lev").values[:, ::-1], scheme)
 
 
+@pytest.mark.slow
 def test_fortran(scheme, tmp_path):
     param = scheme.param()
     given = [VALUES[name] for name in param._spec.inputs.names]
@@ -123,6 +126,7 @@ def test_batches(scheme):
 
 
 @pytest.mark.parametrize("missing", ["skip", "fill"])
+@pytest.mark.slow
 def test_gaps_are_alike_on_every_path(scheme, missing, tmp_path):
     values = {name: x.copy() for name, x in VALUES.items()}
     values["T"][1, 1] = values["T"][2, 4] = values["q"][3, 0] = values["q"][4, 3] = np.nan
