@@ -117,7 +117,7 @@ class Lowering:
         elif name == "index_put" and not all(
             map(self.is_real, flattened(operation.args["indices"], Value))
         ):
-            self._store(results[0], self._masked_write(**operation.args))
+            self._store(results[0], self._masked_write(operation.args))
         elif name in _MOVES and not operation.args.get("accumulate"):
             self._move(operation)
         elif name == "_to_copy":
@@ -180,20 +180,19 @@ class Lowering:
                 args[key] = int(self._cast(arg, result.dtype))
         self._store(result, operation.operator(**args).numpy())
 
-    def _masked_write(lowering, self: Value, indices: Any, values: Value, accumulate: bool) -> Ids:
+    def _masked_write(self, args: dict[str, Any]) -> Ids:
         """Lower ``x[mask] = number``."""
+        x, (index, *others), number = args["self"], args["indices"], args["values"]
         if (
-            accumulate
-            or len(indices) != 1
-            or math.prod(values.shape) != 1
-            or indices[0].dtype != torch.bool
+            others
+            or args["accumulate"]
+            or index.dtype != torch.bool
+            or math.prod(number.shape) != 1
         ):
             raise UnsupportedError("it has no fused form")
-        mask = lowering.ids(indices[0])
-        mask = mask.reshape(mask.shape + (1,) * (len(self.shape) - mask.ndim))
-        return lowering.graph.map(
-            "where", _kind(self.dtype), mask, lowering.ids(values).reshape(()), lowering.ids(self)
-        )
+        mask = self.ids(index).reshape(*index.shape, *(1,) * (len(x.shape) - len(index.shape)))
+        filling = self.ids(number).reshape(())
+        return self.graph.map("where", _kind(x.dtype), mask, filling, self.ids(x))
 
     def _elementwise(self, operation: Operation) -> Ids:
         args, result = dict(operation.args), operation.results[0]
