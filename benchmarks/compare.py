@@ -169,7 +169,7 @@ def main():
     )
     parser.add_argument("--output", default="compare")
     parser.add_argument(
-        "--quick", action="store_true", help="only ONNX Runtime, on threads, in about 5 minutes"
+        "--quick", action="store_true", help="only ONNX Runtime, on threads, in under 10 minutes"
     )
     parser.add_argument(
         "--gpu", nargs="?", const="cuda", metavar="DEVICE", help="race on a GPU; 'cpu' is a dry run"
