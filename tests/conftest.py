@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -25,6 +26,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 from support import field  # noqa: E402 (it reads those settings)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the tests imported
 
 
 def pytest_runtest_setup(item):

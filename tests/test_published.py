@@ -109,10 +109,13 @@ def climsim_arguments(folder, profiles):
     return xr.Dataset({"x": x, "surface": xr.concat(scalars, "scalar").T}).astype("float32")
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["v4_rnn_wrapper_constrained_huber", "v4_rnn-memory_wrapper_constrained_huber", "physrnn_8701"],
-)
+WITH_MEMORY = [
+    "v4_rnn-memory_wrapper_constrained_huber",
+    pytest.param("physrnn_8701", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("name", ["v4_rnn_wrapper_constrained_huber", *WITH_MEMORY])
 def test_climsims_recurrent_models_match_torch_with_the_same_draws(name, published_data):
     file, physical = published_data / f"climsim-rnn/{name}.pt", name.startswith("phys")
     data = climsim_arguments(published_data / "climsim", 20 if physical else 15)
@@ -154,7 +157,7 @@ class GivenDraws(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", ["v4_rnn-memory_wrapper_constrained_huber", "physrnn_8701"])
+@pytest.mark.parametrize("name", WITH_MEMORY)
 def test_climsims_memory_matches_a_torch_loop_with_the_same_draws(name, published_data):
     file, physical = published_data / f"climsim-rnn/{name}.pt", name.startswith("phys")
     data = climsim_arguments(published_data / "climsim", 20 if physical else 15).isel(ncol=slice(7))

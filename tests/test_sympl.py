@@ -122,6 +122,7 @@ def test_mistakes(state):
         TendencyComponent(PARAM, HEATING, NAMES)(state)
 
 
+@pytest.mark.slow
 def test_the_example_steps_an_emulator_inside_climt(tmp_path, monkeypatch):
     pytest.importorskip("climt")
     import climt_emulator

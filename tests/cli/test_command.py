@@ -241,6 +241,7 @@ def test_resume_refuses_a_different_run(refused, interrupted, data, change):
     refused(f"{CHUNKED} --resume {option}", f"the {what} changed")
 
 
+@pytest.mark.slow
 def test_resume_after_sigkill_computes_only_what_is_missing(run, refused, data, monkeypatch):
     with subprocess.Popen([sys.executable, "-c", STALLING, *CHUNKED.split()]) as process:
         try:

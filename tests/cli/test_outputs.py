@@ -296,6 +296,7 @@ def test_a_run_that_was_taken_over_stops(refused, hasty, monkeypatch):
     assert b"another" in Path("out.zarr.lock").read_bytes()
 
 
+@pytest.mark.slow
 def test_local_workers(run, data):
     run("apply m.pt in.nc -o out.zarr --workers 2 --chunks time=2")
     assert_written("out.zarr", data)

@@ -98,6 +98,7 @@ def test_resume_goes_on_from_the_last_stored_state(
         )
 
 
+@pytest.mark.slow
 def test_a_kill_changes_no_number(run, data):
     line = f"{LINE} -o out.zarr --seed 3 --chunks time=1"
     with subprocess.Popen([sys.executable, "-c", STALLING, *line.split()]) as process:

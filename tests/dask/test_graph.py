@@ -31,7 +31,9 @@ def tasks(*arrays):
     return [task for task in graph.values() if not isinstance(task, Alias)]
 
 
-@pytest.mark.parametrize("scheduler", ["sync", "threads", "processes"])
+@pytest.mark.parametrize(
+    "scheduler", ["sync", "threads", pytest.param("processes", marks=pytest.mark.slow)]
+)
 def test_local_schedulers_give_the_eager_bits(scheduler):
     out = PARAM(DATA.chunk(t=4, x=3)).compute(scheduler=scheduler, num_workers=2)
     xr.testing.assert_identical(out, PARAM(DATA))
@@ -62,6 +64,7 @@ def test_keys_are_readable_and_follow_everything_that_changes_the_result(no_comp
     assert len({each.a.data.name for each in [out, *others]}) == 6
 
 
+@pytest.mark.slow
 def test_keys_are_the_same_in_another_process(tmp_path):
     PARAM.save(tmp_path / "net.pt")
     DATA.to_netcdf(tmp_path / "data.nc")

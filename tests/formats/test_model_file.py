@@ -105,7 +105,8 @@ def test_saving_what_was_loaded_gives_the_same_bytes(path):
 
 
 def test_a_saved_file_can_take_a_new_spec(path, data):
-    again = described(path, std=7)
+    with pytest.warns(UserWarning, match="has a spec of its own"):
+        again = described(path, std=7)
     again.save(path)
     xr.testing.assert_identical(fd.load(path)(data), again(data))
     with zipfile.ZipFile(path) as file:
@@ -115,7 +116,7 @@ def test_a_saved_file_can_take_a_new_spec(path, data):
 @pytest.mark.parametrize("saves", [1, 2])
 def test_torch_still_opens_it_and_runs_it_unscaled(param, path, saves):
     if saves == 2:
-        described(path).save(path)
+        described(fd.Model(path)).save(path)
     extra, x = {"ftorch_dask.json": ""}, field(x=5, k=4).values
     if param.model.format == "pt2":
         module = quiet(torch.export.load, path, extra_files=extra).module()
@@ -177,7 +178,7 @@ def test_a_changed_digit_is_refused(path):
 
 @pytest.mark.parametrize("lost", [1, 30, 500, 2000, 9000])
 def test_a_truncated_file_never_gives_an_older_spec(path, lost):
-    described(path, std=7).save(path)
+    described(fd.Model(path), std=7).save(path)
     path.write_bytes(path.read_bytes()[:-lost])
     with pytest.raises(ValueError, match="truncated"):
         fd.load(path)

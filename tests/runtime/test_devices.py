@@ -98,6 +98,7 @@ def own_slots():
         shutil.rmtree(devices._slot_folder())
 
 
+@pytest.mark.slow
 class TestWorkerProcesses:
     @pytest.fixture(scope="class")
     @classmethod
@@ -221,6 +222,7 @@ print(resolve("auto"))
 """
 
 
+@pytest.mark.slow
 def test_import_and_graph_building_leave_cuda_alone_and_the_environment_overrides():
     environment = os.environ | {"DASK_FTORCH__GPU": "2"}
     done = subprocess.run(

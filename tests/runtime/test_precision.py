@@ -146,6 +146,7 @@ def test_other_threads_can_read_torchs_older_flags_meanwhile(setup, device, prec
     assert read() == found
 
 
+@pytest.mark.slow
 def test_cudnn_is_left_exactly_as_it_starts_and_export_goes_on():
     """A new process, since no setter brings back the switch's first state, in which it inherits."""
     script = """

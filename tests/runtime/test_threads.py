@@ -54,6 +54,7 @@ for tuned in (False, True):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this is about glibc's allocator")
+@pytest.mark.slow
 def test_no_page_fault_storm_under_the_nannys_malloc_setting():
     environment = {**os.environ, "MALLOC_TRIM_THRESHOLD_": "65536"}
     counts = subprocess.check_output([sys.executable, "-c", FAULTS], env=environment)

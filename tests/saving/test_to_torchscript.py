@@ -272,6 +272,7 @@ def test_what_cannot_be_folded(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_it_loads_with_only_torch(tmp_path, data):
     param = CASES["pt2"]()
     param.to_torchscript(tmp_path / "m.pt")

@@ -368,8 +368,8 @@ def test_training_on_a_staggered_grid():
     xr.testing.assert_equal(flags.u.any(["time", "yh"]), data.xq == 0)
     ((x,), (y,)) = next(iter(param.batches(data, 2, **MOM6)))
     su = param.outputs.variables[0]
-    np.testing.assert_allclose(y[:, 0] * su.std + su.mean, data.su[..., 1:], atol=1e-12)
-    out = stencil(3, 2, 1, 1)[0](x)[:, 0] * su.std + su.mean
+    np.testing.assert_allclose(y[:, 0].numpy() * su.std + su.mean, data.su[..., 1:], atol=1e-12)
+    out = stencil(3, 2, 1, 1)[0](x)[:, 0].numpy() * su.std + su.mean
     np.testing.assert_allclose(out, param(data, **MOM6).su[..., 1:])
 
 
