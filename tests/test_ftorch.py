@@ -163,7 +163,9 @@ def ones(*shape, **options):
 
 def test_every_public_name_is_listed_and_documents_its_arguments():
     assert {name for name in vars(ft) if name.startswith("torch_")} == set(ft.__all__)
-    for function in filter(inspect.isfunction, (getattr(ft, name) for name in ft.__all__)):
+    public = [getattr(ft, name) for name in ft.__all__]
+    assert [each for each in filter(callable, public) if ">>> " not in each.__doc__] == []
+    for function in filter(inspect.isfunction, public):
         signature = inspect.signature(function)
         section = function.__doc__.partition("Parameters\n")[2]
         assert all(name in section for name in signature.parameters), function
@@ -246,6 +248,57 @@ def test_assignment_copies_and_takes_the_inputs_requires_grad():
         ft.torch_tensor_assign(output, wrap(ramp(3)))
         assert not output.requires_grad()
     assert array.tolist() == [0, 1, 2] and x.tensor.tolist() == [1, 1, 1]
+
+
+def test_a_weight_that_is_assigned_to_is_still_the_models():
+    model, y = ft.torch_model_load(diagonal([2, 3]), ft.torch_kCPU, requires_grad=True), ones(2)
+    (weight,) = ft.torch_model_parameters(model)
+    ft.torch_tensor_assign(weight, ones(2, 2))
+    assert weight.tensor is model.module.weight and not weight.requires_grad()
+    weight.tensor.requires_grad_()
+    ft.torch_model_forward(model, [wrap(ramp(2))], [y], requires_grad=True)
+    ft.torch_tensor_backward(y, ones(2))
+    assert y.tensor.tolist() == [1, 1]
+    assert ft.torch_tensor_get_gradient(weight).tensor.tolist() == [[0, 1], [0, 1]]
+
+
+def test_copies_between_handles_on_one_array():
+    x = ramp(9).reshape(3, 3)
+    ft.torch_tensor_to(wrap(x, permute_dims=[2, 1]), wrap(x))
+    np.testing.assert_array_equal(x, ramp(9).reshape(3, 3).T)
+    x = ramp(6)
+    ft.torch_tensor_assign(wrap(x[1:]), wrap(x[:-1]))
+    assert x.tolist() == [0, 0, 1, 2, 3, 4]
+
+
+def test_a_new_graph_replaces_the_old_one():
+    x, y = wrap(4 * ramp(2), requires_grad=True), ones(2)
+    ft.torch_tensor_assign(y, x**0.5)  # whose slope at 0 is infinite
+    warned("graph already", ft.torch_tensor_assign, y, x * x)
+    ft.torch_tensor_backward(y, ones(2))
+    assert x.tensor.grad.tolist() == [0, 8]
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        lambda model, y: ft.torch_model_forward(model, [ones(2)], [y]),
+        lambda model, y: ft.torch_tensor_to(ones(2), y),
+        lambda model, y: y.zero(),
+    ],
+)
+def test_plain_values_leave_no_graph(overwrite):
+    model, y = ft.torch_model_load(diagonal([2, 3]), ft.torch_kCPU), ones(2)
+    ft.torch_model_forward(model, [ones(2, requires_grad=True)], [y], requires_grad=True)
+    overwrite(model, y)
+    with pytest.raises(RuntimeError, match="has no graph"):
+        ft.torch_tensor_backward(y, ones(2))
+
+
+@pytest.mark.parametrize("name", ["iadd", "isub", "imul", "itruediv", "ipow"])
+def test_in_place_operators_leave_no_array_stale(name):
+    with pytest.raises(TypeError, match="torch_tensor_assign"):
+        getattr(operator, name)(wrap(ramp()), 2 if name == "ipow" else ones(5))
 
 
 def test_to_casts_into_the_targets_array_and_never_broadcasts():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -74,8 +74,9 @@ class Loaded:
     def kernels(self, precision: str, gradients: bool) -> contextlib.AbstractContextManager[None]:
         """Keep from cuDNN what it cannot do as asked.
 
-        It has no backward pass for a recurrent layer in evaluation mode. That layer, and the
-        backward pass of a convolution, cannot be told to leave TF32 alone.
+        It has no backward pass for a recurrent layer in evaluation mode, and autocast gives it
+        float16 for bfloat16. That layer, and the backward pass of a convolution, cannot be told to
+        leave TF32 alone.
         """
         untold = self._convolves and (gradients or not can_intercept())
         exact = precision == "native" and (self._recurs or untold)
@@ -89,9 +90,8 @@ class Loaded:
                 f"Tracing baked TF32 into the convolutions of {self.name}, and torch "
                 f"{torch.__version__} gives no way to undo it. Script it, or pass precision='tf32'."
             )
-        return (
-            without_cudnn() if exact or (self._recurs and gradients) else contextlib.nullcontext()
-        )
+        unable = self._recurs and (gradients or precision == "bfloat16")
+        return without_cudnn() if exact or unable else contextlib.nullcontext()
 
     def _cudnn_layers(self) -> tuple[bool, bool]:
         """Whether it may have convolutions, and whether it has recurrent layers."""
@@ -138,6 +138,17 @@ class Loaded:
         """Raise if running the model has changed it."""
         for name in self.changes():
             raise state.StatefulModelError.of(self.name, name)
+
+
+@contextlib.contextmanager
+def native_kernels(device: torch.device) -> Iterator[None]:
+    """Keep all layers from cuDNN, for a module that is not Loaded, and so is not known."""
+    with contextlib.ExitStack() as stack:
+        if _has_cudnn(device):
+            stack.enter_context(without_cudnn())
+            if can_intercept():
+                stack.enter_context(Convolutions(tf32=False))
+        yield
 
 
 def _has_cudnn(device: torch.device) -> bool:

@@ -12,6 +12,14 @@ def torch_tensor_delete(tensor: torch_tensor | Sequence[torch_tensor]) -> None:
     Parameters
     ----------
     tensor : torch_tensor or sequence of torch_tensor
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_delete(x)
+    >>> x
+    <torch_tensor that has been deleted>
     """
     for each in as_handles(tensor):
         each._point_at(None)._state = "has been deleted"
@@ -23,6 +31,16 @@ def torch_model_delete(model: torch_model) -> None:
     Parameters
     ----------
     model : torch_model
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
+    >>> ft.torch_model_delete(model)
+    >>> model.is_training()
+    Traceback (most recent call last):
+    RuntimeError: This torch_model has been deleted.
     """
     if not isinstance(model, torch_model):
         raise TypeError(f"Expected a torch_model, not {type(model).__name__}.")

@@ -14,6 +14,13 @@ def torch_tensor_get_rank(tensor: torch_tensor) -> int:
     -------
     int
         0 for a scalar.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_rank(x)
+    2
     """
     return tensor.get_rank()
 
@@ -29,6 +36,13 @@ def torch_tensor_get_shape(tensor: torch_tensor) -> list[int]:
     -------
     list of int
         The length of each dim.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_shape(x)
+    [2, 3]
     """
     return tensor.get_shape()
 
@@ -44,6 +58,13 @@ def torch_tensor_get_stride(tensor: torch_tensor) -> list[int]:
     -------
     list of int
         The step along each dim, in items.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_stride(x)
+    [3, 1]
     """
     return tensor.get_stride()
 
@@ -59,6 +80,13 @@ def torch_tensor_get_dtype(tensor: torch_tensor) -> int:
     -------
     int
         A constant such as ``torch_kFloat32``.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_dtype(x) == ft.torch_kFloat32
+    True
     """
     return tensor.get_dtype()
 
@@ -74,6 +102,13 @@ def torch_tensor_get_device_type(tensor: torch_tensor) -> int:
     -------
     int
         A constant such as ``torch_kCPU``.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_device_type(x) == ft.torch_kCPU
+    True
     """
     return tensor.get_device_type()
 
@@ -89,6 +124,13 @@ def torch_tensor_get_device_index(tensor: torch_tensor) -> int:
     -------
     int
         -1 on the CPU.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_device_index(x)
+    -1
     """
     return tensor.get_device_index()
 
@@ -104,6 +146,13 @@ def torch_tensor_requires_grad(tensor: torch_tensor) -> bool:
     -------
     bool
         True also for a result that depends on such a tensor.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_requires_grad(x)
+    False
     """
     return tensor.requires_grad()
 
@@ -114,6 +163,15 @@ def torch_tensor_zero(tensor: torch_tensor) -> None:
     Parameters
     ----------
     tensor : torch_tensor
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ftorch_dask import ftorch as ft
+    >>> array = np.ones(2)
+    >>> ft.torch_tensor_zero(ft.torch_tensor_from_array(array, ft.torch_kCPU))
+    >>> array
+    array([0., 0.])
     """
     tensor.zero()
 
@@ -124,6 +182,15 @@ def torch_tensor_zero_grad(tensor: torch_tensor) -> None:
     Parameters
     ----------
     tensor : torch_tensor
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(1, [1], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
+    >>> ft.torch_tensor_backward(x + x)
+    >>> ft.torch_tensor_zero_grad(x)
+    >>> ft.torch_tensor_get_gradient(x).print()
+    tensor([0.])
     """
     tensor.zero_grad()
 
@@ -134,5 +201,11 @@ def torch_tensor_print(tensor: torch_tensor) -> None:
     Parameters
     ----------
     tensor : torch_tensor
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> ft.torch_tensor_print(ft.torch_tensor_ones(1, [2], ft.torch_kFloat32, ft.torch_kCPU))
+    tensor([1., 1.])
     """
     tensor.print()

@@ -12,7 +12,7 @@ from ftorch_dask._formats import torchscript
 from ftorch_dask._formats.quiet import quietly
 from ftorch_dask._model import cache
 from ftorch_dask._model.calling import call, deliver
-from ftorch_dask._model.loaded import Loaded
+from ftorch_dask._model.loaded import Loaded, native_kernels
 from ftorch_dask._runtime.location import Location
 from ftorch_dask._runtime.precision import arithmetic
 from ftorch_dask._runtime.warning import warn
@@ -31,6 +31,13 @@ class torch_model:
     ----------
     model : ftorch_dask.Model
     device : torch.device
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> ft.torch_model_load(torch.nn.Linear(3, 2), ft.torch_kCPU).module.weight.shape
+    torch.Size([2, 3])
     """
 
     def __init__(self, model: Model, device: torch.device) -> None:
@@ -182,15 +189,24 @@ def torch_model_forward(
     if elsewhere := [x.device for x in inputs if x.device != model._device]:
         raise ValueError(f"The model is on {model._device}, but an input is on {elsewhere[0]}.")
     if requires_grad or model._own is not None:
-        with torch.set_grad_enabled(requires_grad), arithmetic("native", model._device):
+        module, device = model.module, model._device
+        with (
+            torch.set_grad_enabled(requires_grad),
+            arithmetic("native", device),
+            native_kernels(device),
+        ):
             found, _ = call(
-                model.module, [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+                module, [x.clone(memory_format=torch.contiguous_format) for x in inputs]
             )
         results = deliver(model._model.name, found, outputs, requires_grad)
     else:
         results = model._model.forward(inputs, outputs)
     for handle, result in zip(handles, results, strict=True):
-        handle._point_at(result, None if requires_grad else handle._array)._write_back()
+        if requires_grad:
+            handle._point_at(result)
+        else:
+            handle._drop_graph()
+            handle._write_back()
     for fault in model._faults(inputs):
         warn(f"{model._model.name} {fault}")
 
@@ -239,6 +255,15 @@ def torch_model_print_parameters(model: torch_model) -> None:
     Parameters
     ----------
     model : torch_model
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
+    >>> ft.torch_model_print_parameters(model)
+    weight:
+    tensor([0.2500])
     """
     model.print_parameters()
 
@@ -254,6 +279,14 @@ def torch_model_is_training(model: torch_model) -> bool:
     -------
     bool
         False for a frozen or exported model, which has no modes.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
+    >>> ft.torch_model_is_training(model)
+    False
     """
     return model.is_training()
 
@@ -267,6 +300,18 @@ def torch_model_save(model: torch_model, filename: str | os.PathLike[str]) -> No
         Loaded from TorchScript, or from an ``nn.Module`` that TorchScript compiles.
     filename : str or path
         The file gets the model alone, without the spec of a Parameterization.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ft.torch_model_save(model, f"{folder}/prelu.pt")
+    ...     ft.torch_model_load(f"{folder}/prelu.pt", ft.torch_kCPU).print_parameters()
+    weight:
+    tensor([0.2500])
     """
     if model._model.format != "torchscript":
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import torch
 
-from ftorch_dask._runtime.precision import arithmetic
+from ftorch_dask._runtime.precision import arithmetic, without_cudnn
 from ftorch_dask._runtime.warning import warn
 from ftorch_dask.ftorch._tensor import require_one_device_type, torch_tensor
 
@@ -15,8 +15,8 @@ def torch_tensor_assign(output: torch_tensor, input: torch_tensor) -> None:
     Parameters
     ----------
     output : torch_tensor
-        It keeps its array, shape and dtype, and takes the input's ``requires_grad``. One that is
-        not yet constructed becomes a copy of the input.
+        It keeps its array, shape and dtype, and takes the input's ``requires_grad``, so plain
+        values freeze a model's weight. One that is not yet constructed becomes a copy of the input.
     input : torch_tensor
         On the same type of device.
 
@@ -34,8 +34,8 @@ def torch_tensor_assign(output: torch_tensor, input: torch_tensor) -> None:
         output._point_at(input.tensor.clone(memory_format=torch.contiguous_format))
         return
     require_one_device_type(output, input)
-    if not input.requires_grad():
-        output._point_at(output.tensor.detach(), output._array)
+    if output.tensor.is_leaf and not input.requires_grad():
+        output.tensor.requires_grad_(False)
     output._fill(input.tensor)
 
 
@@ -72,8 +72,7 @@ def torch_tensor_sum(output: torch_tensor, tensor: torch_tensor) -> None:
     Parameters
     ----------
     output : torch_tensor
-        Of shape [1]. As in Fortran, it also keeps any graph that it had, so construct it again
-        for each backward pass.
+        Of shape [1]. For Fortran, construct it again for each backward pass.
     tensor : torch_tensor
 
     Examples
@@ -99,6 +98,15 @@ def torch_tensor_mean(output: torch_tensor, tensor: torch_tensor) -> None:
         Of shape [1], as for `torch_tensor_sum`.
     tensor : torch_tensor
         Of a real dtype.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> mean = ft.torch_tensor_empty(1, [1], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_mean(mean, x + x)
+    >>> mean.print()
+    tensor([2.])
     """
     _require_shape(output, [1], "output")
     output._fill(tensor.tensor.mean())
@@ -145,7 +153,7 @@ def torch_tensor_backward(
             "requires_grad=True, or call torch_model_forward with requires_grad=True."
         )
     seed = torch.ones_like(y) if external_gradient is None else external_gradient.tensor
-    with arithmetic("native", y.device):
+    with arithmetic("native", y.device), without_cudnn():
         y.backward(seed.to(y.device), retain_graph=retain_graph)
     if external_gradient is None and tensor.get_shape() not in ([], [1]):
         warn(
@@ -171,6 +179,17 @@ def torch_tensor_get_gradient(
     -------
     torch_tensor
         `gradient` if it was given, and else a handle that shares the gradient's own memory.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(1, [1], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
+    >>> ft.torch_tensor_backward(x**3)
+    >>> array = np.zeros(1)
+    >>> _ = ft.torch_tensor_get_gradient(ft.torch_tensor_from_array(array, ft.torch_kCPU), x)
+    >>> array, ft.torch_tensor_get_gradient(x).tensor
+    (array([3.]), tensor([3.]))
     """
     if tensor is None:
         gradient, tensor = None, gradient

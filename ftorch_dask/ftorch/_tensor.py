@@ -120,6 +120,7 @@ class torch_tensor:
 
     def zero(self) -> None:
         """Fill the tensor, and the array behind it, with zeros."""
+        self._drop_graph()
         self.tensor.detach().zero_()
         self._write_back()
 
@@ -169,7 +170,11 @@ class torch_tensor:
             "scalar, pass an array of one item to torch_tensor_from_array."
         )
 
+    def _refuse_in_place(self, other: Any) -> NoReturn:
+        raise TypeError("Fortran has no t += a. Write torch_tensor_assign(t, t + a), and so on.")
+
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_operand
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refuse_in_place
 
     def _point_at(
         self, tensor: torch.Tensor | None, array: torch.Tensor | None = None
@@ -179,8 +184,20 @@ class torch_tensor:
 
     def _fill(self, values: torch.Tensor, non_blocking: bool = False) -> None:
         """Copy values in, with their graph."""
-        self.tensor.copy_(values, non_blocking)
+        if values.requires_grad and not self.tensor.is_leaf:
+            warn(
+                "This tensor has a graph already. It is replaced here, but Fortran keeps it, so a "
+                "backward pass there can fail or give NaN. Construct the tensor again first."
+            )
+        self._drop_graph()
+        # Torch cannot tell that two handles lie over one array.
+        self.tensor.copy_(values.clone(), non_blocking)
         self._write_back()
+
+    def _drop_graph(self) -> None:
+        """Forget what made values that are overwritten. A leaf, such as a weight, stays itself."""
+        if not self.tensor.is_leaf:
+            self._tensor = self.tensor.detach()
 
     def _write_back(self) -> None:
         """Copy a GPU tensor to the array that it was made from."""
