@@ -87,7 +87,7 @@ class Runner:
             return
         with self._tally.timing("load"):
             step, path = self._ready = self._ready or self._load()
-        with step.model.kernels(job.options.precision, bool(job.derivative)):
+        with _naming_faults(chunk), step.model.kernels(job.options.precision, bool(job.derivative)):
             with self._tally.timing("load"):
                 real_rows.verify(chunk, path, step)
             while not self._attempt(step, path):
@@ -121,18 +121,29 @@ class Runner:
         try:
             self._tally.add(self._drive())
         except (RuntimeError, MemoryError) as error:
-            full = out_of_memory(error.__cause__ if isinstance(error, ModelError) else error)
-            if full and size(self._halvings + 1) != size(self._halvings):
+            if _is_full(error) and size(self._halvings + 1) != size(self._halvings):
                 return False
-            # A kernel's fault comes out at whichever call next waits for the GPU.
-            if not full and (fault := re.search(r"CUDA error: [^\n]*", str(error))):
-                raise ModelError(
-                    f"{step.job.name} raised {fault[0].rstrip('.')}, on {self.chunk} or one beside "
-                    "it. This process cannot use its GPU again, so restart it. Look for an index "
-                    "out of range: device='cpu' gives the line."
-                ) from error
             raise
         return True
+
+
+def _is_full(error: BaseException) -> bool:
+    return out_of_memory(error.__cause__ if isinstance(error, ModelError) else error)
+
+
+@contextmanager
+def _naming_faults(chunk: Chunk) -> Iterator[None]:
+    """Blame the model for a kernel's fault, which comes out at the next wait for the GPU."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not _is_full(error) and (fault := re.search(r"CUDA error: [^\n]*", str(error))):
+            raise ModelError(
+                f"{chunk.job.name} raised {fault[0].rstrip('.')}, on {chunk} or one beside it. "
+                "This process cannot use its GPU again, so restart it. Look for an index out of "
+                "range: device='cpu' gives the line."
+            ) from error
+        raise
 
 
 def why_packed(step: Forward, path: Path, index: int) -> str | None:

@@ -34,7 +34,9 @@ class _Pinned(Scratch):
         self._pin = device.type == "cuda"
 
     def _allocate(self, size: int) -> np.ndarray:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=self._pin).numpy()
+        # Torch knows a block by its first byte, and on freeing it records an event on each stream
+        # that copied it. After a GPU fault that aborts the process. A lane waits for its own.
+        return torch.empty(64 + size, dtype=torch.uint8, pin_memory=self._pin).numpy()[64:]
 
 
 class _Lane:
@@ -106,8 +108,9 @@ def run_on_streams(batches: Iterable[Batch], step: Forward, modes: Modes) -> Tal
             flying.append(pool.submit(run, batch))
             if len(flying) > 2 * LANES:  # so that other tasks get their turns
                 tally.add(flying.popleft().result())
-        for future in flying:
-            tally.add(future.result())
+        while flying:
+            tally.add(flying.popleft().result())
     finally:
         wait([future for future in flying if not future.cancel()])
+        flying.clear()  # or an error's traceback would keep other failed batches on the device
     return tally

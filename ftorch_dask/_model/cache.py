@@ -36,8 +36,9 @@ class _Cache:
         with self.lock:
             self.loads += 1
             self.models[key] = model
-            while len(self.models) > limit:
-                self.models.popitem(last=False)
+            # For each device, since a GPU's model is on the CPU too, for its trials.
+            for old in [each for each in self.models if each[1] == key[1]][:-limit]:
+                del self.models[old]
         return model
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ftorch_dask._formats.torchscript import interpreted
+from ftorch_dask._program.dispatch import error_texts
 from ftorch_dask._spec.signature import Signature
 
 Keys = tuple[str, ...] | None
@@ -25,7 +26,7 @@ def call(
 ) -> tuple[list[torch.Tensor], Keys]:
     """Call a module, and return its results as a list, with their names if they have any."""
     positional, named = signature.bound(tensors) if signature else (tensors, {})
-    with interpreted():
+    with interpreted(), error_texts():
         result = module(*positional, **named)
     names = tuple(result) if isinstance(result, Mapping) else None
     results = list(result.values()) if isinstance(result, Mapping) else _flat(result)

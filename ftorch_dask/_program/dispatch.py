@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 
 from ftorch_dask._program.program import EXACT, flattened, replaced
+from ftorch_dask._runtime.precision import without_cudnn
+
+_RAISED = threading.local()  # the text of the latest error that left an interceptor
 
 
 class Interceptor:
@@ -34,9 +38,16 @@ class Interceptor:
         torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        try:
+            return self._dispatch(operator, args, kwargs or {})
+        except Exception as error:
+            _RAISED.text = str(error)
+            raise
+
+    def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         defaults = _defaults(operator)
         with torch._C.DisableTorchFunction():
-            return self.run(operator, defaults | dict(zip(defaults, args)) | (kwargs or {}))  # noqa: B905
+            return self.run(operator, defaults | dict(zip(defaults, args, strict=False)) | kwargs)
 
     def run(self, operator: Any, args: dict[str, Any]) -> Any:
         if not draws(operator, args) or args.get("generator"):
@@ -69,6 +80,17 @@ def unintercepted() -> Iterator[None]:
             torch._C._push_on_torch_dispatch_stack(each)
 
 
+@contextlib.contextmanager
+def error_texts() -> Iterator[None]:
+    """Put back an error's text, which TorchScript drops when it comes through an interceptor."""
+    try:
+        yield
+    except RuntimeError as error:
+        if (text := str(error).rstrip()).endswith("\nRuntimeError:"):
+            error.args = (f"{text} {vars(_RAISED).pop('text', '')}",)
+        raise
+
+
 def can_intercept() -> bool:
     return hasattr(torch._C, "_push_on_torch_dispatch_stack")
 
@@ -79,14 +101,19 @@ class Convolutions(Interceptor):
     Tracing bakes that in, as True, and anything else would ask a switch that threads share.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, tf32: bool) -> None:
         super().__init__()
         self._tf32 = tf32
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+    def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not hasattr(operator, "overloadpacket"):  # such as torch.cond, whose branches are hidden
+            with contextlib.nullcontext() if self._tf32 else without_cudnn():
+                return operator(*args, **kwargs)
         if operator.overloadpacket.__name__ in ("convolution", "_convolution"):
-            return super().__torch_dispatch__(operator, types, args, kwargs)
-        return operator(*args, **(kwargs or {}))
+            return super()._dispatch(operator, args, kwargs)
+        return operator(*args, **kwargs)
 
     def run(self, operator: Any, args: dict[str, Any]) -> Any:
         cudnn = torch.backends.cudnn

@@ -2,17 +2,19 @@
 
 import types
 
+import dask
 import numpy as np
 import pytest
 import torch
 import xarray as xr
-from support import FORMS, Lambda, field, mlp, plain
+from support import FORMS, Lambda, export, field, mlp, plain
 from torch import nn
 
 import ftorch_dask as fd
+from ftorch_dask import ftorch as ft
 from ftorch_dask._kernel import run, sizing
 from ftorch_dask._model import cache, loaded
-from ftorch_dask._program.dispatch import Interceptor
+from ftorch_dask._program import dispatch
 from ftorch_dask._trials.dummy import CPU, unobserved
 from ftorch_dask._trials.path import path_for
 
@@ -41,7 +43,7 @@ def columns(model):
     return fd.Parameterization(model, fd.Var("u", "lev"), fd.Var("y", "lev"))
 
 
-class Watcher(Interceptor):
+class Watcher(dispatch.Interceptor):
     """Notes the switches that each convolution and recurrent layer meets."""
 
     def __init__(self):
@@ -100,9 +102,77 @@ def test_recurrent_layers_leave_cudnn_for_gradients_and_for_exact_arithmetic(wit
     )
     assert watched(param(u, **options))[1].cudnn == {False}
     assert watched(param(u, precision="tf32", **options))[1].cudnn == {True}
+    with cache.load(param._archive, CPU).kernels("bfloat16", gradients=False):
+        assert not torch.backends.cudnn.enabled
     gradient = param.vjp(u, xr.Dataset({"y": 1.0}), precision="tf32", **options)
     assert watched(gradient)[1].cudnn == {False}
     assert torch.backends.cudnn.enabled
+
+
+def test_the_twins_own_copy_has_no_tf32_forward_or_backward(with_cudnn):
+    traced = FORMS["traced"](nn.Conv1d(1, 1, 3), torch.ones(2, 1, 8))
+    model = ft.torch_model_load(traced, ft.torch_kCPU, requires_grad=True)
+    x, y, seed = (
+        ft.torch_tensor_ones(3, [2, 1, n], ft.torch_kFloat32, ft.torch_kCPU) for n in (8, 6, 6)
+    )
+    ft.torch_model_forward(model, [x], [y])  # with its trial
+    with Watcher() as forward:
+        ft.torch_model_forward(model, [x], [y], requires_grad=True)
+    with Watcher() as backward:
+        ft.torch_tensor_backward(y, seed)
+    assert (forward.tf32, forward.cudnn, backward.cudnn) == ({False}, {False}, {False})
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Conv1d(1, 1, 3, padding=1)
+        self.register_buffer("switch", torch.tensor(True))
+
+    def forward(self, x):
+        return torch.cond(self.switch, self.layer, torch.neg, (x[:, None],))[:, 0]
+
+
+def test_convolutions_inside_a_cond_leave_cudnn(with_cudnn, monkeypatch):
+    net, x, seen, without = Branching(), torch.rand(4, 8), [], dispatch.without_cudnn
+    monkeypatch.setattr(dispatch, "without_cudnn", lambda: seen.append(True) or without())
+    (y,) = fd.Model(export(net, x)).forward([x])
+    torch.testing.assert_close(y, net.layer(x[:, None])[:, 0])
+    assert seen
+
+
+class Greedy(nn.Module):
+    """Asks an operator for more memory than there is, above 100 samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Conv1d(1, 1, 1)
+
+    def forward(self, x):
+        if x.size(0) > 100:
+            x = x + x.repeat(1 << 40, 1)[0]
+        return self.layer(x[:, None, :4])[:, 0]
+
+
+@pytest.mark.parametrize("intercepted", ["convolutions", "draws"])
+def test_an_operators_error_keeps_its_text_through_an_interceptor(intercepted, monkeypatch):
+    monkeypatch.setattr(loaded, "_has_cudnn", lambda device: intercepted == "convolutions")
+    net, u = Greedy(), field(x=400, lev=4)
+    param = columns(net).replace(inputs=fd.Concat(fd.Var("u", "lev"), fd.Noise("z")))
+    out = param(u, seed=1 if intercepted == "draws" else None, optimize=False, threads=1)
+    np.testing.assert_allclose(out.y, plain(net.layer, u.values[:, None])[:, 0], atol=1e-6)
+
+
+def test_a_model_and_its_copy_for_trials_count_as_one():
+    param = columns(mlp(4, 4))
+    plan = param._plan(field(x=9, lev=4), None, None, {"optimize": False})
+    fd.clear_cache()
+    with dask.config.set({"ftorch.cache_size": 1}):
+        for _ in range(3):
+            run.run(
+                plan.job, param._archive, plan.arrays, {"x": range(9)}, torch.device("cpu:0"), 1
+            )
+    assert fd.cache_info().loads == 2
 
 
 def test_only_real_rows_reach_the_device(monkeypatch):

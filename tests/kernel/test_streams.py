@@ -8,6 +8,7 @@ import functools
 import sys
 import threading
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
@@ -20,6 +21,7 @@ from torch import nn
 
 import ftorch_dask as fd
 from ftorch_dask._kernel import run, streams
+from ftorch_dask._model import loaded
 
 SIZES = {"t": 3, "lev": 5, "y": 7, "x": 11}
 
@@ -193,6 +195,15 @@ def test_a_fault_at_a_streams_wait_is_the_models(through_lanes, monkeypatch):
         lone()(field(x=9, lev=5))
 
 
+def test_a_fault_on_the_first_real_rows_is_the_models(monkeypatch):
+    def fail(*args):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr("ftorch_dask._trials.path.Path.verify", fail)
+    with pytest.raises(fd.ModelError, match="restart it"):
+        lone()(field(x=9, lev=5))
+
+
 def hungry(most, error=torch.OutOfMemoryError, text="CUDA out of memory."):
     class Hungry(nn.Module):
         def forward(self, *tensors):  # not scriptable, so that the error keeps its type
@@ -231,6 +242,26 @@ class TestOutOfMemory:
         u = field(x=3000, lev=5)
         for data in (u.chunk(x=700), u):
             np.testing.assert_array_equal(doubling(model)(data, batch_size=batch_size).a, u * 2)
+
+    def test_a_failed_batch_is_freed_before_the_next_try(self, monkeypatch):
+        made, held = [], []
+
+        def double(x):
+            if len(x) == 500:
+                held.extend(rows for rows, alive in made if rows == 4000 and alive() is not None)
+            made.append((len(x), weakref.ref(y := 2 * x)))
+            if len(x) > 500:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return y
+
+        call = loaded.Loaded.__call__
+        monkeypatch.setattr(
+            loaded.Loaded, "__call__", lambda model, xs, **_: call(model, [double(xs[0])])
+        )
+        u = field(x=4000, lev=5)
+        out = doubling(nn.Identity())(u, batch_size=4000, optimize=False, threads=1)
+        np.testing.assert_array_equal(out.a, 2 * u)
+        assert held == []
 
     def test_gradients_go_on_too(self):
         u = field(x=700, lev=5)
