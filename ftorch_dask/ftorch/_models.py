@@ -303,10 +303,10 @@ def torch_model_save(model: torch_model, filename: str | os.PathLike[str]) -> No
 
     Examples
     --------
+    >>> import tempfile
     >>> import torch
     >>> from ftorch_dask import ftorch as ft
     >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
-    >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     ft.torch_model_save(model, f"{folder}/prelu.pt")
     ...     ft.torch_model_load(f"{folder}/prelu.pt", ft.torch_kCPU).print_parameters()

@@ -153,6 +153,7 @@ def torch_tensor_backward(
             "requires_grad=True, or call torch_model_forward with requires_grad=True."
         )
     seed = torch.ones_like(y) if external_gradient is None else external_gradient.tensor
+    # On any device, since a CPU tensor's graph may lead to convolutions on a GPU.
     with arithmetic("native", y.device), without_cudnn():
         y.backward(seed.to(y.device), retain_graph=retain_graph)
     if external_gradient is None and tensor.get_shape() not in ([], [1]):
