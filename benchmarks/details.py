@@ -19,9 +19,10 @@ from contender import seconds
 from workloads import BOUNDARY, WORKLOADS
 
 import ftorch_dask as fd
-from ftorch_dask._backends import torch_ops
-from ftorch_dask._backends.fused import convolutions, ir, steps
-from ftorch_dask._trials.path import Path
+from ftorch_dask._engine.backend import Backend
+from ftorch_dask._models import backends
+from ftorch_dask._models.backends import torch_ops
+from ftorch_dask._models.backends.fused import convolutions, ir, steps
 
 
 def in_turn(runs, rounds=15):
@@ -55,9 +56,9 @@ def switched_off(folder):
     """What each speed-up buys, against the same code without it."""
 
     def no_fusing(path):
-        raise torch_ops.UnsupportedError("switched off")
+        raise backends.UnsupportedError("switched off")
 
-    no_stacks, unfused = (torch_ops, "_stacks", lambda program: []), (Path, "_fuse", no_fusing)
+    no_stacks, unfused = (torch_ops, "_stacks", lambda program: []), (Backend, "_fuse", no_fusing)
     switches = [
         ("cnn", "Winograd's forms", [], [(convolutions, "_LEAST_DENSITY", 1e9)]),
         ("cnn", "stacks, against oneDNN", [], [no_stacks]),

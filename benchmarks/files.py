@@ -36,7 +36,7 @@ def contender(name, folder, suffix):
     from workloads import WORKLOADS
 
     import ftorch_dask as fd
-    from ftorch_dask._cli import applying, arguments, commands  # noqa: F401
+    from ftorch_dask._cli import arguments, commands  # noqa: F401
 
     work, source, target = WORKLOADS["yog"], f"{folder}/in.{suffix}", f"{folder}/out.{suffix}"
 

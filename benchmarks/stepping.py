@@ -18,8 +18,7 @@ import xarray as xr
 from torch import nn
 
 import ftorch_dask as fd
-from ftorch_dask._backends.fused import philox
-from ftorch_dask._trials import seeding
+from ftorch_dask._models.backends.fused import philox
 
 ROUNDS, STEPS = 3, 1000
 
@@ -57,7 +56,7 @@ def ensemble(ours):
 def generator(ours):
     """That ensemble, with the generator compiled and in NumPy."""
     if not ours:
-        seeding.generate = lambda *x: philox._in_numpy(*x[:3], -(-x[3] // 4), x[4])[: x[3]]
+        philox.generate = lambda *x: philox._in_numpy(*x[:3], -(-x[3] // 4), x[4])[: x[3]]
     return ensemble(True)
 
 

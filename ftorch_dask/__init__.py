@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-# These add .ftorch to xarray, old module names to pickle, and our defaults to Dask's config.
-from ftorch_dask import _accessor, _old_pickles  # noqa: F401
-from ftorch_dask._runtime import config as _config  # noqa: F401
-from ftorch_dask._runtime.version import __version__ as __version__
+# These add .ftorch to xarray, and our defaults to Dask's config.
+from ftorch_dask import _accessor  # noqa: F401
+from ftorch_dask._spec import options as _options  # noqa: F401
+from ftorch_dask._spec.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ftorch_dask._benchmark.timing import benchmark
-    from ftorch_dask._dask.table import worker_table
+    from ftorch_dask._benchmark import benchmark
+    from ftorch_dask._engine.worker import worker_table
+    from ftorch_dask._grids.boundaries import Faces
     from ftorch_dask._map_blocks import map_blocks
-    from ftorch_dask._model.cache import cache_info, clear_cache
-    from ftorch_dask._plan.faces import Faces
+    from ftorch_dask._models.cache import cache_info, clear_cache
+    from ftorch_dask._spec.arguments import Const
     from ftorch_dask._spec.entries import Concat, Stack
-    from ftorch_dask._spec.signature import Const
+    from ftorch_dask._spec.errors import ModelError
     from ftorch_dask._spec.variables import Derived, Noise, Var
-    from ftorch_dask._step.forward import ModelError
     from ftorch_dask.model import Model
     from ftorch_dask.parameterization import Parameterization, load
     from ftorch_dask.tensors import from_array, from_blob
@@ -46,17 +46,17 @@ __all__ = [
 # Names are imported on first use, so that the command's --help does not wait for torch.
 _HOMES = {
     "_spec.entries": ("Concat", "Stack"),
-    "_spec.signature": ("Const",),
+    "_spec.arguments": ("Const",),
     "_spec.variables": ("Derived", "Noise", "Var"),
-    "_plan.faces": ("Faces",),
+    "_grids.boundaries": ("Faces",),
     "tensors": ("from_array", "from_blob"),
     "_map_blocks": ("map_blocks",),
     "model": ("Model",),
     "parameterization": ("Parameterization", "load"),
-    "_benchmark.timing": ("benchmark",),
-    "_dask.table": ("worker_table",),
-    "_step.forward": ("ModelError",),
-    "_model.cache": ("cache_info", "clear_cache"),
+    "_benchmark": ("benchmark",),
+    "_engine.worker": ("worker_table",),
+    "_spec.errors": ("ModelError",),
+    "_models.cache": ("cache_info", "clear_cache"),
 }
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xarray as xr
-
-if TYPE_CHECKING:
-    from ftorch_dask.parameterization import Parameterization
 
 
 @xr.register_dataset_accessor("ftorch")
@@ -30,7 +27,7 @@ class Accessor:
     def __init__(self, data: xr.Dataset | xr.DataArray | xr.DataTree) -> None:
         self._data = data
 
-    def apply(self, parameterization: Parameterization, **call_options: Any) -> Any:
+    def apply(self, parameterization: Any, **call_options: Any) -> Any:
         """Call a parameterization on this data, in a method chain.
 
         Parameters

@@ -7,10 +7,10 @@ from typing import Any
 import dask.array as da
 import xarray as xr
 
-from ftorch_dask._plan.plan import plan_inputs
-from ftorch_dask._runtime.config import Options
+from ftorch_dask._engine.inspection import inspect_here
+from ftorch_dask._engine.planning.plan import plan_inputs
+from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.variables import Var
-from ftorch_dask._trials import probe
 from ftorch_dask.parameterization import Parameterization
 
 
@@ -53,7 +53,7 @@ def map_blocks(model: Any, *arrays: Any, **run_options: Any) -> da.Array | tuple
     )
     draft = Parameterization(model, inputs, "output")
     job = plan_inputs(draft._spec, data, None, Options.read(**run_options)).job
-    trial = probe.trials(job, draft._archive)[0]
+    trial = inspect_here(job, draft._archive).require_trials(job)[0]
     outputs = [_var(f"output{i}", y.ndim) for i, y in enumerate(trial.results)]
     pairs = zip(outputs, trial.results, strict=True)
     sizes = {dim: n for var, y in pairs for dim, n in zip(var.dims, y.shape[1:], strict=True)}

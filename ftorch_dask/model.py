@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from dask.utils import format_bytes
 
-from ftorch_dask._dask.carrier import Persisted, current_client
-from ftorch_dask._formats.archive import Archive
-from ftorch_dask._model import cache
-from ftorch_dask._model.calling import deliver
-from ftorch_dask._runtime.precision import arithmetic
+from ftorch_dask._engine.graph.layers import persist
+from ftorch_dask._models import cache
+from ftorch_dask._models.devices import arithmetic
+from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.loaded import deliver
 
 
 class Model:
@@ -40,14 +39,10 @@ class Model:
     """
 
     _archive: Archive
-    _persisted: Persisted | None
 
     def __init__(self, source: Any) -> None:
-        if isinstance(source, Model):
-            self._archive, self._persisted = source._archive, source._persisted
-        else:
-            self._archive = source if isinstance(source, Archive) else Archive.read(source)
-            self._persisted = None
+        source = source._archive if isinstance(source, Model) else source
+        self._archive = source if isinstance(source, Archive) else Archive.read(source)
 
     @property
     def name(self) -> str:
@@ -128,16 +123,7 @@ class Model:
         >>> model.persist() == model
         True
         """
-        persisted = copy.copy(self)
-        client = current_client()
-        persisted._persisted = self._on_cluster() or (
-            Persisted(self._archive, client) if client else None
-        )
-        return persisted
-
-    def _on_cluster(self) -> Persisted | None:
-        persisted = self._persisted
-        return persisted if persisted and persisted.client is current_client() else None
+        return Model(persist(self._archive))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._archive,)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -13,29 +14,25 @@ import torch
 import xarray as xr
 
 from ftorch_dask import _checks
-from ftorch_dask._dask.layers import compute
-from ftorch_dask._dask.rollout import Unfinished
-from ftorch_dask._formats import model_file
-from ftorch_dask._formats.archive import Archive
-from ftorch_dask._plan import derivatives
-from ftorch_dask._plan.boundaries import Boundary
-from ftorch_dask._plan.outputs import declared
-from ftorch_dask._plan.plan import Plan, make_plan
-from ftorch_dask._plan.rollout import Course, RolloutPlan, plan_rollout
-from ftorch_dask._plan.trees import map_nodes
-from ftorch_dask._runtime.config import Options
-from ftorch_dask._runtime.location import Location
-from ftorch_dask._runtime.version import __version__
-from ftorch_dask._runtime.warning import warn
-from ftorch_dask._saving.fortran import folded
-from ftorch_dask._saving.functions import with_stored_functions
-from ftorch_dask._saving.storable import Seen, storable, suited
-from ftorch_dask._spec import describing, horizontal, spec_json
-from ftorch_dask._spec.side import Entries, Side
+from ftorch_dask._checks.findings import Report
+from ftorch_dask._engine.graph.layers import compute
+from ftorch_dask._engine.planning.plan import Plan, make_plan
+from ftorch_dask._grids.boundaries import Boundary
+from ftorch_dask._io import model_file, storing
+from ftorch_dask._io.export.torchscript import folded
+from ftorch_dask._io.location import Location
+from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._spec import describing, horizontal
+from ftorch_dask._spec.arguments import Entries, EntryList
+from ftorch_dask._spec.errors import warn
+from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._training import fitting, ranges
-from ftorch_dask._training.batches import Batches
-from ftorch_dask._trials.probe import try_gradient
+from ftorch_dask._workflows import gradients
+from ftorch_dask._workflows.rollout.graph import run_rollout
+from ftorch_dask._workflows.rollout.planning import plan_rollout
+from ftorch_dask._workflows.training import scaling
+from ftorch_dask._workflows.training.batches import Batches
+from ftorch_dask._workflows.trees import map_nodes
 from ftorch_dask.model import Model
 
 Data = xr.Dataset | xr.DataArray
@@ -91,7 +88,8 @@ class Parameterization:
 
     Notes
     -----
-    Each argument can be read back, as the attribute of its name.
+    It is immutable. Each argument can be read back, as the attribute of its name, and `replace`
+    gives a copy with others.
 
     Examples
     --------
@@ -103,8 +101,7 @@ class Parameterization:
     ((1, 1), (3,), (5,))
     """
 
-    _seen: Seen = ({}, {})  # for exporting a module whose spec leaves some lengths open
-    _named = True
+    __slots__ = ("_model", "_named", "_spec")
 
     def __init__(
         self,
@@ -128,21 +125,18 @@ class Parameterization:
             raise TypeError(
                 f"halo gives a width for each dim, as in {{'y': 1, 'x': 1}}, not {halo!r}."
             )
-        self.model = None if model is None else Model(model)
-        if (
-            self.model
-            and not isinstance(model, Model | Archive)
-            and model_file.has_spec(self.model._archive)
-        ):
+        is_bare = isinstance(model, Model | Archive | None)
+        model = None if model is None else Model(model)
+        if not is_bare and model_file.has_spec(model._archive):
             warn(
-                f"{self.model.name} has a spec of its own, which is ignored here, with any scaling "
+                f"{model.name} has a spec of its own, which is ignored here, with any scaling "
                 "in it. Use ftorch_dask.load to read it, or pass a Model if you mean to replace it."
             )
         self._named = bool(name)
         self._spec = Spec(
-            name=name or (self.model.name if self.model else "parameterization"),
-            inputs=Side.parse(inputs, "inputs"),
-            outputs=Side.parse(outputs, "outputs"),
+            name=name or (model.name if model else "parameterization"),
+            inputs=EntryList.parse(inputs, "inputs"),
+            outputs=EntryList.parse(outputs, "outputs"),
             sizes=dict(sizes or {}),
             coords={dim: np.array(labels) for dim, labels in dict(coords or {}).items()},
             missing=missing,
@@ -154,10 +148,10 @@ class Parameterization:
             state=dict(state or {}),
             keep_dropout=keep_dropout,
         )
-        if self.model and self._spec.inputs.arguments:
-            archive = suited(self.model._archive, self._spec.inputs.signature)
-            self.model = self.model if archive is self.model._archive else Model(archive)
+        signature = self._spec.inputs.signature
+        self._model = model and Model(storing.suited(model._archive, signature))
 
+    model = property(lambda self: self._model)
     name = property(lambda self: self._spec.name)
     inputs = property(lambda self: self._spec.inputs.given())
     outputs = property(lambda self: self._spec.outputs.given())
@@ -192,9 +186,7 @@ class Parameterization:
         """
         own = {name: getattr(self, name) for name in inspect.signature(Parameterization).parameters}
         own["name"] = self.name if self._named else None
-        new = Parameterization(**own | arguments)
-        new._seen = new._seen if "inputs" in arguments else self._seen
-        return new
+        return Parameterization(**own | arguments)
 
     @overload
     def __call__(
@@ -256,13 +248,11 @@ class Parameterization:
         >>> rectify(data, rename={"u": "U"}).y.values
         array([0., 2.])
         """
-
-        def call(node: Data) -> xr.Dataset:
-            return self._labelled(self._plan(node, rename, boundary, run_options))
-
         if isinstance(data, xr.DataTree):
-            return map_nodes(data, self._spec.renamed(rename or {}).inputs.names, call)
-        return call(data)
+            call = functools.partial(self, rename=rename, boundary=boundary, **run_options)
+            return map_nodes(data, self._spec.renamed(rename).inputs.names, call)
+        plan = _checks.enforce(self._plan(data, rename, boundary, **run_options))
+        return plan.labelled(compute(plan.job, plan.archive, plan.arrays, plan.sizes))
 
     def rollout(
         self,
@@ -313,8 +303,15 @@ class Parameterization:
         >>> counter.rollout(xr.Dataset(), "time", steps=4, **growth).x.values
         array([1., 2., 4., 8.], dtype=float32)
         """
-        course = Course(dim, initial, steps, tendencies, dt, every)
-        return self._rolled_out(self._plan_rollout(data, course, rename, boundary, run_options))
+        call = (
+            self._spec.renamed(rename),
+            self._archive,
+            data,
+            boundary,
+            Options.read(**run_options),
+        )
+        stepping = {"initial": initial, "steps": steps, "tendencies": tendencies, "dt": dt}
+        return run_rollout(plan_rollout(*call, dim=dim, every=every, **stepping))
 
     @overload
     def jacobian(
@@ -371,13 +368,7 @@ class Parameterization:
         >>> list(scheme.jacobian(xr.DataArray([0.0], dims="x"), of=["y"], wrt=["u"]))
         ['y_by_u']
         """
-        names = ([x] if isinstance(x, str) else list(x) for x in (of, wrt))
-        plan = derivatives.plan_jacobian(self._plan(data, rename, None, run_options), *names)
-        provenance = self._provenance("Jacobians of")
-        out = derivatives.label_jacobian(plan, self._differentiate(plan), provenance)
-        if isinstance(of, str) and isinstance(wrt, str):
-            return out[f"{of}_by_{wrt}"].rename(f"d{of}_d{wrt}")
-        return out
+        return gradients.jacobian(self._plan(data, rename, **run_options), of, wrt)
 
     def vjp(
         self,
@@ -417,16 +408,11 @@ class Parameterization:
         >>> scheme.vjp(xr.DataArray([0.0], dims="x"), xr.Dataset({"y": 3.0})).u.values
         array([3.])
         """
-        plan = derivatives.plan_vjp(
-            self._plan(data, rename, boundary, run_options), cotangents, wrt
-        )
-        return derivatives.label_vjp(
-            plan, self._differentiate(plan), wrt, self._provenance("gradients of")
-        )
+        return gradients.vjp(self._plan(data, rename, boundary, **run_options), cotangents, wrt)
 
     def check(
         self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
-    ) -> _checks.Report:
+    ) -> Report:
         """Try a small sample of the data before a big job.
 
         Parameters
@@ -449,8 +435,8 @@ class Parameterization:
         >>> Parameterization(torch.nn.Tanh(), "u", "y").check(xr.DataArray([0.0], dims="x")).ok
         True
         """
-        spec, options = self._spec.renamed(rename or {}), Options.read(**run_options)
-        return _checks.check(spec, self._archive, data, boundary, options)
+        spec, options = self._spec.renamed(rename), Options.read(**run_options)
+        return _checks.report(spec, self._archive, data, boundary, options)
 
     def out_of_range(self, data: Data, *, rename: Names = None) -> xr.Dataset:
         """Flag the values that lie outside their input's `training_range`. The model is not run.
@@ -477,8 +463,8 @@ class Parameterization:
         >>> spec.out_of_range(xr.DataArray([15.0, 288.0], dims="x"))["T"].values
         array([ True, False])
         """
-        spec = self._spec.renamed(rename or {})
-        return ranges.out_of_range(spec, data, self._provenance("inputs out of the range of"))
+        archive = self.model and self._archive
+        return scaling.out_of_range(self._spec.renamed(rename), archive, data)
 
     def fit_scaling(
         self, data: Data, method: str = "standard", *, rename: Names = None
@@ -512,7 +498,7 @@ class Parameterization:
         >>> Parameterization(None, "T", "y").fit_scaling(xr.DataArray([280, 290], dims="x")).inputs
         Var('T', mean=285.0, std=5.0, training_range=(280.0, 290.0))
         """
-        spec = fitting.fitted(self._spec, rename or {}, data, method)
+        spec = scaling.fitted(self._spec, rename, data, method)
         return self.replace(inputs=spec.inputs.given(), outputs=spec.outputs.given())
 
     def batches(
@@ -559,20 +545,8 @@ class Parameterization:
         >>> list(Parameterization(None, "u", "y").batches(data, 2))[0]
         ((tensor([1., 2.]),), (tensor([4., 5.]),))
         """
-        spec, archive = (
-            self._spec.renamed(rename or {}),
-            self.model._archive if self.model else None,
-        )
-        return Batches(
-            spec,
-            archive,
-            data,
-            batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            buffer=buffer,
-            boundary=boundary,
-        )
+        call = self._spec.renamed(rename), self.model and self._archive, data, boundary
+        return Batches(*call, size=batch_size, shuffle=shuffle, seed=seed, buffer=buffer)
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write the model's own archive, with the spec among its extra files, for `load`.
@@ -599,11 +573,7 @@ class Parameterization:
         ...     load(f"{folder}/scheme.pt").inputs
         Var('u')
         """
-        archive = storable(self._archive, self._spec, self._seen)
-        spec = with_stored_functions(
-            self._spec, self._seen[0], ("function", "transform", "inverse")
-        )
-        Location.of(path, storage_options).replace(model_file.with_spec(archive, spec))
+        Location.of(path, storage_options).replace(model_file.write(self._archive, self._spec))
 
     def to_torchscript(
         self,
@@ -643,10 +613,7 @@ class Parameterization:
         >>> y.tolist()
         [2.0]
         """
-        archive = storable(self._archive, self._spec, self._seen)
-        Location.of(path, storage_options).replace(
-            folded(archive, self._spec, self._seen[0], packed)
-        )
+        Location.of(path, storage_options).replace(folded(self._archive, self._spec, packed))
 
     @property
     def _archive(self) -> Archive:
@@ -656,59 +623,11 @@ class Parameterization:
             )
         return self.model._archive
 
-    def _plan(self, data: Data, rename: Names, boundary: Boundary, options: dict[str, Any]) -> Plan:
-        spec = self._spec.renamed(rename) if rename else self._spec
-        plan = make_plan(spec, self._archive, data, boundary, Options.read(**options))
-        self._remember(plan)
-        return plan
-
-    def _plan_rollout(
-        self, data: Data, course: Course, rename: Names, boundary: Boundary, options: dict[str, Any]
-    ) -> RolloutPlan:
-        spec = self._spec.renamed(rename or {})
-        plan = plan_rollout(spec, self._archive, data, course, boundary, Options.read(**options))
-        self._remember(plan.step)
-        return plan
-
-    def _remember(self, plan: Plan) -> None:
-        own, spec, lengths = self._spec, plan.spec, plan.sizes | plan.job.core_sizes
-        dims = zip([*own.core_dims, *own.halo], [*spec.core_dims, *spec.halo], strict=True)
-        dtypes = zip(own.inputs.variables, plan.job.input_fields, strict=True)
-        self._seen = (
-            {dim: lengths[theirs] for dim, theirs in dims},
-            {var.name: plan.job.sources[field.array].dtype for var, field in dtypes},
-        )
-
-    def _rolled_out(
-        self,
-        plan: RolloutPlan,
-        keep: Sequence[str] | None = None,
-        earlier: Unfinished | None = None,
-    ) -> xr.Dataset:
-        persisted = self.model._on_cluster() if self.model else None
-        results = plan.rollout.compute(self._archive, persisted, earlier)
-        return plan.labelled(results, self._provenance("rollout of"), keep)
-
-    def _labelled(self, plan: Plan, keep: Sequence[str] | None = None) -> xr.Dataset:
-        return plan.labelled(self._compute(plan), self._provenance("results of"), keep)
-
-    def _provenance(self, what: str) -> dict[str, str]:
-        # With no date, so that two calls give identical results.
-        return {
-            "ftorch_model": self.name,
-            **({"ftorch_model_sha256": self.model.sha256} if self.model else {}),
-            "ftorch_spec_sha256": spec_json.sha256(self._spec),
-            "history": f"ftorch_dask {__version__}: {what} {self.name}",
-        }
-
-    def _compute(self, plan: Plan) -> list[Any]:
-        persisted = self.model._on_cluster() if self.model else None
-        return compute(plan.job, self._archive, persisted, plan.arrays, plan.sizes)
-
-    def _differentiate(self, plan: Plan) -> list[Any]:
-        if not declared(plan.spec, plan.levels):
-            try_gradient(plan.job, self._archive)
-        return self._compute(plan)
+    def _plan(
+        self, data: Data, rename: Names = None, boundary: Boundary = None, **run_options: Any
+    ) -> Plan:
+        options = Options.read(**run_options)
+        return make_plan(self._spec.renamed(rename), self._archive, data, boundary, options)
 
     def __repr__(self) -> str:
         return describing.as_text(self._spec, repr(self.model))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import sympl
 import xarray as xr
 
-from ftorch_dask._dask.layers import compute
-from ftorch_dask._plan import carrying
-from ftorch_dask._plan.boundaries import Boundary
-from ftorch_dask._plan.plan import Plan, make_plan
-from ftorch_dask._runtime.config import Options
+from ftorch_dask._checks import enforce
+from ftorch_dask._engine.planning.plan import Plan, make_plan
+from ftorch_dask._engine.worker import run_chunk
+from ftorch_dask._grids.boundaries import Boundary
+from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.variables import Var
+from ftorch_dask._workflows.rollout.stepping import as_state
 from ftorch_dask.parameterization import Parameterization
 
 __all__ = ["TendencyComponent"]
@@ -73,9 +73,7 @@ class TendencyComponent(sympl.TendencyComponent):
         self._labels: dict[str, Any] = {}
         self._quantities = {names.get(key, key): value for key, value in (tendencies or {}).items()}
         self._check_tendencies()
-        # A variable that is listed twice comes from sympl as its first listing with units has it.
-        listings = sorted(self._spec.inputs.variables, key=lambda var: not var.units)
-        self._inputs = {var.name: var for var in reversed(listings)}
+        self._inputs = self._spec.inputs.listings
         self._memory = {names.get(key, key): value for key, value in (initial or {}).items()}
         self._check_memory()
         self._calls = 0
@@ -148,17 +146,17 @@ class TendencyComponent(sympl.TendencyComponent):
         given |= {name: self._remembered(name, given) for name in self._memory}
         arrays = [given[name] for name in self._spec.inputs.names]
         plan = self._plan(arrays)
-        job = replace(plan.job, at=(("time", self._calls),))
-        results = compute(job, self._archive, None, arrays + plan.arrays[len(arrays) :], plan.sizes)
+        arrays += plan.arrays[len(arrays) :]
+        results = run_chunk(plan.job, self._archive, arrays, plan.place, at={"time": self._calls})
         self._calls += 1
-        triples = zip(self._spec.outputs.variables, plan.job.produced, results, strict=True)
+        triples = zip(self._spec.outputs.variables, plan.job.output_variables, results, strict=True)
         outputs = {
-            var.name: plan.frame.to_data(operand, values).transpose(*self._dims(var)).data
-            for var, operand, values in triples
+            var.name: plan.horizontal.to_data(variable, values).transpose(*self._dims(var)).data
+            for var, variable, values in triples
         }
         for var in (var for var in self._spec.outputs.variables if var.name in self._spec.state):
             old = self._inputs[self._spec.state[var.name]]
-            factor, offset = carrying.as_state(var, old, xr.Variable((), 0))
+            factor, offset = as_state(var, old, xr.Variable((), 0))
             x = outputs[var.name].transpose([self._dims(var).index(dim) for dim in self._dims(old)])
             self._memory[old.name] = x.copy() if (factor, offset) == (1, 0) else x * factor + offset
         # In double precision, since sympl adds other components' tendencies into these.
@@ -200,9 +198,8 @@ class TendencyComponent(sympl.TendencyComponent):
                 {var.name: (self._dims(var), x, {"units": var.units}) for var, x in pairs},
                 self._labels,
             )
-            self._plans[key] = make_plan(
-                self._spec, self._archive, data, self._boundary, self._options
-            )
+            plan = make_plan(self._spec, self._archive, data, self._boundary, self._options)
+            self._plans[key] = enforce(plan)
         return self._plans[key]
 
     def _dims(self, var: Var) -> list[str]:

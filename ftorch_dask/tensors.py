@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ftorch_dask._engine.kernel.chunk import unmask, view, why_not_viewable
 from ftorch_dask._spec.dtypes import numpy_dtype
 
 
@@ -118,46 +119,6 @@ def from_blob(
         )
     array = np.ndarray(shape, item, memory, strides=[step * item.itemsize for step in strides])
     return from_array(array, device=device, requires_grad=requires_grad)
-
-
-def why_not_viewable(array: Any, *, reading: bool = False) -> str | None:
-    """Why torch cannot share this memory, if it cannot. `reading` promises never to write to it."""
-    # Strides, not flags: NumPy calls a reversed axis of length 1 contiguous, and torch does not.
-    strides = getattr(array, "strides", None) or ()
-    if any(stride < 0 for stride in strides):
-        return "it has negative strides"
-    if not isinstance(array, np.ndarray):
-        return None
-    if isinstance(array, np.ma.MaskedArray):
-        return "it is a masked array, and a tensor has no mask"
-    if not array.dtype.isnative:
-        return "its byte order is not this machine's"
-    if any(stride % array.itemsize for stride in strides):
-        return "its strides are not whole items"
-    if not (reading or array.flags.writeable):
-        return "it is read-only, and torch would write to it regardless"
-    return None
-
-
-def view(array: Any) -> torch.Tensor:
-    """A tensor over an array that `why_not_viewable` has passed."""
-    if isinstance(array, torch.Tensor):
-        return array.detach()
-    if not isinstance(array, np.ndarray):
-        return torch.from_dlpack(array)
-    # DLPack takes read-only memory without torch's warning about it.
-    return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)
-
-
-def unmask(array: Any) -> Any:
-    """A masked array as a plain copy with NaN in its masked cells; any other array as it is."""
-    if not isinstance(array, np.ma.MaskedArray):
-        return array
-    holds_nan = array.dtype.kind in "fc" or not np.ma.is_masked(array)
-    plain = np.array(array.data, dtype=array.dtype if holds_nan else np.float64)
-    if np.ma.is_masked(array):
-        plain[array.mask] = np.nan
-    return plain
 
 
 def _in_memory(array: Any) -> Any:

@@ -119,7 +119,9 @@ def chunkings(draw, sizes, empty=False):
 @contextmanager
 def forked_cluster(workers, **options):
     """Worker processes that start, and restart, without importing torch each time."""
-    forkserver.set_forkserver_preload(["ftorch_dask._dask.table", "hypothesis", "pytest", "xarray"])
+    forkserver.set_forkserver_preload(
+        ["ftorch_dask._engine.worker", "hypothesis", "pytest", "xarray"]
+    )
     forkserver.ensure_running()
     options |= {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None}
     with (

@@ -1,50 +1,108 @@
-"""Trying a parameterization on a small sample of the data, before a big job."""
+"""The one list of checks.
 
-from __future__ import annotations
+Every way of running a model passes its plan to `enforce`, which runs the checks that need no values
+of the data, and raises the first problem. `report` runs them all, and lists what they find.
+"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ftorch_dask._checks import behaviour, boundaries, joins, resources, values
-from ftorch_dask._checks.report import Finding, Report
-from ftorch_dask._formats.archive import Archive
-from ftorch_dask._plan.boundaries import Boundary
-from ftorch_dask._plan.cautions import half_levels
-from ftorch_dask._plan.plan import plan_inputs, plan_outputs
-from ftorch_dask._plan.sample import sample, sample_boundary
-from ftorch_dask._runtime.config import Options
+from ftorch_dask._checks import grids, halos, labels, models, resources, values
+from ftorch_dask._checks.findings import CannotCheckError, Finding, Report
+from ftorch_dask._engine import dummy
+from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_members, plan_outputs
+from ftorch_dask._grids.boundaries import Boundary
+from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._spec.errors import warn
+from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 
-__all__ = ["Report", "check"]
+
+class Check(NamedTuple):
+    """What a check `finds`, and which of the "spec", "labels", "model" and "values" it `needs`.
+
+    `run` takes a plan, and with "values" also a plan for a small sample of the data. It yields
+    findings, or raises an error that is a problem.
+    """
+
+    finds: str
+    needs: str
+    run: Callable[..., Iterable[Finding] | None]
 
 
-def check(spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options) -> Report:
-    findings: list[Finding] = []
+CHECKS = (
+    Check("names and options that clash", "spec labels", labels.check_clashes),
+    Check("a state that every step would share", "spec labels", labels.check_state_dims),
+    Check("half levels that run the other way", "spec labels", labels.check_half_levels),
+    Check("an inverse that is wrong", "spec", labels.check_inverses),
+    Check("a constant boundary far from the mean", "spec", grids.check_constants),
+    Check("unlikely inputs", "values", values.check_inputs),
+    Check("ghost cells, and periodic ends that do not meet", "values", grids.check_periodic),
+    Check("a wrong fold, pole or face", "values", grids.check_joins),
+    Check("a module that compiles to something else", "model", models.check_compiled),
+    Check("mixing of samples", "model", models.check_mixing),
+    Check("dropout that is wrongly on or off", "model", models.check_dropout),
+    Check("draws that do not suit the seed or members", "model", models.check_draws),
+    Check("gradients that are incomplete", "model", models.check_gradients),
+    Check("a halo that is too short", "model", halos.check_reach),
+    Check("faults on real rows", "model values", models.check_real_rows),
+    Check("seams between tiles", "model values", halos.check_seams),
+    Check("outputs that are not finite", "model values", values.check_outputs),
+    Check("copies", "model values", resources.check_copies),
+    Check("rechunking and memory", "model values", resources.check_memory),
+)
+
+
+def enforce(plan: Plan) -> Plan:
+    """Give back a plan that has no problem, as far as that shows without the data's values."""
+    for finding in _findings(plan, None, ()):
+        if finding.level == "problem":
+            raise ValueError(finding.text)
+        if finding.level == "warning":
+            warn(finding.text)
+    return plan
+
+
+def report(spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options) -> Report:
+    """Run every check on a small sample of the data."""
     # On the CPU, since the caller may be a login node that must leave its GPUs alone.
-    here = replace(options, device="cpu", members=None)
+    options, errors = replace(options, device="cpu"), (ValueError, TypeError, RuntimeError)
     try:
-        for finding in _findings(spec, archive, data, boundary, here):
-            findings.append(finding)
-    except (ValueError, TypeError, RuntimeError) as error:
-        findings.append(Finding("problem", str(error)))
-    return Report(spec.name, tuple(findings))
+        plan = plan_inputs(spec, data, boundary, options)
+        sample = plan_inputs(spec, *values.sample_of(plan, boundary), options)
+    except errors as error:
+        return Report(spec.name, (Finding("problem", str(error)),))
+    failure = []
+    try:
+        plan, sample = plan_outputs(plan, archive), plan_outputs(sample, archive)
+        plan_members(plan)
+    except errors as error:  # the inputs can still be checked
+        failure = [Finding("problem", str(error))]
+    return Report(spec.name, tuple(dict.fromkeys([*_findings(plan, sample, errors), *failure])))
 
 
 def _findings(
-    spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options
+    plan: Plan, sample: Plan | None, reported: tuple[type[Exception], ...]
 ) -> Iterator[Finding]:
-    archive = archive.with_dropout() if spec.keep_dropout else archive
-    plan = plan_inputs(spec, data, boundary, options)
-    if empty := [dim for dim, n in plan.sizes.items() if not n]:
-        raise ValueError(f"The data has no points along {empty}, so there is nothing to check.")
-    few = plan_inputs(spec, sample(plan), sample_boundary(plan, boundary), options)
-    yield from values.of_inputs(plan, few)
-    plan, few = plan_outputs(plan, archive), plan_outputs(few, archive)
-    yield from boundaries.of_boundaries(plan)
-    yield from joins.of_joins(plan)
-    yield from (Finding("warning", text) for text in half_levels(plan.job, plan.levels))
-    yield from behaviour.of_model(plan.job, few, archive)
-    yield from values.of_outputs(plan, few, archive)
-    yield from resources.copies(plan, archive)
-    yield from resources.memory(plan, archive)
+    """Run the checks that have what they need. Errors of the `reported` types become problems."""
+    left_out: dict[str, list[str]] = {}
+    for check in CHECKS:
+        given = (plan, sample) if "values" in check.needs else (plan,)
+        try:
+            if "model" in check.needs and not plan.archive:
+                if sample:  # without one, this is a spec that is still to be trained
+                    raise CannotCheckError("The model does not fit the spec.")
+            elif all(given):
+                with dummy.unobserved() if "model" in check.needs else nullcontext():
+                    found = list(check.run(*given) or ())
+                yield from found
+        except CannotCheckError as error:
+            left_out.setdefault(str(error), []).append(check.finds)
+        except reported as error:
+            yield Finding("problem", str(error))
+    for reason, names in left_out.items():
+        yield Finding(
+            "warning", f"{plan.spec.name} was not checked for {'; '.join(names)}. {reason}"
+        )

@@ -11,33 +11,32 @@ import dask.array as da
 import numpy as np
 from dask.utils import format_bytes
 
-from ftorch_dask._checks.report import Finding
-from ftorch_dask._dask.chunks import chunk_bytes, chunks_of, common_chunks
-from ftorch_dask._formats.archive import Archive
-from ftorch_dask._kernel import columns, sizing
-from ftorch_dask._kernel.chunk import Chunk
-from ftorch_dask._kernel.run import why_packed
-from ftorch_dask._model import cache
-from ftorch_dask._plan.plan import Plan
-from ftorch_dask._step.forward import Forward
-from ftorch_dask._step.job import Operand
-from ftorch_dask._trials.dummy import CPU, unobserved
-from ftorch_dask._trials.path import Path, path_for
+from ftorch_dask._checks.findings import Finding
+from ftorch_dask._engine.backend import backend_for
+from ftorch_dask._engine.graph.chunks import chunk_bytes, chunks_of, common_chunks
+from ftorch_dask._engine.inspection import saved_pass
+from ftorch_dask._engine.job import Variable
+from ftorch_dask._engine.kernel import sizing
+from ftorch_dask._engine.kernel.batches import why_copied
+from ftorch_dask._engine.kernel.chunk import Chunk
+from ftorch_dask._engine.kernel.run import why_packed
+from ftorch_dask._engine.planning.plan import Plan
 
 
-def copies(plan: Plan, archive: Archive) -> Iterator[Finding]:
-    job, place, (step, path, size) = plan.job, _largest(plan), _prepared(plan, archive)
-    for index, slot in enumerate(job.inputs):
-        names = ", ".join(repr(field.name) for field in slot.fields)
-        if not (reason := why_packed(step, path, index)):
+def check_copies(plan: Plan, sample: Plan) -> Iterator[Finding]:
+    job, place, backend = plan.job, _largest(plan), backend_for(plan.job, plan.model)
+    size = sizing.size(job, plan.model, backend, place)
+    for index, layout in enumerate(job.inputs):
+        names = ", ".join(repr(variable.name) for variable in layout.variables)
+        if not (reason := why_packed(saved_pass(job, plan.model), backend, index)):
             arrays = [_block(*pair, plan) for pair in zip(job.sources, plan.arrays, strict=True)]
-            chunk = Chunk(replace(job, produced=()), arrays, place)
-            reason = columns.why_copied(chunk, slot.fields[0], size)
+            chunk = Chunk(replace(job, outputs=()), arrays, place)
+            reason = why_copied(chunk, layout.variables[0], size)
         how = f"copied a batch at a time, because {reason}" if reason else "zero-copy"
         yield Finding("ok", f"The tensor of {names} is {how}.")
 
 
-def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
+def check_memory(plan: Plan, sample: Plan) -> Iterator[Finding]:
     job, chunks = plan.job, common_chunks(plan.job, plan.arrays, plan.sizes)
     for source, array in zip(job.sources, plan.arrays, strict=True):
         largest = job.core_sizes | {
@@ -47,11 +46,12 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
         if isinstance(array, da.Array) and array.chunksize != wanted:
             change = f"from {array.chunksize} to {wanted} over {source.dims}"
             yield Finding("warning", f"{source.name!r} will be rechunked {change}.")
-    _, path, size = _prepared(plan, archive)
-    fused = path.fused and (job.options.batch_size or path.fused.batch(1))
+    backend = backend_for(job, plan.model)
+    size = sizing.size(job, plan.model, backend, _largest(plan))
+    fused = backend.fused and (job.options.batch_size or backend.fused.batch(1))
     tiles = f", in tiles of up to {' x '.join(map(str, size.sides))}" if size.sides else ""
     read, written = (
-        format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.produced)
+        format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.output_variables)
     )
     count = math.prod(map(len, chunks.values()))
     yield Finding(
@@ -61,20 +61,12 @@ def memory(plan: Plan, archive: Archive) -> Iterator[Finding]:
     )
 
 
-def _prepared(plan: Plan, archive: Archive) -> tuple[Forward, Path, sizing.Sizing]:
-    job, model = plan.job, cache.load(archive, CPU)
-    with unobserved():
-        path = path_for(job, model)
-    step = Forward(job, model, CPU, "the sample", path.saved)
-    return step, path, sizing.size(job, model, path, _largest(plan))
-
-
 def _largest(plan: Plan) -> dict[Hashable, range]:
     chunks = common_chunks(plan.job, plan.arrays, plan.sizes)
     return {dim: range(max(sizes)) for dim, sizes in chunks.items()}
 
 
-def _block(source: Operand, array: Any, plan: Plan) -> Any:
+def _block(source: Variable, array: Any, plan: Plan) -> Any:
     """An array with the layout of one chunk, taken to be C order. Untouched, it takes no memory."""
     place = _largest(plan)
     if not isinstance(array, da.Array):

@@ -13,20 +13,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ftorch_dask._runtime.config import PRECISIONS
+from ftorch_dask._spec.errors import OptionError
+from ftorch_dask._spec.options import PRECISIONS
 
 CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
 _MANY: dict[str, Any] = {"action": "extend", "default": []}
-_EXTRA = "The command needs its extra: pip install 'ftorch-dask[cli]'."
-# By words in an error that was written for Python, what to do on the command line.
-_HINTS = {
-    "rename={": "Here, that is --rename SPEC=DATA, or SPEC=CENTRES:FACES.",
-    "boundary={": "Here, that is --boundary DIM=RULE.",
-    "correct the 'units' attribute": "Here, that is --units NAME=UNITS.",
-    "pass initial={": "Here, that is --initial NAME=0.",
-    "use rollout()": "Here, that is --along DIM.",
-    "No module named": _EXTRA,
-    "unrecognized engine": _EXTRA,
+# How the command spells each option that an OptionError may name.
+_FLAGS = {
+    "rename": "--rename SPEC=DATA, or SPEC=CENTRES:FACES",
+    "boundary": "--boundary DIM=RULE",
+    "units": "--units NAME=UNITS",
+    "initial": "--initial NAME=0",
+    "rollout": "--along DIM",
 }
 
 
@@ -194,7 +192,7 @@ def _start_fork_server() -> None:
     """Import torch once for all local workers, and beside this process's own import."""
     from multiprocessing import forkserver
 
-    forkserver.set_forkserver_preload(["ftorch_dask._dask.layers", "ftorch_dask._cli.applying"])
+    forkserver.set_forkserver_preload(["ftorch_dask._cli.commands"])
     forkserver.ensure_running()
 
 
@@ -206,5 +204,8 @@ def _one_line(error: Exception) -> str:
     # A model's error has its source between the first line and the last.
     lines = str(error).strip().splitlines() or [type(error).__name__]
     parts = [lines[0], lines[-1], *getattr(error, "__notes__", [])]
-    parts += [hint for words, hint in _HINTS.items() if words in str(error)]
+    if isinstance(error, OptionError) and error.option:
+        parts.append(f"Here, that is {_FLAGS[error.option]}.")
+    elif isinstance(error, ImportError):
+        parts.append("The command needs its extra: pip install 'ftorch-dask[cli]'.")
     return " ".join(" ".join(dict.fromkeys(parts)).splitlines())

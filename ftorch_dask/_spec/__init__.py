@@ -1,1 +1,1 @@
-"""Everything about a parameterization except its weights, and the packing that it describes."""
+"""Everything about a parameterization except its weights: variables, units and run options."""

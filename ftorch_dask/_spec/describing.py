@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from html import escape
 
+from ftorch_dask._spec.arguments import Const, EntryList
 from ftorch_dask._spec.entries import Group, is_spatial, members, tensor_dims
-from ftorch_dask._spec.side import Side
-from ftorch_dask._spec.signature import Const
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
 
@@ -52,7 +51,7 @@ def as_html(spec: Spec, model: str) -> str:
     return f"<table class='tex2jax_ignore mathjax_ignore'>{''.join(rows)}</table>"
 
 
-def _arguments(side: Side, spec: Spec) -> Iterator[tuple[str, tuple[Var, ...]]]:
+def _arguments(side: EntryList, spec: Spec) -> Iterator[tuple[str, tuple[Var, ...]]]:
     for place, item in side.signature.items.items():
         key = "{}[{}]".format(*place) if isinstance(place, tuple) else place
         if isinstance(item, Const):

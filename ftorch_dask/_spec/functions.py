@@ -1,17 +1,23 @@
-"""A user's torch function, as a value that goes to workers."""
+"""A user's torch function, as a value that goes to workers and into a model file."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
+import operator
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import torch
+from torch import fx
 from torch.overrides import TorchFunctionMode
+
+from ftorch_dask._spec.json_values import decode_value, encode_value
 
 
 def name_of(function: Any) -> str:
@@ -20,14 +26,14 @@ def name_of(function: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenFunction:
     """A function as it was when a call was made. It takes a list of tensors."""
 
     token: str
     data: bytes = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, function: Callable[..., Any], evidence: bytes = b"") -> Frozen:
+    def of(cls, function: Callable[..., Any], evidence: bytes = b"") -> FrozenFunction:
         """A function in a module pickles as its name, so its code and `evidence` tell an edit."""
         data, code = cloudpickle.dumps(function), getattr(function, "__code__", None)
         numbers = [x for x in code.co_consts if isinstance(x, int | float)] if code else []
@@ -57,7 +63,7 @@ class Frozen:
 
 
 @functools.lru_cache(256)
-def _loaded(frozen: Frozen) -> Callable[..., torch.Tensor]:
+def _loaded(frozen: FrozenFunction) -> Callable[..., torch.Tensor]:
     return pickle.loads(frozen.data)
 
 
@@ -82,3 +88,137 @@ class _Moved(TorchFunctionMode):
         if type(arg) in (list, tuple):
             return type(arg)(map(self._move, arg))
         return arg.to(self._device) if isinstance(arg, torch.Tensor) else arg
+
+
+Bounds = Sequence[Sequence[int]]  # the least and the most along each axis
+_ON_SIZES = {
+    x: getattr(operator, x) for x in "getitem add sub mul truediv floordiv mod neg".split()
+}
+_SETTINGS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+class StoredFunction:
+    """A transform, or a Derived's function, from a model file. Call it on float64 tensors."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self.record, self.__name__ = record, str(record["name"])
+        _graph(record)  # which refuses a damaged one
+
+    @classmethod
+    def of(
+        cls, module: fx.GraphModule, bounds: Sequence[Bounds], name: str, id: str
+    ) -> StoredFunction:
+        """Store a flat module of ATen operations, which takes tensors within these `bounds`."""
+        numbers: dict[fx.Node, int] = {}
+        steps, shapes = list[dict[str, Any]](), iter(bounds)
+
+        def encoded(arg: Any) -> Any:
+            if isinstance(arg, fx.Node):
+                return {"step": numbers[arg]}
+            if isinstance(arg, list | tuple):
+                return list(map(encoded, arg))
+            if isinstance(arg, _SETTINGS):
+                return {"torch": str(arg).removeprefix("torch.")}
+            return {"device": None} if arg == "cpu" else encode_value(arg)
+
+        for node in module.graph.nodes:
+            numbers[node] = len(steps)
+            if node.op == "placeholder":
+                steps.append({"argument": [list(each) for each in next(shapes)]})
+            elif node.op == "get_attr":
+                constant = operator.attrgetter(node.target)(module)
+                steps.append({"constant": encode_value(constant.detach().numpy())})
+            elif node.op == "output":
+                (result,) = node.args[0]
+            else:
+                kwargs = {key: encoded(arg) for key, arg in node.kwargs.items()}
+                called = node.target.__name__
+                if (
+                    _operator(called := "aten." * (node.target not in _ON_SIZES.values()) + called)
+                    != node.target
+                ):
+                    raise ValueError(f"{node.target} is not one of torch's own operators")
+                steps.append({"operator": called, "args": encoded(node.args), "kwargs": kwargs})
+        return cls({"name": name, "id": id, "steps": steps, "result": numbers[result]})
+
+    def module(self) -> fx.GraphModule:
+        """Build a module that takes a list of tensors, and that TorchScript can compile."""
+        return fx.GraphModule(*_graph(self.record))
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self._forward(list(tensors))
+
+    @functools.cached_property
+    def _forward(self) -> Any:
+        return self.module().forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredFunction, (self.record,)
+
+    def __repr__(self) -> str:
+        return f"<stored function {self.__name__!r}>"
+
+
+def _operator(name: str) -> Any:
+    if re.fullmatch(r"aten\.\w+", name, re.ASCII):
+        found = getattr(torch.ops.aten, name.removeprefix("aten."))
+        if hasattr(found, "overloads"):
+            return found
+    return _ON_SIZES[name]
+
+
+def _graph(record: dict[str, Any]) -> tuple[torch.nn.Module, fx.Graph]:
+    owner, graph, nodes = torch.nn.Module(), fx.Graph(), list[fx.Node]()
+    given = graph.placeholder("given", list[torch.Tensor])
+    device, taken = graph.call_function(_device, (given,)), itertools.count()
+
+    def decoded(arg: Any) -> Any:
+        match arg:
+            case list():
+                return list(map(decoded, arg))
+            case {"step": int(number)}:
+                return nodes[number]
+            case {"torch": str(name)} if isinstance(getattr(torch, name), _SETTINGS):
+                return getattr(torch, name)
+            case {"device": None}:
+                return device
+            case {"float": "nan"}:  # which TorchScript has no literal for
+                return graph.call_function(_nan)
+            case {"float": str()} | bool() | int() | float() | str() | None:
+                return decode_value(arg)
+        raise ValueError(f"{arg!r:.40} is no argument of an operator")
+
+    for number, step in enumerate(record["steps"]):
+        if "argument" in step:
+            bounds = [[int(low), int(high)] for low, high in step["argument"]]
+            nodes.append(graph.call_function(_within, (given, next(taken), bounds)))
+        elif "constant" in step:
+            owner.register_buffer(f"constant{number}", torch.tensor(decode_value(step["constant"])))
+            nodes.append(graph.call_method("to", (graph.get_attr(f"constant{number}"), device)))
+        else:
+            kwargs = {key: decoded(arg) for key, arg in step["kwargs"].items()}
+            if not all(key.isidentifier() for key in kwargs):
+                raise ValueError(f"{list(kwargs)} are not the names of arguments")
+            args = tuple(decoded(step["args"]))
+            nodes.append(graph.call_function(_operator(step["operator"]), args, kwargs))
+    graph.output(decoded({"step": record["result"]}))
+    return owner, graph
+
+
+def _device(given: list[torch.Tensor]) -> torch.device:
+    return given[0].device
+
+
+def _nan() -> float:
+    return float("nan")
+
+
+def _within(given: list[torch.Tensor], number: int, bounds: list[list[int]]) -> torch.Tensor:
+    """Give an argument, if it has a shape at which the stored operations are the function's."""
+    x = given[number]
+    fits = x.dim() == len(bounds)
+    for axis, ends in enumerate(bounds):
+        fits = fits and ends[0] <= x.size(axis) and x.size(axis) <= ends[1]
+    if not fits:
+        raise ValueError(f"the function was saved for axes whose lengths lie within {bounds}")
+    return x

@@ -11,22 +11,36 @@ from typing import Any
 
 # The axes along which each point of a C-grid lies half a cell past the centre.
 POINTS = {"T": "", "U": "x", "V": "y", "F": "yx"}
-_NAMES = {"y": r"^n?y|^n?j$|^j_|lat|_yt?$", "x": r"^n?x|^n?i$|^i_|lon|_xt?$"}
+_BY_UNITS = {"latitude": r"degrees?[_ ]?n(orth)?", "longitude": r"degrees?[_ ]?e(ast)?"}
+_BY_NAME = {
+    "latitude": r"^(geo|nav_|grid_|[tu])?lat(itude|t|g|_\w+)?$",
+    "longitude": r"^(geo|nav_|grid_|[tu])?lon(gitude|t|g|_\w+)?$",
+    "y": r"^n?y|^n?j$|^j_|lat|_yt?$",
+    "x": r"^n?x|^n?i$|^i_|lon|_xt?$",
+}
+GEOGRAPHIC = ("latitude", "longitude")
 _MOST_SCALE = 1 << 10
 
 Vectors = tuple[tuple[str | None, str | None], ...]
 
 
-def named_axis(dim: object) -> str | None:
-    """Give "y" or "x" for a dim whose name says which it is."""
-    return next((axis for axis, words in _NAMES.items() if re.search(words, str(dim), re.I)), None)
+def horizontal_axis(name: object = "", attrs: Mapping[Any, Any] | None = None) -> str | None:
+    """Tell a "latitude" or a "longitude" by its CF attributes, or failing those by its name.
+
+    Any other name that suggests a horizontal dim, such as "nj" or "xh", gives "y" or "x".
+    """
+    standard, units = (str((attrs or {}).get(key)) for key in ("standard_name", "units"))
+    found = [standard] * (standard in GEOGRAPHIC)
+    found += [axis for axis, words in _BY_UNITS.items() if re.fullmatch(words, units, re.I)]
+    found += [axis for axis, words in _BY_NAME.items() if re.search(words, str(name), re.I)]
+    return found[0] if found else None
 
 
 def axes_of(dims: Iterable[str]) -> dict[str, str]:
     """Tell the halo's "y" and "x" by their names, or else take its last two dims in that order."""
     rest, found = list(dims), {}
-    for axis in "yx":
-        if len(named := [dim for dim in rest if named_axis(dim) == axis]) == 1:
+    for axis, geographic in zip("yx", GEOGRAPHIC, strict=True):
+        if len(named := [dim for dim in rest if horizontal_axis(dim) in (axis, geographic)]) == 1:
             found[axis] = rest.pop(rest.index(named[0]))
     for axis in "xy":
         if axis not in found and rest:

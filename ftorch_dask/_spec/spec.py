@@ -1,36 +1,41 @@
-"""Everything about a parameterization except its weights."""
+"""Everything about a parameterization except its weights, and what makes that invalid."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ftorch_dask._spec.arguments import EntryList, dims_of
 from ftorch_dask._spec.entries import (
     Entry,
     Group,
+    Stack,
     fitting_lengths,
+    is_spatial,
     members,
+    tensor_dims,
 )
-from ftorch_dask._spec.horizontal import POINTS, Vectors, axes_of
-from ftorch_dask._spec.side import Side, dims_of
-from ftorch_dask._spec.validation import repeats, validate
-from ftorch_dask._spec.variables import Var
+from ftorch_dask._spec.errors import one_of, whole_number
+from ftorch_dask._spec.horizontal import POINTS, Vectors, axes_of, by_dim, ratio
+from ftorch_dask._spec.variables import Derived, Noise, Var
 
 
 @dataclass(frozen=True)
 class Spec:
     """The arguments of a Parameterization, checked as far as they can be without data.
 
-    Renaming adds the last two fields: the data's dim for the cell faces along each halo dim that
-    has one, and which halo dims were "y" and "x".
+    Renaming sets the last three fields: the data's dim for the cell faces along each halo dim that
+    has one, which halo dims were "y" and "x", and the spec as the user gave it.
     """
 
     name: str
-    inputs: Side
-    outputs: Side
+    inputs: EntryList
+    outputs: EntryList
     sizes: Mapping[str, int]
     coords: Mapping[str, np.ndarray]
     missing: str
@@ -43,12 +48,10 @@ class Spec:
     scale: float | Mapping[str, float] = 1
     staggered: Mapping[str, str] = field(default_factory=dict)
     renamed_axes: Mapping[str, str] | None = None
+    original: Spec | None = None
 
     def __post_init__(self) -> None:
         validate(self)
-
-    def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update({"state": {}, "staggered": {}} | stored)  # as release 0.1 lacks
 
     @property
     def variables(self) -> list[Var]:
@@ -136,8 +139,10 @@ class Spec:
                 )
         return order
 
-    def renamed(self, given: Mapping[str, Any]) -> Spec:
+    def renamed(self, given: Mapping[str, Any] | None) -> Spec:
         """Return a copy with these names replaced. A halo dim may get a pair: centres and faces."""
+        if not given:
+            return self
         paired = {key: x for key, x in given.items() if isinstance(x, tuple | list)}
         for key, pair in paired.items():
             if key not in self.axes.values() or len(pair) != 2:
@@ -168,6 +173,7 @@ class Spec:
             scale=_rekeyed(self.scale, names),
             vectors=self.vectors and tuple(_names(pair, names) for pair in self.vectors),
             staggered=staggered,
+            original=self.original or self,
             renamed_axes={axis: names.get(dim, dim) for axis, dim in self.axes.items()},
         )
 
@@ -188,3 +194,184 @@ def _renamed(var: Var, names: Mapping[str, str]) -> Var:
         maps={role: _names(dims, names) for role, dims in var.maps.items()},
         labels={role: _rekeyed(labels, names) for role, labels in var.labels.items()},
     )
+
+
+MISSING = ("propagate", "skip", "fill", "raise")
+
+
+def validate(spec: Spec) -> None:
+    _check_numbers(spec)
+    _check_dims(spec)
+    _check_inputs(spec)
+    _check_outputs(spec)
+    _check_state(spec)
+    _check_grid(spec)
+
+
+def repeats(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _check_numbers(spec: Spec) -> None:
+    one_of(spec.missing, MISSING, "missing")
+    one_of(spec.keep_dropout, (True, False), "keep_dropout")
+    aligns = list(spec.align.values()) if isinstance(spec.align, Mapping) else [spec.align]
+    for each in aligns:
+        whole_number(each, "align")
+    if spec.fixed_batch is not None:
+        whole_number(spec.fixed_batch, "fixed_batch")
+    for dim, size in spec.sizes.items():
+        whole_number(size, f"sizes[{dim!r}]")
+    for dim, width in spec.halo.items():
+        whole_number(0 if width is None else width, f"halo[{dim!r}]", least=0)
+    # Far above any real use. Past them, even a trial on dummy values would take gigabytes.
+    window = math.prod(
+        2 * int(x) + int(by_dim(spec.align, dim)) for dim, x in spec.halo.items() if x is not None
+    )
+    for role, value, most in (
+        ("fixed_batch", spec.fixed_batch or 0, 1 << 24),
+        ("A width in halo", max((x or 0 for x in spec.halo.values()), default=0), 1 << 14),
+        ("The number of cells that halo and align span", max([window, *aligns]), 1 << 24),
+    ):
+        if value > most:
+            raise ValueError(f"{role} is {value:,}, and the limit is {most:,}.")
+    if spec.halo and spec.missing == "skip":
+        raise ValueError(
+            "missing='skip' drops whole samples, and with a halo a sample is a whole field. "
+            "Use missing='fill'."
+        )
+    if max(aligns, default=1) > 1 and not spec.halo:
+        raise ValueError("align places tiles along the halo's dims, so it needs a halo.")
+
+
+def _check_dims(spec: Spec) -> None:
+    core = spec.core_dims
+    if both := [dim for dim in spec.halo if dim in core]:
+        raise ValueError(f"{both} are halo dims, which every tensor has. List them in no Var.")
+    for role, given in (("sizes", spec.sizes), ("coords", spec.coords.keys() - spec.halo.keys())):
+        if unknown := [dim for dim in given if dim not in core]:
+            raise ValueError(f"{role} has {unknown}, but the core dims are {core}.")
+    for dim, labels in spec.coords.items():
+        if labels.ndim != 1 or len(np.unique(labels)) < len(labels):
+            raise ValueError(f"coords[{dim!r}] must be one-dimensional, with no label repeated.")
+    for entry in spec.inputs.entries + spec.outputs.entries:
+        axes = ("batch", *tensor_dims(entry), *(spec.halo if is_spatial(entry) else ()))
+        order = entry.permute_dims
+        if order is not None and len(order) != len(axes):
+            raise ValueError(f"permute_dims {order} does not fit a tensor of {axes}.")
+
+
+def _check_inputs(spec: Spec) -> None:
+    if not spec.inputs.names:
+        raise ValueError("At least one input must come from the data, to say what the samples are.")
+    noise = [var.name for var in spec.inputs.everything if isinstance(var, Noise)]
+    if repeated := repeats(noise):
+        raise ValueError(
+            f"The Noise {repeated} is listed twice, which would be two draws. Name each."
+        )
+    for entry in spec.inputs.entries:
+        if len({str(each.dtype) for each in members(entry) if each.dtype is not None}) > 1:
+            raise ValueError(f"One tensor has one dtype, but {entry} asks for several.")
+
+
+def _check_outputs(spec: Spec) -> None:
+    sized = {*dims_of(spec.inputs.everything), *spec.declared_sizes()}
+    for var in spec.outputs.members:
+        if isinstance(var, Derived | Noise) or var.training_range:
+            what = "has a training_range" if var.training_range else f"is {type(var).__name__}"
+            raise ValueError(f"The output {var.name!r} {what}, which is for inputs.")
+        if var.levels and var.dims[0] not in sized:
+            raise ValueError(
+                f"{var.name!r} has levels along the new dim {var.dims[0]!r}, so give that dim's "
+                "whole length in sizes=."
+            )
+    if repeated := repeats(variable.name for variable in spec.outputs.variables):
+        raise ValueError(f"Outputs need names of their own, but {repeated} are repeated.")
+    for entry in spec.outputs.entries:
+        if isinstance(entry, Stack) and any(each.dims != entry.dims for each in entry.variables):
+            raise ValueError(f"Every output in {entry} needs the core dims {entry.dims}.")
+
+
+def _check_state(spec: Spec) -> None:
+    outputs = {var.name: var for var in spec.outputs.variables}
+    if repeated := repeats(spec.state.values()):
+        raise ValueError(f"state gives the input {repeated[0]!r} several outputs.")
+    for new, old in spec.state.items():
+        if new not in outputs or old not in spec.inputs.names:
+            raise ValueError(
+                f"state has {new!r}: {old!r}. Each key must be one of the outputs {list(outputs)}, "
+                f"and its value the input that it becomes, among {spec.inputs.names}."
+            )
+        listings = [var for var in spec.inputs.variables if var.name == old]
+        if (levels := outputs[new].levels) and any(var.levels != levels for var in listings):
+            raise ValueError(
+                f"The state {new!r} is 0 outside its levels, and {old!r} would read that. Give it "
+                "the same levels, or advance it by a tendency."
+            )
+        if (outputs[new].at, outputs[new].spatial) != (listings[0].at, listings[0].spatial):
+            raise ValueError(f"The state {new!r} becomes {old!r}: give them one at= and spatial=.")
+        dims = listings[0].dims
+        if set(outputs[new].dims) != set(dims):
+            raise ValueError(
+                f"The state {new!r} has the core dims {outputs[new].dims}, but it becomes {old!r}, "
+                f"which has {dims}. Give them the same dims, and so the same shape."
+            )
+
+
+def _check_grid(spec: Spec) -> None:
+    for role in ("align", "scale"):
+        value = getattr(spec, role)
+        if isinstance(value, Mapping) and (unknown := [x for x in value if x not in spec.halo]):
+            raise ValueError(f"{role} has {unknown}, but the halo's dims are {list(spec.halo)}.")
+    scales = {dim: ratio(by_dim(spec.scale, dim)) for dim in spec.halo}
+    if not spec.halo and (spec.scale not in (1, {}) or spec.vectors):
+        raise ValueError("scale and vectors are about the horizontal grid, so they need a halo.")
+    for dim, scale in scales.items():
+        align, step = by_dim(spec.align, dim), scale.denominator
+        if align % step and step % align:
+            raise ValueError(f"align is {align}, which does not fit a scale of {scale}.")
+    components = [name for pair in spec.vectors or () for name in pair if name is not None]
+    if odd := [x for x in components if x not in spec.inputs.names] + repeats(components):
+        raise ValueError(
+            f"vectors has {odd[0]!r}, but may name each of the inputs {spec.inputs.names} once. "
+            "Outputs need no listing."
+        )
+    for var in spec.variables:
+        _check_place(spec, var)
+    for var in spec.outputs.variables:
+        if var.mask and (var.mask not in spec.inputs.names or spec.missing != "fill"):
+            raise ValueError(
+                f"The mask of {var.name!r} must be one of the inputs {spec.inputs.names}, with "
+                "missing='fill'."
+            )
+        if any(scales[dim] != 1 for dim in spec.between(var.at)):
+            raise ValueError(f"With a scale, outputs lie at T, and {var.name!r} is at {var.at}.")
+        if not var.spatial and any(width is not None for width in spec.halo.values()):
+            raise ValueError(
+                f"The output {var.name!r} is not spatial, so the model must see the whole field: "
+                "give every dim a halo of None."
+            )
+    for entry in spec.outputs.entries:
+        if len({var.spatial for var in members(entry)}) > 1:
+            raise ValueError(f"The outputs in {entry} must all be spatial, or none of them.")
+
+
+def _check_place(spec: Spec, var: Var) -> None:
+    if var.at != "T" and not spec.halo:
+        raise ValueError(f"{var.name!r} is at {var.at}, which needs a halo, if only of width 0.")
+    for role, dims in var.maps.items():
+        shape = getattr(var, role).shape
+        if not dims and len(shape) != len(var.dims) + len(spec.halo):
+            raise ValueError(
+                f"The {role} of {var.name!r} has shape {shape}. Give a number, or an array with "
+                f"one axis for each of its core dims {var.dims}, and for a map, of the halo's."
+            )
+        if not spec.halo:
+            raise ValueError(var.not_core(role, dims))
+    if isinstance(var, Derived) and not var.spatial and any(each.spatial for each in var.of):
+        raise ValueError(f"{var.name!r} is not spatial, so nothing that it is derived from may be.")
+    if var.mask and not any(var is each for each in spec.outputs.variables):
+        raise ValueError(f"The input {var.name!r} has a mask, which is for outputs.")
+    given = [x for x in spec.inputs.variables if x.name == var.name]
+    if len({(x.at, x.spatial) for x in given}) > 1:
+        raise ValueError(f"Every listing of {var.name!r} needs the same at= and spatial=.")

@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ftorch_dask._spec.arguments import Const, EntryList
 from ftorch_dask._spec.entries import Concat, Entry, Stack
-from ftorch_dask._spec.functions import Frozen
+from ftorch_dask._spec.functions import FrozenFunction, StoredFunction
 from ftorch_dask._spec.json_values import Unsavable, array_bytes, decode_value, encode_value
-from ftorch_dask._spec.side import Side
-from ftorch_dask._spec.signature import Const
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._spec.stored import Stored
 from ftorch_dask._spec.variables import Derived, Noise, Var
 
 Record = dict[str, Any]
@@ -26,9 +24,6 @@ _SPARE_BYTES = 1 << 24
 _LATER: Record = {"keep_dropout": False, "state": {}, "vectors": None, "scale": 1}
 _OF_THE_GRID: Record = {"at": "T", "spatial": True, "mask": None}
 _FUNCTIONS = ("function", "transform", "inverse")
-# All the keys of version 1, by the kind of entry.
-_FIRST = {"var": {"kind", "name", "dims", "units", "dtype", "mean", "std", "labels", "attrs"}}
-_FIRST |= {kind: {"kind", "variables", "permute_dims"} for kind in _GROUPS}
 
 
 def dumps(record: Record) -> str:
@@ -43,19 +38,11 @@ def sha256(spec: Spec) -> str:
 
 
 def identity(function: Any) -> str:
-    return function.record["id"] if isinstance(function, Stored) else Frozen.of(function).token
-
-
-def version(record: Record) -> int:
-    """Give the earliest version of the format that holds an encoded spec."""
-    entries = record["inputs"]["entries"] + record["outputs"]["entries"]
-    entries += [var for entry in entries for var in entry.get("variables", ())]
-    first = all(entry.keys() == _FIRST.get(entry["kind"]) for entry in entries)
-    later = "arguments" in record["inputs"] or record.keys() & set(_LATER)
-    later = (
-        later or isinstance(record["align"], dict) or record["coords"].keys() & dict(record["halo"])
+    return (
+        function.record["id"]
+        if isinstance(function, StoredFunction)
+        else FrozenFunction.of(function).token
     )
-    return 1 if first and not later else 2
 
 
 def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.record) -> Record:
@@ -93,7 +80,7 @@ def decode(record: Record, size: int) -> dict[str, Any]:
     }
 
 
-def _encode_side(side: Side, function: Callable[[Any], Any]) -> Record:
+def _encode_side(side: EntryList, function: Callable[[Any], Any]) -> Record:
     record = {"keys": side.keys, "entries": [_encode_entry(x, function) for x in side.entries]}
     if side.arguments:
         numbers = range(len(side.entries))
@@ -168,7 +155,7 @@ def _decode_entry(record: Record) -> Any:
     maps = {role: tuple(dims) for role, dims in record.get("maps", {}).items()}
     stored = {role: given.pop(role) for role in maps}
     given["clip"] = decode_value(record.get("clip"))
-    given |= {key: Stored(record[key]) for key in _FUNCTIONS if key in record}
+    given |= {key: StoredFunction(record[key]) for key in _FUNCTIONS if key in record}
     given |= {"levels": slice(*record["levels"])} if "levels" in record else {}
     if record["kind"] == "derived":
         var: Var = Derived(of=list(map(_decode_entry, record["of"])), **given)

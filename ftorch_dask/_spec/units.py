@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ftorch_dask._spec.errors import OptionError
+
 _DEGREES = r"(?<![a-z])(?:deg(?:ree)?s?|°)[ _.]*"
 # To UDUNITS a space is a product and a degree is an angle, so "degrees K" would be 0.017 K.
 _SPELLINGS = {
@@ -40,9 +42,11 @@ def conversion(name: str, attrs: Mapping[Any, Any], wanted: str | None) -> tuple
             _respelled(label), _respelled(wanted), str(attrs.get("standard_name"))
         )
     except ValueError as error:
-        raise ValueError(
+        raise OptionError(
             f"{name!r} is in {label!r}, which cannot be converted to the model's "
-            f"{wanted!r}{error}. If the label is wrong, correct the 'units' attribute or delete it."
+            f"{wanted!r}{error}. If the label is wrong, correct the 'units' attribute or "
+            "delete it.",
+            "units",
         ) from None
     return factor, 0.0 if "temperature: difference" in str(attrs.get("units_metadata")) else offset
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ftorch_dask._runtime.config import one_of
 from ftorch_dask._spec.dtypes import numpy_dtype
+from ftorch_dask._spec.errors import one_of
 from ftorch_dask._spec.functions import name_of
-from ftorch_dask._spec.horizontal import POINTS, named_axis
+from ftorch_dask._spec.horizontal import POINTS, horizontal_axis
 
 Function = Callable[..., Any]
 Pair = tuple[Any, Any]
@@ -149,6 +149,11 @@ class Var:
         """Whether it was given a mean or a std, if only 0 or 1."""
         return self._scaling_stated or self.scaled
 
+    @property
+    def result_attrs(self) -> dict[str, Any]:
+        """The attributes of an output's result."""
+        return self.attrs | ({"units": self.units} if self.units else {})
+
     def profiles(self) -> dict[str, np.ndarray]:
         """Give the "mean" and "std", and the "low" and "high" of any training range.
 
@@ -216,7 +221,7 @@ class Var:
         scaling, extra = role in ("mean", "std"), None
         if hasattr(value, "dims"):
             extra = tuple(dim for dim in value.dims if dim not in self.dims)
-            if extra and not (scaling and (len(extra) > 1 or named_axis(extra[0]))):
+            if extra and not (scaling and (len(extra) > 1 or horizontal_axis(extra[0]))):
                 raise ValueError(self.not_core(role, extra))
             absent = [dim for dim in self.dims if dim not in value.dims]
             value = value.expand_dims(absent).transpose(*self.dims, ...).values

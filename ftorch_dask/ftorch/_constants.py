@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ftorch_dask._runtime import devices
+from ftorch_dask._models import devices
 
 torch_kCPU, torch_kCUDA, torch_kXPU, torch_kMPS = 0, 1, 12, 13
 torch_kHIP = torch_kCUDA  # torch built for ROCm calls its GPUs "cuda"

@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 
-from ftorch_dask._formats import torchscript
-from ftorch_dask._formats.quiet import quietly
-from ftorch_dask._model import cache
-from ftorch_dask._model.calling import call, deliver
-from ftorch_dask._model.loaded import Loaded, native_kernels
-from ftorch_dask._runtime.location import Location
-from ftorch_dask._runtime.precision import arithmetic
-from ftorch_dask._runtime.warning import warn
+from ftorch_dask._io.location import Location
+from ftorch_dask._models import cache
+from ftorch_dask._models.devices import arithmetic
+from ftorch_dask._models.formats import torchscript
+from ftorch_dask._models.loaded import LoadedModel, call_module, deliver, native_kernels
+from ftorch_dask._spec.errors import quietly, warn
 from ftorch_dask.ftorch import _portability
 from ftorch_dask.ftorch._constants import to_device
 from ftorch_dask.ftorch._tensor import as_handles, torch_tensor
@@ -79,7 +77,7 @@ class torch_model:
         with quietly():
             return opened.module() if self._model.format == "pt2" else opened
 
-    def _shared(self) -> Loaded:
+    def _shared(self) -> LoadedModel:
         return cache.load(self._model._archive, self._device)
 
     def _current(self) -> Any:
@@ -195,7 +193,7 @@ def torch_model_forward(
             arithmetic("native", device),
             native_kernels(device),
         ):
-            found, _ = call(
+            found, _ = call_module(
                 module, [x.clone(memory_format=torch.contiguous_format) for x in inputs]
             )
         results = deliver(model._model.name, found, outputs, requires_grad)

@@ -2,8 +2,8 @@
 
 import torch
 
-from ftorch_dask._runtime.precision import arithmetic, without_cudnn
-from ftorch_dask._runtime.warning import warn
+from ftorch_dask._models.devices import arithmetic, without_cudnn
+from ftorch_dask._spec.errors import warn
 from ftorch_dask.ftorch._tensor import require_one_device_type, torch_tensor
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftorch_dask._formats.quiet import quietly
-from ftorch_dask._model.calling import call, without_gradients
-from ftorch_dask._program.program import Program
-from ftorch_dask._program.recorder import record
+from ftorch_dask._models.loaded import call_module, without_gradients
+from ftorch_dask._models.program import Program
+from ftorch_dask._models.recorder import record
+from ftorch_dask._spec.errors import quietly
 
 
 def layout_key(inputs: Sequence[torch.Tensor]) -> Hashable:
@@ -65,7 +65,7 @@ def _trial(
 
     try:
         with without_gradients(), quietly():
-            program, _ = record(lambda tensors: call(forward, tensors)[0], inputs)
+            program, _ = record(lambda tensors: call_module(forward, tensors)[0], inputs)
     except Exception as error:  # a trial must never fail a call that has worked
         # TorchScript puts its own traceback before the message.
         return None, container, str(error).strip().rpartition("\n")[2] or repr(error)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ftorch_dask._runtime.warning import warn
+from ftorch_dask._spec.errors import warn
 from ftorch_dask.ftorch._constants import DEVICES, DTYPES, to_constant
 
 

@@ -15,14 +15,14 @@ CHUNKED = "apply m.pt in.nc -o out.zarr --chunks time=1"
 STALLING = """
 import sys, time, dask
 from ftorch_dask._cli import arguments
-from ftorch_dask._cli.outputs import chunks
-put, done = chunks._put, []
+from ftorch_dask._io.results import store
+put, done = store._put, []
 def stall(*args):
     if len(done) == 5:
         open("stalled", "w").close()
         time.sleep(200)
     done.append(put(*args))
-chunks._put = stall
+store._put = stall
 dask.config.set(num_workers=1)
 arguments.main(sys.argv[1:])
 """

@@ -8,7 +8,7 @@ from commands import CHUNKED, PARAM
 from support import field
 
 from ftorch_dask._cli.arguments import main
-from ftorch_dask._cli.outputs import chunks
+from ftorch_dask._io.results import store
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def refused(capsys):
 @pytest.fixture
 def interrupted(refused, monkeypatch):
     """Leave an unfinished store, as a disk that fills at the last time step does."""
-    put, done = chunks._put, []
+    put, done = store._put, []
 
     def until_full(block, cells, target):
         if cells[0].start != 5:
@@ -66,7 +66,7 @@ def interrupted(refused, monkeypatch):
 
     def interrupted(line=CHUNKED):
         with monkeypatch.context() as patch:
-            patch.setattr(chunks, "_put", until_full)
+            patch.setattr(store, "_put", until_full)
             refused(line, "No space left on device What was written is kept in out.zarr")
 
     return interrupted

@@ -16,8 +16,9 @@ from support import export, jit_save, mlp, quiet, script
 
 import ftorch_dask as fd
 from ftorch_dask._cli.arguments import main
-from ftorch_dask._cli.outputs import chunks
-from ftorch_dask._dask import layers
+from ftorch_dask._engine import worker
+from ftorch_dask._engine.graph import layers
+from ftorch_dask._io.results import store
 
 
 @pytest.mark.parametrize("output", ["out.zarr", "out.nc"])
@@ -132,7 +133,7 @@ def test_on_a_cluster(run, data, client, output):
 
 
 def test_workers_that_write_to_another_disk(refused, monkeypatch):
-    monkeypatch.setattr(chunks, "_put", lambda *args: None)
+    monkeypatch.setattr(store, "_put", lambda *args: None)
     refused(CHUNKED, "Every worker must see that folder")
     assert not Path("out.zarr").exists()
 
@@ -256,9 +257,9 @@ def test_resume_after_sigkill_computes_only_what_is_missing(run, refused, data, 
     assert len(kept) == 5
     whole = sum(f"heating/{t}.0.0" in kept and f"rain/{t}.0" in kept for t in range(6))
 
-    passes, execute = [], layers.execute
+    passes, execute = [], worker.run_chunk
     with monkeypatch.context() as patch:
-        patch.setattr(layers, "execute", lambda *args: passes.append(1) or execute(*args))
+        patch.setattr(layers, "run_chunk", lambda *args: passes.append(1) or execute(*args))
         assert f"Computed {6 - whole} of 6" in run(f"{CHUNKED} --resume")
     assert len(passes) == 6 - whole < 6
     assert kept.items() <= chunk_files("out.zarr").items()

@@ -17,8 +17,8 @@ from support import field
 
 import ftorch_dask as fd
 from ftorch_dask._cli.arguments import main
-from ftorch_dask._cli.inputs import classic
-from ftorch_dask._cli.inputs.joining import joined
+from ftorch_dask._io.archives import opening
+from ftorch_dask._io.archives.joining import joined
 
 
 class Sum(torch.nn.Module):
@@ -125,7 +125,7 @@ def test_the_length_of_a_classic_file_is_known_to_the_byte(refused, format, reco
         for number, dtype in enumerate(records):
             file.createVariable(f"v{number}", dtype, ("time", "x"))[:4] = np.ones((4, 3))
     content = Path("i.nc").read_bytes()
-    assert classic.needed_bytes(io.BytesIO(content)) == len(content)
+    assert opening.classic_bytes_needed(io.BytesIO(content)) == len(content)
     for size in (len(content) - 1, 500):
         os.truncate("i.nc", size)
         refused("apply a.pt i.nc -o out.nc", "truncated")

@@ -13,7 +13,7 @@ import xarray as xr
 from commands import PARAM, STALLING
 
 import ftorch_dask as fd
-from ftorch_dask._cli.outputs import store
+from ftorch_dask._io.results import store
 
 pytestmark = pytest.mark.slow
 

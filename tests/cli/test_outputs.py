@@ -15,8 +15,8 @@ from commands import CHUNKED, INPUTS, OUTPUTS, PARAM, assert_written, chunk_file
 from support import Lambda, mlp
 
 import ftorch_dask as fd
-from ftorch_dask._cli.outputs import chunks, lease, store
-from ftorch_dask._runtime.location import Location
+from ftorch_dask._io.location import Location
+from ftorch_dask._io.results import destination, store
 
 BOTH = pytest.mark.parametrize("output", ["out.zarr", "out.nc"])
 
@@ -76,7 +76,7 @@ def test_the_output_keeps_its_place(run, placed, output):
 
 @BOTH
 def test_keep(run, refused, placed, output, monkeypatch):
-    monkeypatch.setattr("ftorch_dask._cli.outputs.layout._SMALL_BYTES", 100)
+    monkeypatch.setattr("ftorch_dask._io.results.layout._SMALL_BYTES", 100)
     placed["other"].encoding = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}
     placed.to_netcdf("placed.nc")
     run(f"apply m.pt placed.nc -o {output} --keep other,T --chunks time=4")
@@ -209,7 +209,7 @@ def test_resume_redoes_a_damaged_chunk(run, data, format, chunk, damage):
 
 def test_resume_keeps_the_first_runs_chunks(run, interrupted, data, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("ftorch_dask._cli.inputs.chunking._LEAST_BYTES", 160)
+        patch.setattr("ftorch_dask._engine.graph.chunks._LEAST_BYTES", 160)
         interrupted("apply m.pt in.nc -o out.zarr")
     run("apply m.pt in.nc -o out.zarr --resume")
     assert assert_written("out.zarr", data).rain.encoding["chunks"][0] == 1
@@ -226,35 +226,20 @@ def test_resume_gives_a_chunks_variables_from_one_draw(run):
     assert (out.heating == out.rain).all()
 
 
-@pytest.fixture
-def first_release(monkeypatch):
-    """A store that release 0.1 wrote, with the stamps that its input had then."""
+def test_a_store_from_the_first_release_opens_and_is_left_as_it_is(run, refused):
     shutil.unpack_archive(Path(__file__).parents[1] / "data/version_1_store.zip")
-    stamps = json.loads(Path("stamps.json").read_text())
-    monkeypatch.setattr("ftorch_dask._cli.outputs.record._stamps", lambda location: stamps)
-
-
-def test_a_store_from_the_first_release(run, refused, first_release):
     before = xr.load_dataset("out.zarr")
-    assert "Computed 0 of 6" in run(f"{CHUNKED} --resume")
-    refused(f"{CHUNKED} --resume --precision bfloat16", "other options")
-    Path("out.zarr").rename("out.zarr.partial")
-    files = {x: x.read_bytes() for x in Path("out.zarr.partial").rglob("*") if x.is_file()}
-    refused(f"{CHUNKED} --resume", "an earlier release")
-    assert files == {x: x.read_bytes() for x in Path("out.zarr.partial").rglob("*") if x.is_file()}
-    Path("out.zarr.partial").rename("out.zarr")
-    later = xr.load_dataset("in.nc")
-    later.assign_coords(time=later.time + np.timedelta64(42, "h")).to_netcdf("next.nc")
-    run("apply m.pt next.nc -o out.zarr --append time")
-    after = xr.load_dataset("out.zarr")
-    xr.testing.assert_equal(after.isel(time=slice(6)), before)
-    np.testing.assert_allclose(after.rain[6:], before.rain, rtol=1e-5)
+    run("apply m.pt in.nc -o again.zarr")
+    xr.testing.assert_allclose(before, xr.load_dataset("again.zarr"), atol=1e-6)
+    refused(f"{CHUNKED} --resume", "--overwrite")
+    refused(f"{CHUNKED} --append time", "Cannot append")
+    xr.testing.assert_identical(xr.load_dataset("out.zarr"), before)
 
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(lease, "BEAT", 0.05)
-    monkeypatch.setattr(lease, "PATIENCE", 1.0)
+    monkeypatch.setattr(destination, "BEAT", 0.05)
+    monkeypatch.setattr(destination, "PATIENCE", 1.0)
 
 
 @pytest.mark.parametrize("left", [b"", b'{"host": "node7", "process": [1, 0], "run": "x"}'])
@@ -267,12 +252,12 @@ def test_a_lock_from_a_killed_run_elsewhere_is_taken(run, data, hasty, left, mon
 
 def test_a_live_run_elsewhere_keeps_its_output(hasty, monkeypatch):
     file = Location.of("out.zarr.lock")
-    with lease.held(file, "out.zarr") as confirm:
-        monkeypatch.setattr(lease, "_host", lambda: "another node")
+    with destination.lock_held(file, "out.zarr") as confirm:
+        monkeypatch.setattr(destination, "_host", lambda: "another node")
         with (
             pytest.warns(match="elsewhere"),
             pytest.raises(RuntimeError, match="Another run is writing"),
-            lease.held(file, "out.zarr"),
+            destination.lock_held(file, "out.zarr"),
         ):
             pass
         confirm()
@@ -280,7 +265,7 @@ def test_a_live_run_elsewhere_keeps_its_output(hasty, monkeypatch):
 
 
 def test_a_run_that_was_taken_over_stops(refused, hasty, monkeypatch):
-    put, taken = chunks._put, threading.Event()
+    put, taken = store._put, threading.Event()
 
     def stalled(*args):
         while not taken.is_set():
@@ -290,7 +275,7 @@ def test_a_run_that_was_taken_over_stops(refused, hasty, monkeypatch):
                 taken.set()
         put(*args)
 
-    monkeypatch.setattr(chunks, "_put", stalled)
+    monkeypatch.setattr(store, "_put", stalled)
     refused(CHUNKED, "Another run took over")
     assert not Path("out.zarr").exists()
     assert b"another" in Path("out.zarr.lock").read_bytes()

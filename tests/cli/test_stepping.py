@@ -12,7 +12,7 @@ from commands import INPUTS, STALLING
 from support import field, mlp
 
 import ftorch_dask as fd
-from ftorch_dask._kernel import rollout
+from ftorch_dask._workflows.rollout import stepping
 
 MEMORY = fd.Parameterization(
     mlp(7, 8, 5),
@@ -80,11 +80,13 @@ def test_resume_goes_on_from_the_last_stored_state(
         f"{LINE} -o out.zarr {seed} --members 2 --every {every} --chunks time={length},x=3 --resume"
     )
     run(line)
-    whole, steps, run_steps = xr.load_dataset("out.zarr"), [], rollout.run_steps
+    whole, steps, run_steps = xr.load_dataset("out.zarr"), [], stepping.Stepper.__call__
     index = ".".join(str({"time": chunk, "x": 1}.get(dim, 0)) for dim in whole.heating.dims)
     Path(f"out.zarr/heating/{index}").unlink()
     monkeypatch.setattr(
-        "ftorch_dask._dask.rollout.run_steps", lambda *a: steps.extend(a[1]) or run_steps(*a)
+        stepping.Stepper,
+        "__call__",
+        lambda *a: steps.extend(a[3]) or run_steps(*a),
     )
     run(line)
     rows = chunk * max(1, length // every)

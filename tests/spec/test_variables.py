@@ -20,7 +20,7 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask import Concat, Const, Derived, Stack, Var
 from ftorch_dask._cli.arguments import main
-from ftorch_dask._spec.functions import Frozen
+from ftorch_dask._spec.functions import FrozenFunction
 
 POSITIVE = xr.Dataset({"q": 1 + field("float64", x=6, lev=4) ** 2, "ps": field("float64", x=6)})
 
@@ -142,7 +142,7 @@ def test_a_function_sees_cells_as_samples(tmp_path):
     u, v = (torch.tensor(x.values) for x in padded.values())
     expected = conv(weights[:, None, None] * torch.hypot(u, v))[:, 0].detach()
     np.testing.assert_allclose(param(data.chunk(x=2), boundary="periodic").out, expected, atol=1e-5)
-    param.to_torchscript(tmp_path / "f.pt")
+    param.replace(sizes={"lev": 3}).to_torchscript(tmp_path / "f.pt")
     torch.testing.assert_close(jit_load(tmp_path / "f.pt")(u, v[:, 0]), expected)
 
 
@@ -164,7 +164,7 @@ def test_a_lazy_result_keeps_its_function_and_a_new_call_sees_an_edit(tmp_path, 
 
 def test_a_functions_own_tensors_follow_its_data():
     profile = torch.ones(3)
-    function = Frozen.of(lambda x: torch.cat([x * profile, torch.zeros(2, 1)], 1))
+    function = FrozenFunction.of(lambda x: torch.cat([x * profile, torch.zeros(2, 1)], 1))
     assert function([torch.empty(2, 3, device="meta")]).device.type == "meta"
 
 
@@ -214,10 +214,10 @@ def test_a_function_of_one_length_is_held_to_it(tmp_path):
     with pytest.raises(ValueError, match=r"\['lev'\] in sizes="):
         param.save(tmp_path / "m.pt")
     expected = param(POSITIVE).y
-    param.save(tmp_path / "m.pt")
+    param.replace(sizes={"lev": POSITIVE.sizes["lev"]}).save(tmp_path / "m.pt")
     np.testing.assert_allclose(fd.load(tmp_path / "m.pt")(POSITIVE).y, expected)
     with pytest.raises(ValueError, match="was saved for"):
-        fd.load(tmp_path / "m.pt")(POSITIVE.pad(lev=(0, 1), mode="edge"))
+        fd.load(tmp_path / "m.pt").replace(sizes=None)(POSITIVE.pad(lev=(0, 1), mode="edge"))
 
 
 @pytest.mark.parametrize("operator", ["builtins.print", "aten.__class__", "aten.log; 1", "exec"])

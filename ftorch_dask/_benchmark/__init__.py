@@ -1,1 +1,0 @@
-"""Timing a user's own model and data at several worker counts."""

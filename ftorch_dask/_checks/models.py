@@ -1,0 +1,225 @@
+"""Checks of the model, which run it on dummy values or on a few real rows."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ftorch_dask._checks.findings import CannotCheckError, Finding
+from ftorch_dask._engine import dummy
+from ftorch_dask._engine.backend import backend_for, require_independent
+from ftorch_dask._engine.backward import GradientPass, Tape
+from ftorch_dask._engine.forward import Tensors
+from ftorch_dask._engine.inspection import Inspection, inspect, inspect_here, saved_pass
+from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.kernel.chunk import Chunk
+from ftorch_dask._engine.kernel.run import verify_on_real_rows
+from ftorch_dask._engine.planning.plan import Plan
+from ftorch_dask._grids.geometry import Window
+from ftorch_dask._models.compare import agree, attempt, differing
+from ftorch_dask._models.devices import CPU
+from ftorch_dask._models.loaded import LoadedModel, call_module
+from ftorch_dask._models.program import across_samples
+from ftorch_dask._spec.errors import LoadError, first_line
+
+_DROPOUT = ("aten.bernoulli_.float", "aten.native_dropout.default")
+
+
+def tried(plan: Plan) -> Inspection:
+    """Give the inspection of a model that runs on dummy values here, as most checks need it to."""
+    assert plan.archive
+    inspection = inspect_here(plan.job, plan.archive)
+    if not inspection.trials:
+        raise CannotCheckError(inspection.why_not_tried(plan.job))
+    return inspection
+
+
+def check_compiled(plan: Plan) -> None:
+    """Refuse a live module whose TorchScript computes something other than its Python does."""
+    if not (plan.archive and (original := plan.archive.original)):
+        return
+    job, trial, model = plan.job, tried(plan).trials[-1], plan.model
+
+    def is_faithful() -> bool:
+        try:
+            python = original.open(CPU, job.keep_dropout)
+        except LoadError as error:
+            raise CannotCheckError(f"Its Python cannot be copied: {first_line(error)}.") from error
+        return gives_the_same(job, model, python, trial.rows, trial.windows)
+
+    if not model.remember(("faithful", original.sha256, *dummy.signature(job)), is_faithful):
+        raise ValueError(
+            f"{job.name} gives other results once TorchScript has compiled it, as a decorator, a "
+            "global hook, torch.jit.is_scripting() or **= can cause. For Python's results, pass "
+            "torch.export.export(module, examples)."
+        )
+
+
+def gives_the_same(
+    job: Job, model: LoadedModel, other: Any, rows: int, windows: Sequence[Window]
+) -> bool:
+    """Whether the module `other` gives what `model` does, on the dummy values that both take."""
+    tensors, draws = dummy.tensors(job, model, rows, windows), inspect(job, model).draws
+    ours, theirs = (
+        lambda given, each=each: call_module(each, given, job.signature)[0]
+        for each in (model.module, other)
+    )
+    spans = [(0.0, 1.0), (1.0, -2.0), (150.0, 240.0)]
+    scaled = ([a + b * x if x.is_floating_point() else x for x in tensors] for a, b in spans)
+    # The tolerance is wide because some layers, such as attention, take other kernels in Python.
+    share = max(1e-3, 8 * torch.finfo(model.dtype or torch.float32).eps)
+    return all(
+        agree(ours, theirs, given, draws=draws, share=share)
+        or not (attempt(ours, given, draws) and attempt(theirs, given, draws))
+        for given in scaled
+    )
+
+
+def check_mixing(plan: Plan) -> None:
+    """Refuse a model that mixes dummy samples. Each worker tests some real ones too."""
+    inspection, backend = tried(plan), backend_for(plan.job, plan.model)
+
+    def test() -> None:
+        trial = inspection.trials[-1 if plan.job.halos else 0]
+        data = dummy.variables(backend.saved, trial.rows, trial.windows)
+        require_independent(backend.saved, inspection, data, trial.windows)
+
+    plan.model.remember(("mixing", backend), test)
+
+
+def check_dropout(plan: Plan) -> Iterator[Finding]:
+    job, program = plan.job, tried(plan).program
+    if program is None:
+        raise CannotCheckError("Its operations cannot be recorded.")
+    if job.keep_dropout and not program.draws:
+        raise ValueError(
+            f"keep_dropout finds no dropout in {job.name}. Freezing removes it, and so does "
+            "tracing or exporting an attention layer. One behind `if self.training` stays off."
+        )
+    dropping = any(x.draws and str(x.operator) in _DROPOUT for x in program.operations)
+    if dropping and not job.keep_dropout:
+        yield Finding(
+            "warning",
+            f"{job.name} has dropout switched on, so its results are random. If that is not meant, "
+            "call .eval() before tracing or exporting it, and pass training= to F.dropout.",
+        )
+
+
+def check_draws(plan: Plan) -> Iterator[Finding]:
+    """Refuse members that would all be the same, and draws that cannot follow the seed."""
+    assert plan.archive
+    job, inspection = plan.job, inspect_here(plan.job, plan.archive)
+    # A model that cannot be recorded gets the benefit of the doubt.
+    if job.options.members and inspection.random in ("no", inspection.program and "maybe"):
+        raise ValueError(
+            f"{job.name} draws no random numbers, so its members would all be the same. Give "
+            "it a Noise input, or keep_dropout=True."
+        )
+    if job.options.seed is not None and inspection.random != "no":
+        if isinstance(inspection.failure, LoadError):
+            raise CannotCheckError(inspection.why_not_tried(job))
+        if (seeded := backend_for(job, plan.model).seeded(job)) and seeded.draws:
+            count = len(seeded.draws)
+            yield Finding("ok", f"The model's {count:,} draws in each pass follow the seed.")
+
+
+def check_real_rows(plan: Plan, sample: Plan) -> Iterator[Finding]:
+    """Run the model on the sample as a worker would, and describe what it does."""
+    backend = backend_for(plan.job, plan.model)
+    backend.tune()
+    chunk = Chunk(sample.job, sample.arrays, sample.place)
+    verify_on_real_rows(
+        chunk, backend, saved_pass(sample.job, plan.model, "the sample"), again=True
+    )
+    yield Finding("warning" if backend.fallbacks else "ok", f"On a CPU the model runs {backend}.")
+    program = backend.inspection.program
+    if program and program.writes_input:
+        yield Finding(
+            "warning", "The model writes to its input, so it is given a copy of each batch."
+        )
+    if program and (suspect := across_samples(program)):
+        yield Finding(
+            "warning",
+            f"aten.{suspect.name} reads across the samples of a batch. That changed no result "
+            "here, but on other data results may depend on the chunking.",
+        )
+    if backend.inspection.random != "yes":
+        yield Finding("ok", "The model is deterministic, and treats each sample on its own.")
+    elif plan.job.options.seed is None:
+        yield Finding(
+            "warning",
+            "The model is random: without a seed, each compute gives other numbers. If that is not "
+            "meant, look for dropout that was traced in training mode.",
+        )
+
+
+def check_gradients(plan: Plan) -> Iterator[Finding]:
+    """Refuse a model that cannot be differentiated as asked, and warn if it can be only in part."""
+    if not (asked := plan.job.derivative):
+        return
+    job, inspection, model = plan.job, tried(plan), plan.model
+    gradient, trial = saved_pass(job, model), inspection.trials[-1]
+    assert isinstance(gradient, GradientPass)
+    gradient(dummy.variables(gradient, trial.rows, trial.windows), trial.windows)
+    key = (
+        "differences",
+        backend_for(job, model),
+        *gradient.varied,
+        asked.of,
+        bool(asked.cotangents),
+    )
+    if missed := model.remember(key, lambda: _missed_outputs(gradient, inspection, asked.of)):
+        names = ", ".join(repr(job.output_variables[number].name) for number in missed)
+        yield Finding(
+            "warning",
+            f"The gradient of {names} differs from a finite difference, so it leaves out part of "
+            f"{job.name}. Look for no_grad, detach or rounding.",
+        )
+
+
+def _missed_outputs(
+    gradient: GradientPass, inspection: Inspection, outputs: Sequence[int]
+) -> list[int]:
+    """Find those `outputs` whose finite differences disagree with autograd in most samples."""
+    trial, missed = inspection.trials[0], set()
+    for span, output in itertools.product((dummy.ORDINARY, *dummy.PHYSICAL), outputs):
+        data = dummy.variables(gradient, trial.rows, trial.windows, span)
+        if _share_missed(gradient, data, trial.windows, output, inspection.draws) > 0.5:
+            missed.add(output)
+    return sorted(missed)
+
+
+def _share_missed(
+    gradient: GradientPass, data: Tensors, windows: Sequence[Window], output: int, draws: bool
+) -> float:
+    """Give the share of samples where an output is smooth, and yet its gradient is wrong."""
+    # Each input moves towards other dummy values, which keeps it within the model's domain.
+    towards = [x.roll(1, 0) if len(x) > 1 else x.flip(-1) for x in data]
+    moves = {i: (towards[i] - data[i]) / 32 for i in gradient.varied}
+
+    def moved(by: float) -> Tensors | None:
+        given = [x + by * moves[i] if i in moves else x for i, x in enumerate(data)]
+        return attempt(lambda xs: gradient.unmasked(xs, windows)[output : output + 1], given, draws)
+
+    def slopes(given: Tensors) -> Tensors:
+        tape = Tape(gradient, given, windows, gradient.varied)
+        gradients = tape.backward({output: weights.to(tape.results[output].dtype)})
+        return [sum((_by_sample(2 * x * moves[i]) for i, x in gradients.items()), torch.zeros(()))]
+
+    ends = [moved(by) for by in (1, -1, 0.25, -0.25)]
+    if not all(ends):
+        return 0
+    far, back, near, near_back = (each[0].double() for each in ends if each)
+    weights = (far - back).sign().nan_to_num(0)  # so that nothing cancels in the sums
+    wide, narrow = _by_sample((far - back) * weights), 4 * _by_sample((near - near_back) * weights)
+    rounding = 8 * torch.finfo(torch.float32).eps * _by_sample(far.abs())
+    smooth = ~differing(wide, narrow, 0.05) & (wide > 10 * rounding)
+    for slope in attempt(slopes, data, draws) or ():
+        wrong = slope.isfinite() & differing(narrow, slope, 0, 0.2 * wide)
+        return float((smooth & wrong).double().mean())
+    return 0
+
+
+def _by_sample(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(len(x), -1).sum(1)

@@ -1,1 +1,0 @@
-"""Writing the command's result, so that no output looks whole before it is."""

@@ -1,1 +1,0 @@
-"""A job as Dask layers, and the workers that run it."""

@@ -1,0 +1,226 @@
+"""Choosing the backend for a job, and comparing it with the model as saved."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ftorch_dask._engine import dummy
+from ftorch_dask._engine.forward import ForwardPass, Tensors
+from ftorch_dask._engine.inspection import Inspection, inspect, longest, saved_pass
+from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.seeds import DrawAxes, SeededDraws, find_draw_axes
+from ftorch_dask._grids.geometry import Window
+from ftorch_dask._models.backends import UnsupportedError
+from ftorch_dask._models.backends.fused.columns import Fused
+from ftorch_dask._models.backends.torch_ops import TorchOps
+from ftorch_dask._models.compare import agree, attempt, mixes_samples
+from ftorch_dask._models.devices import CPU
+from ftorch_dask._models.loaded import Keys, LoadedModel
+from ftorch_dask._models.program import EXACT, Program, across_samples, is_recurrent
+from ftorch_dask._models.recorder import generalized, record
+from ftorch_dask._spec.dtypes import torch_dtype
+from ftorch_dask._spec.errors import first_line
+
+_TRIAL_BYTES = 1 << 22  # in the widest layer
+
+
+def backend_for(job: Job, model: LoadedModel, on_cpu: LoadedModel | None = None) -> Backend:
+    """Give the backend that this process uses for jobs like this one.
+
+    A model on a GPU is tried `on_cpu`, since a bad dummy index would end that GPU's context.
+    """
+    layouts = [(x.kind, x.permute, *(y.key for y in x.variables)) for x in job.inputs + job.outputs]
+    reading = job.grid.constants, [bool(x.component) for x in job.sources], job.missing == "fill"
+    halos = [(halo.align, halo.width is None, halo.padding) for halo in job.halos]
+    dtypes = [x.dtype for x in job.output_variables]
+    rest = repr([reading, halos, dtypes, job.output_keys, _why_saved(job, model)])
+    key = ("backend", job.name, *dummy.signature(job), *dummy.windows(job, 32), *layouts, rest)
+    return model.remember(key, functools.partial(Backend, job, model, on_cpu or model))
+
+
+def _why_saved(job: Job, model: LoadedModel) -> str | None:
+    """Say why a job's options rule out the tuned backends, if they do."""
+    too_long = (job.options.batch_size or 0) > longest(job, model, 0)
+    reasons = {
+        "optimize=False": not job.options.optimize,
+        "the tuned kernels have no gradients": job.derivative,
+        f"precision={job.options.precision!r}": job.options.precision != "native",
+        "the tuned kernels are for the CPU": model.device.type != "cpu",
+        "it was not exported for this batch_size": too_long,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+class Backend:
+    """Runs a model in the fused kernel, in torch's tuned operations, or as saved. Threads share it.
+
+    `rows` is how many samples a trial takes, and `rows_verified` how many real ones have passed.
+    """
+
+    def __init__(self, job: Job, model: LoadedModel, on_cpu: LoadedModel) -> None:
+        self._job, self.model, self._on_cpu = replace(job, derivative=None), model, on_cpu
+        self.inspection, self.saved = inspect(job, on_cpu), saved_pass(self._job, on_cpu)
+        model.scratch |= on_cpu.scratch
+        cells = math.prod(each.size for each in self.inspection.windows)
+        self._sample_bytes = self.inspection.cell_bytes * cells
+        fitting = min(max(_TRIAL_BYTES // self._sample_bytes, 2), 2 if job.halos else 16)
+        self.rows, self.rows_verified = job.fixed_batch or min(fitting, longest(job, model, 0)), 0
+        self.fused: Fused | None = None
+        self._ops: TorchOps | None = None
+        self._why = _why_saved(job, model) or self.inspection.obstacle
+        self._draws: tuple[DrawAxes, ...] | None = None
+        self.fallbacks: set[str] = set()
+
+    def __call__(self, tensors: Tensors, tuned: bool = True) -> tuple[list[torch.Tensor], Keys]:
+        """Run the model on its packed arguments. The fused kernel does not come through here."""
+        fault = None
+        if tuned and (ops := self._ops):
+            try:
+                return self._replayed(ops, tensors)
+            except Exception as error:
+                # Either this shape cannot be tuned, or the user needs the model's own traceback.
+                fault = f"plain for batches where that raised {type(error).__name__}"
+        found = self.model(self.inspection.safe(tensors), self._job.signature)
+        self.fallbacks.update([fault] if fault else ())
+        return found
+
+    def __str__(self) -> str:
+        text = f"{'tuned' if self.fused or self._ops else 'plain'}: {self._why}"
+        return "; but ".join([text, *sorted(self.fallbacks - {self._why})])
+
+    @property
+    def cell_bytes(self) -> int:
+        """The size of the widest layer that is held whole, for one sample or horizontal cell."""
+        if self._ops and (program := self.inspection.program):
+            return max(1, self.inspection.cell_bytes * self._ops.widest // program.widest)
+        return self.inspection.cell_bytes
+
+    def tune(self) -> None:
+        """Build the fastest backend that takes the model and agrees with it on dummy values."""
+        if self._why is None:
+            with self._on_cpu.lock:
+                self._why = self._why or self._tune()
+
+    def seeded(self, job: Job) -> SeededDraws | None:
+        """Give the numbers for a job's draws, if it has a seed and may draw any."""
+        if job.options.seed is None or self.inspection.random == "no":
+            return None
+        with self._on_cpu.lock, dummy.unobserved():
+            if self._draws is None:
+                self._draws = find_draw_axes(self.saved, self.inspection)
+        return SeededDraws(job.options.seed, self._draws, job.grid)
+
+    def verify(self, data: Tensors, windows: Sequence[Window]) -> None:
+        """Refuse a model that mixes these real rows, and drop a backend that is wrong on them."""
+        data, saved = data[: len(self._job.reads)], functools.partial(self, tuned=False)
+        forward = ForwardPass(self._job, self.model, data[0].device, "some real rows", saved)
+        require_independent(forward, self.inspection, data, windows)
+        if self.fused or self._ops:
+            self._why = self._compare([x.cpu() for x in data], windows, "real rows") or self._why
+
+    def _tune(self) -> str:
+        """Give a description of what was built, and why nothing faster was."""
+        job, program = self._job, self.inspection.program
+        assert program
+        trivial = all(each.name in EXACT for each in program.computing())
+        if trivial and not (job.has_functions or job.has_noise):
+            return "it has nothing to tune"  # it is as fast on a view
+        reasons: list[str] = []
+        builders = {"not fused": self._fuse, "not replayed": self._replay}
+        for refusal, build in list(builders.items())[bool(job.halos) :]:
+            try:
+                reasons.insert(0, build(program))
+                break
+            except UnsupportedError as error:
+                reasons.append(f"{refusal} ({error})")
+            except Exception as error:  # llvmlite is absent, or private API has changed
+                reasons.append(f"{refusal} ({type(error).__name__}: {first_line(error)})")
+        for label, data in self._dummy_data() if self.fused or self._ops else ():
+            if fault := self._compare(data, self.inspection.windows, label):
+                return fault
+        return "; ".join(reasons)
+
+    def _fuse(self, program: Program) -> str:
+        """Record packing together with the model, and compile them as one."""
+        forward, trials = self.saved, self.inspection.trials[::-1]
+        if self._sample_bytes * trials[0].rows > 4 * _TRIAL_BYTES:
+            raise UnsupportedError("its batches are too large")
+        # Run once first, or the recording would hold the making of packing's constants.
+        attempt(forward, dummy.variables(forward, trials[0].rows, ()), self.inspection.draws)
+        first, second = (record(forward, dummy.variables(forward, x.rows, ()))[0] for x in trials)
+        if (program := generalized(first, second)).obstacle:
+            functions = self._job.has_functions and f"in packing, {program.obstacle}"
+            raise UnsupportedError(functions or "a variable is cast to integers")
+        fused = Fused(program, forward)
+        # Any other model could branch on the batch size, and do something else in a large batch.
+        if not (self._on_cpu.exported or self._job.fixed_batch):
+            rows = min(max(_TRIAL_BYTES // self._sample_bytes, 8), 1 << 14)
+            many = record(forward, dummy.variables(forward, rows, ()))[0]
+            if obstacle := generalized(first, many).obstacle:
+                raise UnsupportedError(obstacle)
+        self.fused = fused
+        return f"fused kernel, {fused.summary}"
+
+    def _replay(self, program: Program) -> str:
+        self._ops = TorchOps(program, lambda given: self._on_cpu(given, self._job.signature)[0])
+        return f"torch operations, {self._ops.summary}"
+
+    def _replayed(self, ops: TorchOps, tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
+        return list(ops(self.inspection.safe(tensors))), self.inspection.trials[0].names
+
+    def _dummy_data(self) -> Iterator[tuple[str, Tensors]]:
+        if self._sample_bytes * 2 > _TRIAL_BYTES:  # real rows will have to do
+            return
+        rows = self._job.fixed_batch or min(self.rows, 7)
+        make = functools.partial(dummy.variables, self.saved, rows, self.inspection.windows)
+        for span in (dummy.ORDINARY, *dummy.PHYSICAL):
+            yield "values from {:g} to {:g}".format(*span), make(span)
+        data = make(dummy.ORDINARY)
+        for x in (x.view(-1) for x in data if x.is_floating_point()):
+            x[0], x[len(x) // 2], x[-1] = math.nan, math.inf, -math.inf
+        yield "NaN and infinity", data
+
+    def _compare(self, data: Tensors, windows: Sequence[Window], label: str) -> str | None:
+        """Drop the tuned backend if it differs from the saved model on `data`, and say so."""
+        tuned: Any = self.fused
+        if self._ops:
+            call = functools.partial(self._replayed, self._ops)
+            forward = ForwardPass(self._job, self._on_cpu, CPU, dummy.WHERE, call)
+            tuned = functools.partial(forward, windows=windows)
+        dtypes = {self._on_cpu.dtype or torch.float64, *self.saved.model_dtypes}
+        dtypes |= {torch_dtype(each.dtype) for each in self._job.output_variables}
+        share, over = 1e-11 if dtypes == {torch.float64} else 5e-5, [0, *range(-len(windows), 0)]
+        saved = functools.partial(self.saved, windows=windows)
+        if agree(saved, tuned, data, draws=self.inspection.draws, share=share, over=over):
+            return None
+        self.fused = self._ops = None
+        self.fallbacks.add(fault := f"the tuned model differed from the saved one on {label}")
+        return fault
+
+
+def require_independent(
+    forward: ForwardPass, inspection: Inspection, data: Tensors, windows: Sequence[Window]
+) -> None:
+    """Refuse a model that mixes samples, if its recording proves that or these rows show it."""
+    suspect = inspection.program and across_samples(inspection.program)
+    # The middle row is reached from either end. If it holds the batch's extreme, another does not.
+    rows = {len(data[0]) // 2, *([0] if suspect or inspection.obstacle else [])}
+    run, proven = (
+        functools.partial(forward.unmasked, windows=windows),
+        suspect and is_recurrent(suspect),
+    )
+    if proven or mixes_samples(run, data, rows, draws=inspection.draws, share=1e-3):
+        forward.model.check_state()  # the likelier cause, and the more useful message
+        raise ValueError(
+            f"{forward.job.name} mixes the samples in a batch"
+            + (f", in aten.{suspect.name}" if suspect else "")
+            + ", so results would depend on the chunking. Look for a mean, softmax or "
+            "normalisation over the batch axis, or a recurrent layer without batch_first=True. A "
+            "dim that the model should see whole is a core dim."
+        )

@@ -1,0 +1,1 @@
+"""A job as Dask layers."""

@@ -1,0 +1,227 @@
+"""A job as lazy arrays: one task a chunk runs the model, and a cheap one picks out each result.
+
+The model is one key in the graph. A key, unlike scattered data, is rebuilt when its worker dies;
+unlike a plain argument, it is not repeated in every task; and unlike a worker plugin, it works on
+every scheduler.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+import dask.array as da
+import dask.config
+import distributed
+import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.layers import ArraySliceDep
+from dask.task_spec import DataNode
+from dask.utils import format_bytes
+
+from ftorch_dask._engine.graph import exchange
+from ftorch_dask._engine.graph.chunks import Chunks, chunks_of, common_chunks, in_chunks, rechunked
+from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.kernel.chunk import namespace
+from ftorch_dask._engine.worker import current_client, run_chunk
+from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._spec.errors import warn
+
+_MANY_CHUNKS = 1000  # past this, culling early matters more than fusing with in-memory roots
+
+
+def compute(
+    job: Job, archive: Archive | None, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
+) -> list[Any]:
+    """Give the job's results, lazy if any array is. `sizes` are the batch and halo dims'."""
+    assert archive
+    if not any(isinstance(array, da.Array) for array in arrays):
+        results = run_chunk(job, archive, arrays, {dim: range(n) for dim, n in sizes.items()})
+        return [result[0] for result in results] if job.spreads else results
+    chunks = common_chunks(job, arrays, sizes)
+    job, count = in_chunks(job, chunks), math.prod(map(len, chunks.values()))
+    model = model_key(archive, apart=count > _MANY_CHUNKS)
+    blocks = [rechunked(job, *pair, chunks) for pair in zip(job.sources, arrays, strict=True)]
+    forward, dims = _forward(_ChunkTask(job, tuple(chunks), count), model, blocks, chunks)
+    xp = namespace(*map(da.utils.meta_from_array, blocks))
+    return [_result(job, number, forward, dims, chunks, xp) for number in range(len(job.results))]
+
+
+@dataclass(frozen=True)
+class _ChunkTask:
+    job: Job
+    dims: tuple[Hashable, ...]
+    tasks: int
+
+    def __call__(self, model: np.ndarray, cells: Sequence[slice], *blocks: Any) -> tuple[Any, ...]:
+        place = {dim: range(s.start, s.stop) for dim, s in zip(self.dims, cells, strict=True)}
+        return tuple(run_chunk(self.job, np.asarray(model).item(), blocks, place, self.tasks))
+
+
+def _forward(
+    task: _ChunkTask, model: da.Array, blocks: list[da.Array], chunks: Chunks
+) -> tuple[da.Array, list[Hashable]]:
+    """An array whose blocks are tuples of results, and its dims.
+
+    It keeps the inputs' core dims: Dask copies blocks to contract a dim, and stops fusing there.
+    """
+    job = task.job
+    dims = list(dict.fromkeys([*chunks, *(dim for source in job.sources for dim in source.dims)]))
+    pairs: list[Any] = [model, (), ArraySliceDep(tuple(chunks.values())), _index(chunks, dims)]
+    for source, array in zip(job.sources, blocks, strict=True):
+        split = any(len(chunks[dim]) > 1 for dim in job.grid.dims if dim in source.dims)
+        if split and source.extent == "window":
+            own = exchange.gathered_dims(job.grid, source)
+            pairs += [exchange.gather(array, job.grid, source), _index(own, dims)]
+        else:
+            pairs += [array, _index(source.dims, dims)]
+    token = tokenize(job, model.name, [array.name for array in blocks])
+    name = f"ftorch_{task_name(PurePath(job.name).stem)}-{token}"
+    meta = np.empty((0,) * len(dims), object)
+    return da.blockwise(
+        task, _index(dims, dims), *pairs, name=name, meta=meta, align_arrays=False
+    ), dims
+
+
+def _result(
+    job: Job, number: int, forward: da.Array, dims: list[Hashable], chunks: Chunks, xp: Any
+) -> da.Array:
+    result = job.results[number]
+    new = [dim for dim in result.dims if dim not in dims]
+    own = chunks_of(job, result, chunks)
+    array = da.blockwise(
+        _pick,
+        _index(result.dims, dims + new),
+        *(forward, _index(dims, dims), number, None),
+        new_axes={len(dims) + i: job.core_sizes[dim] for i, dim in enumerate(new)},
+        adjust_chunks={dims.index(dim): own[dim] for dim in job.halo_dims if dim in own},
+        name=f"{task_name(result.name)}-{tokenize(forward.name, number)}",
+        meta=xp.empty((0,) * len(result.dims), result.dtype),
+        align_arrays=False,
+    )
+    array = exchange.scatter(array, job.grid, result) if job.spreads else array
+    # The last chunk of a symmetric grid has one more point, and Zarr takes no such chunks.
+    longer = {
+        result.dims.index(dim): x[0]
+        for dim, x in own.items()
+        if len(set(x[:-1])) == 1 and x[-1] > x[0] and chunks[dim][-1] <= chunks[dim][0]
+    }
+    return array.rechunk(longer) if longer else array
+
+
+def _pick(results: Any, number: int) -> Any:
+    while isinstance(results, list):  # one level for each dim that this result lacks
+        (results,) = results
+    return results[number]
+
+
+def _index(some: Any, dims: list[Hashable]) -> tuple[int, ...]:
+    return tuple(dims.index(dim) for dim in some)
+
+
+def task_name(name: str) -> str:
+    """Dask's dashboard cuts a task's name at a hyphen."""
+    return re.sub(r"\W+", "_", name, flags=re.ASCII)
+
+
+_LARGE = 10**7  # where Dask starts to warn of a large graph
+_HINTED: set[str] = set()
+
+
+def model_key(archive: Archive, *, apart: bool = False) -> da.Array:
+    """Make a 0-d array that holds the model, or points at the cluster's copy.
+
+    Dask fuses a layer with the roots that only it uses, and to do so builds all of its tasks before
+    it culls any. It leaves alone a root with an annotation of its own, which `apart` adds.
+    """
+    annotations = {"ftorch": "model"} if apart else None
+    if persisted := _held_by_cluster(archive):
+        return _as_array(archive, _PersistedLayer(_Pointer(persisted), annotations))
+    if len(archive.data) > _LARGE and archive.sha256 not in _HINTED and current_client():
+        _HINTED.add(archive.sha256)
+        warn(
+            f"{archive.name} is {format_bytes(len(archive.data))}, and goes to the cluster with "
+            "every compute. Use fd.Model(...).persist() to send it once.",
+        )
+    return _as_array(archive, MaterializedLayer({_key(archive): _node(archive)}, annotations))
+
+
+def persist(archive: Archive) -> Archive:
+    """Send a model to the current cluster, unless that has it already or there is none."""
+    client = current_client()
+    if client is None or _held_by_cluster(archive):
+        return archive
+    return replace(archive, persisted=Persisted(replace(archive, persisted=None), client))
+
+
+def _held_by_cluster(archive: Archive) -> Persisted | None:
+    persisted = archive.persisted
+    return persisted if persisted and persisted.client is current_client() else None
+
+
+def _as_array(archive: Archive, layer: MaterializedLayer) -> da.Array:
+    (name,) = _key(archive)
+    return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, (), dtype=object)
+
+
+def _key(archive: Archive) -> tuple[str]:
+    return (f"ftorch_model-{archive.sha256[:32]}",)
+
+
+def _node(archive: Archive) -> DataNode:
+    holder = np.empty((), object)
+    holder[()] = archive
+    return DataNode(_key(archive), holder)
+
+
+class Persisted:
+    """A model that a cluster's scheduler holds."""
+
+    def __init__(self, archive: Archive, client: distributed.Client) -> None:
+        self.archive, self.client = archive, client
+        self._lock = threading.Lock()
+        self._future = self._send()
+
+    def future(self) -> distributed.Future:
+        with self._lock:
+            if self._future.cancelled():  # as after client.restart()
+                self._future = self._send()
+            return self._future
+
+    def _send(self) -> distributed.Future:
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
+            layer = MaterializedLayer({_key(self.archive): _node(self.archive)})
+            (future,) = distributed.futures_of(self.client.persist(_as_array(self.archive, layer)))
+        return future
+
+
+class _Pointer(Mapping):
+    """The model's key, looked up at each compute: a lazy result can outlive a future."""
+
+    def __init__(self, persisted: Persisted) -> None:
+        self._persisted, self._key = persisted, _key(persisted.archive)
+
+    def __getitem__(self, key: Any) -> distributed.Future | DataNode:
+        if key != self._key:
+            raise KeyError(key)
+        held = self._persisted
+        return held.future() if held.client is current_client() else _node(held.archive)
+
+    def __iter__(self) -> Iterator[tuple[str]]:
+        return iter([self._key])
+
+    def __len__(self) -> int:
+        return 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _PersistedLayer(MaterializedLayer):
+    has_legacy_tasks = True  # a future counts as one, and Dask would look only once

@@ -1,0 +1,225 @@
+"""What a model does with a job's tensors, read from recordings of it on dummy values."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from ftorch_dask._engine import dummy, shapes
+from ftorch_dask._engine.backward import GradientPass
+from ftorch_dask._engine.forward import ForwardPass, Tensors
+from ftorch_dask._engine.job import Job
+from ftorch_dask._grids.geometry import Window
+from ftorch_dask._models.compare import repeats_itself
+from ftorch_dask._models.devices import CPU
+from ftorch_dask._models.formats import exported
+from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.loaded import Keys, LoadedModel, attributes, stateful
+from ftorch_dask._models.program import Program, attention_rows, widest_inside
+from ftorch_dask._models.recorder import generalized, record
+from ftorch_dask._spec.errors import LoadError
+
+_LARGE_SAMPLE = 1 << 14  # values, past which trials take as few rows as they can
+_ONLY_REAL = "If it runs only on real data, declare every output's size and dtype."
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One pass over dummy values. `results` have shapes and dtypes, and no data."""
+
+    rows: int
+    windows: tuple[Window, ...]
+    results: list[torch.Tensor]
+    names: Keys
+    program: Program | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What is known of a model. `obstacle` says why it must run as saved, if it must.
+
+    The sizes are for one sample, or one horizontal cell. `cell_bytes` is that of the widest layer,
+    and `inner_bytes` the most that one operation takes inside. `sequences` counts those that an
+    attention layer is given.
+    """
+
+    trials: tuple[Trial, ...] = ()
+    obstacle: str | None = None
+    program: Program | None = None
+    draws: bool = False  # whether the recorded pass took random numbers from torch
+    random: Literal["yes", "maybe", "no"] = "maybe"
+    may_write_input: bool = True
+    needs_contiguous: bool = True
+    cell_bytes: int = 1 << 10
+    failure: tuple[list[torch.Size], Exception] | LoadError | None = None
+    inner_bytes: int = 0
+    sequences: float = 0
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        return self.trials[-1].windows if self.trials else ()
+
+    def why_not_tried(self, job: Job, remedy: str = "") -> str:
+        """Explain the `failure`, with the `remedy` unless a likelier one is known."""
+        if isinstance(self.failure, tuple):
+            return shapes.failure(job, *self.failure, dummy.WHERE, remedy)
+        return str(self.failure)
+
+    def require_trials(self, job: Job) -> tuple[Trial, ...]:
+        """Give the trials, or raise the reason that there are none."""
+        if isinstance(self.failure, tuple):
+            raise ValueError(self.why_not_tried(job, _ONLY_REAL)) from self.failure[1]
+        if self.failure:
+            raise self.failure
+        return self.trials
+
+    def safe(self, tensors: Tensors) -> Tensors:
+        """Give tensors that the model may treat as it does: copies if it writes to them."""
+        if self.may_write_input:
+            return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
+        return [x.contiguous() for x in tensors] if self.needs_contiguous else tensors
+
+
+class _RefusedError(Exception):
+    """The model raised on dummy values. The arguments are their shapes and its error."""
+
+
+def inspect(job: Job, model: LoadedModel) -> Inspection:
+    """Record the model at two batch sizes, or recall that. A model that keeps state is refused."""
+    key = ("inspection", *dummy.signature(job), *dummy.windows(job, 32))
+    return model.remember(key, functools.partial(_inspect, job, model))
+
+
+def inspect_here(job: Job, archive: Archive) -> Inspection:
+    """Inspect the model on this process's CPU, which may be unable to load it."""
+    try:
+        model = job.load(archive)
+    except LoadError as error:
+        return Inspection(obstacle="it cannot be loaded here", failure=error)
+    with dummy.unobserved():
+        return inspect(job, model)
+
+
+def saved_pass(job: Job, model: LoadedModel, where: str = dummy.WHERE) -> ForwardPass:
+    """Make a pass for trials, which runs the model as saved. It is backward if the job is."""
+    inspection, kind = inspect(job, model), GradientPass if job.derivative else ForwardPass
+    return kind(job, model, CPU, where, lambda xs: model(inspection.safe(xs), job.signature))
+
+
+def longest(job: Job, model: LoadedModel, axis: int) -> int:
+    """Give the most that an exported model takes along the batch axis, 0, or a halo's, from -1."""
+    found = [sys.maxsize]
+    for i, layout in enumerate(job.inputs):
+        key = job.signature.places[i]
+        rank, example = 1 + len(layout.shape) + len(job.halos), model.examples.get(key)
+        rank -= 0 if layout.spatial else len(job.halos)
+        if example is not None and example.ndim == rank and (layout.spatial or not axis):
+            length = shapes.unpermuted(tuple(example.shape), layout.permute)[axis]
+            found.append(exported.bounds(model.exported, length)[1])
+    return min(found)
+
+
+def _inspect(job: Job, model: LoadedModel) -> Inspection:
+    few = job.halos or sum(variable.size for variable in job.input_variables) > _LARGE_SAMPLE
+    counts = [job.fixed_batch] * 2 if job.fixed_batch else [3, 2] if few else [5, 3]
+    # Unless a recording shows all that the model does, it may draw wherever its code allows.
+    random: Any = "yes" if job.has_noise else "maybe" if model.may_draw else "no"
+    unknown = Inspection(draws=job.has_noise, random=random)
+    try:
+        trials = tuple(_on_any_window(job, model, rows) for rows in counts)
+    except _RefusedError as error:
+        return replace(unknown, obstacle="it fails on dummy values", failure=error.args)
+    other, last = trials
+    if not (other.program and last.program):
+        return replace(unknown, trials=trials, obstacle="its operations cannot be recorded")
+    program = generalized(last.program, other.program)
+    if model.source and model.source.escapes:
+        program = replace(program, obstacle="it takes values out of torch, or forks")
+    # A branch on a shape shows in no recording, and Python's own could hide anything.
+    hidden = model.format == "pickle" or (model.source and model.source.may_write_in_a_branch)
+    views = (each for each in program.operations if each.name in ("view", "as_strided"))
+    draws = program.draws or job.has_noise
+    if draws or not program.obstacle:
+        random = "yes" if draws else "no"
+    elif random == "maybe":  # NumPy's draws, for one, show only in the results
+        tensors = dummy.tensors(job, model, last.rows, last.windows)
+        same = repeats_itself(lambda xs: model(xs, job.signature)[0], tensors)
+        random = "maybe" if same else "yes"
+    cells = last.rows * math.prod(each.size for each in last.windows)
+    return Inspection(
+        tuple(replace(trial, program=None) for trial in trials),
+        program.obstacle,
+        program,
+        draws,
+        random,
+        bool(program.writes_input or program.obstacle or hidden),
+        any(each.results[0].storage in program.varying for each in views),
+        max(1, program.widest // cells),
+        inner_bytes=widest_inside(program) // cells,
+        sequences=attention_rows(program) / cells,
+    )
+
+
+def _on_any_window(job: Job, model: LoadedModel, rows: int) -> Trial:
+    """A whole field is slow to try, and many models take any size."""
+    cells = 32 if len(job.halos) < 3 else 12
+    small, whole = (dummy.windows(job, cells, whole) for whole in (False, True))
+    if small != whole:
+        pairs = zip(small, job.halos, strict=True)
+        sizes = {window.size * halo.scale for window, halo in pairs if halo.width is None}
+        try:
+            trial = _trial(job, model, rows, small)
+        except _RefusedError:
+            return _trial(job, model, rows, whole)
+        if all(sizes <= set(result.shape) for result in trial.results):
+            return trial
+    return _trial(job, model, rows, whole)
+
+
+def _trial(job: Job, model: LoadedModel, rows: int, windows: tuple[Window, ...]) -> Trial:
+    tensors, names = dummy.tensors(job, model, rows, windows), None
+
+    def function(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        nonlocal names
+        results, names = model(given, job.signature)
+        return results
+
+    try:
+        program, results = record(function, tensors)
+    except Exception:  # the model's fault or the recorder's, which only running without it tells
+        try:
+            program, results = None, function(tensors)
+        except Exception as error:
+            raise _RefusedError([x.shape for x in tensors], error) from None
+    if program:
+        _refuse_writes(model, program)
+        changed = model.changes()
+        if changed and all(isinstance(x, torch.Tensor) for x in changed.values()):
+            model.scratch |= _written_first(changed, program, record(function, tensors)[0])
+    model.check_state()
+    return Trial(rows, windows, [result.to("meta") for result in results], names, program)
+
+
+def _refuse_writes(model: LoadedModel, program: Program) -> None:
+    written = program.written
+    if found := [_memory(x) for value, x in program.constants.items() if value.storage in written]:
+        own = attributes(model.module).items()
+        names = (name for name, x in own if isinstance(x, torch.Tensor) and _memory(x) in found)
+        raise stateful(model.name, next(names, "a constant"))
+
+
+def _written_first(changed: dict[str, torch.Tensor], first: Program, second: Program) -> set[str]:
+    """Name the attributes that one call set, and that made no difference to the next."""
+    read = set(map(_memory, second.constants.values()))
+    alike = not generalized(first, second).obstacle
+    return {name for name, x in changed.items() if alike and _memory(x) not in read}
+
+
+def _memory(x: torch.Tensor) -> int:
+    return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)

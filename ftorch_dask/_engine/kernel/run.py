@@ -1,0 +1,241 @@
+"""A job on one chunk. Eager calls, Dask tasks, rollouts and coupled models all run this."""
+
+import contextlib
+import itertools
+import math
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftorch_dask._engine.backend import Backend, backend_for
+from ftorch_dask._engine.backward import GradientPass
+from ftorch_dask._engine.forward import ForwardPass
+from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.kernel import sizing
+from ftorch_dask._engine.kernel.batches import Columns, columns, cuts, tiles
+from ftorch_dask._engine.kernel.chunk import Chunk, Place
+from ftorch_dask._engine.kernel.threads import keep_batch_memory, on_threads, torch_threads
+from ftorch_dask._engine.kernel.transfer import (
+    Batch,
+    FusedRunner,
+    Scratch,
+    Tally,
+    run_in_place,
+    run_on_streams,
+    tensors_of,
+)
+from ftorch_dask._models.devices import CPU, arithmetic, out_of_memory
+from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.loaded import without_gradients
+from ftorch_dask._spec.errors import LoadError, ModelError
+
+_CANDIDATES = 8  # rows that are read for each one that is wanted, since some will be land
+
+
+class Runner:
+    """Fills a chunk's results. A rollout changes the chunk's arrays, and runs it again."""
+
+    def __init__(
+        self,
+        job: Job,
+        archive: Archive,
+        arrays: Sequence[Any],
+        place: Place,
+        device: torch.device,
+        threads: int,
+    ) -> None:
+        self.chunk, self.tally, self.device = Chunk(job, arrays, place), Tally(), device
+        self.backend: Backend | None = None
+        self._job, self._archive, self._threads = job, archive, threads
+        # Each chunk starts with full batches again, since memory may be free by then.
+        self._halvings = 0
+
+    def run(self) -> None:
+        job, chunk = self._job, self.chunk
+        if job.missing == "raise":
+            chunk.refuse_nan()
+        if not chunk.count:
+            return
+        with modes(job, self.device), _blaming_cuda_faults(chunk):
+            with self.tally.timing("load"):
+                backend = self.backend = self.backend or self._load()
+            with backend.model.kernels(job.options.precision, bool(job.derivative)):
+                with self.tally.timing("load"):
+                    verify_on_real_rows(chunk, backend, self._forward)
+                while True:
+                    if self._prepared_for != (backend.fused, self._halvings):
+                        self._prepare(backend)
+                    if not self._fused:
+                        chunk.clear()
+                    try:
+                        if self._lanes > 1:
+                            self._run_on_lanes()
+                        else:
+                            with self._torch_threads():
+                                self.tally.add(self._move(self._batches()))
+                        break
+                    except (RuntimeError, MemoryError) as error:
+                        if not out_of_memory(error) or self._size(backend, 1) == self._size(
+                            backend
+                        ):
+                            raise
+                        self._halvings += 1
+        self.tally.samples += chunk.count * len(chunk.faces)
+
+    def _load(self) -> Backend:
+        keep_batch_memory()
+        job, chunk = self._job, self.chunk
+        model = job.load(self._archive, self.device)
+        backend = backend_for(job, model, None if self.device == CPU else job.load(self._archive))
+        backend.tune()
+        chunk.seeded = backend.seeded(job)
+        kind = GradientPass if job.derivative else ForwardPass
+        self._forward = kind(job, model, _packing_device(chunk, self.device), chunk, backend)
+        self._prepared_for: object = None
+        return backend
+
+    def _size(self, backend: Backend, more_halvings: int = 0) -> sizing.Sizing:
+        halvings = self._halvings + more_halvings
+        return sizing.size(self._job, backend.model, backend, self.chunk.place, halvings)
+
+    def _prepare(self, backend: Backend) -> None:
+        """Choose how the chunk is cut into batches, what moves them, and on how many lanes."""
+        job, chunk, forward, size = self._job, self.chunk, self._forward, self._size(backend)
+        packed = [bool(why_packed(forward, backend, index)) for index in range(len(job.inputs))]
+        self._prepared_for, rows = (backend.fused, self._halvings), size.rows
+        self._fused = backend.fused if chunk.xp is np else None
+        self._batches: Callable[[], Iterator[Any]]
+        self._move: Callable[[Iterator[Any]], Tally]
+        if self._fused:
+            share = math.ceil(chunk.count / self._threads / 4) if self._threads > 1 else chunk.count
+            rows = job.options.batch_size or self._fused.batch(share)
+            self._batches = partial(cuts, range(chunk.count), rows)
+            self._move = FusedRunner(chunk, forward, self._fused, sum(packed))
+        else:
+            lone = [x.variables[0] for x, copy in zip(job.inputs, packed, strict=True) if not copy]
+            cut = partial(tiles, chunk, size) if job.halos else partial(columns, chunk, size, lone)
+            self._batches = cut
+            self._move = partial(run_in_place, forward=forward, xp=chunk.xp, packed=packed)
+            if chunk.xp is np and _has_streams(self.device):
+                in_modes = partial(modes, job, self.device)
+                self._move = partial(run_on_streams, forward=forward, modes=in_modes)
+        serial = job.halos or self.device.type != "cpu" or _has_streams(self.device)
+        self._lanes = 1 if serial else min(self._threads, chunk.count // rows)
+
+    def _torch_threads(self) -> contextlib.AbstractContextManager[None]:
+        """Tiles share torch's threads. Columns have lanes of our own, with one thread each."""
+        count = self._threads if self._job.halos else 1
+        return nullcontext() if self._fused else torch_threads(count)
+
+    def _run_on_lanes(self) -> None:
+        """Let several threads take batches, until those run out or one thread fails."""
+        batches, lock, stopped = self._batches(), threading.Lock(), threading.Event()
+
+        def take() -> Any:
+            with lock:
+                return None if stopped.is_set() else next(batches, None)
+
+        def lane(number: int) -> Tally:
+            try:
+                with modes(self._job, self.device), self._torch_threads():
+                    return self._move(iter(take, None))
+            finally:
+                stopped.set()
+
+        for tally in on_threads(lane, self._lanes):
+            self.tally.add(tally)
+
+
+@contextmanager
+def modes(job: Job, device: torch.device) -> Iterator[None]:
+    """Set this thread to run the job's model: with no gradients, and in the job's precision."""
+    with without_gradients(), arithmetic(job.options.precision, device):
+        yield
+
+
+@contextmanager
+def _blaming_cuda_faults(chunk: Chunk) -> Iterator[None]:
+    """Blame the model for a CUDA kernel's fault, which comes out at the next wait for the GPU."""
+    try:
+        yield
+    except RuntimeError as error:
+        fault = not isinstance(error, LoadError) and re.search(r"CUDA error: [^\n]*", str(error))
+        if fault and not out_of_memory(error):
+            raise ModelError(
+                f"{chunk.job.name} raised {fault[0].rstrip('.')}, on {chunk} or one beside it. "
+                "This process cannot use its GPU again, so restart it. Look for an index out of "
+                "range: device='cpu' gives the line."
+            ) from error
+        raise
+
+
+def why_packed(forward: ForwardPass, backend: Backend, index: int) -> str | None:
+    """Say why an argument cannot reach the model as a view of any chunk, if it cannot."""
+    job, layout, dtype = forward.job, forward.job.inputs[index], forward.model_dtypes[index]
+    if layout.has_noise:
+        return "it has noise drawn into it"
+    first, stored = layout.variables[0], layout.reads[0].dtype
+    reasons = {
+        f"the model runs on {forward.model.device}": forward.model.device.type != "cpu",
+        "it is packed from several variables": len(layout.variables) > 1 or layout.kind == "stack",
+        "it is derived or transformed": first.function,
+        "it is scaled or converted": layout.scaled,
+        "it is reordered to match coords": first.orders,
+        f"it is {stored}, and the model takes {dtype}": str(dtype) != f"torch.{stored}",
+        "it is padded into tiles": job.halos,
+        f"missing={job.missing!r} takes out its NaN": job.missing in ("skip", "fill"),
+        "the model may write to it": backend.inspection.may_write_input,
+        "the model needs contiguous memory": backend.inspection.needs_contiguous,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _packing_device(chunk: Chunk, device: torch.device) -> torch.device:
+    """Choose where batches are packed and scaled. Accelerators other than CUDA may lack float64."""
+    if chunk.xp is not np:
+        return torch.from_dlpack(chunk.xp.empty(1)).device
+    return device if device.type == "cuda" else CPU
+
+
+def _has_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def verify_on_real_rows(
+    chunk: Chunk, backend: Backend, forward: ForwardPass, *, again: bool = False
+) -> None:
+    """Verify a backend on a few rows of this chunk, unless it has passed on as many already."""
+    job, wanted = chunk.job, min(backend.rows, chunk.count, 16)
+    if backend.rows_verified >= wanted and not again:
+        return
+    least = 1 if job.halos else 2  # as in any batch, for a model that squeezes
+    with forward.model.lock:
+        needed = backend.rows_verified < wanted or again  # another thread may have done it by now
+        for batch in _trial_batches(chunk, backend) if needed else ():
+            data, _ = tensors_of(batch, forward, Scratch(chunk.xp))
+            finite = torch.cat([x.isfinite().reshape(len(x), -1).cpu() for x in data], 1)
+            finite = finite.any(1) if job.halos or job.missing == "fill" else finite.all(1)
+            if usable := finite.nonzero()[:, 0].tolist():
+                count = job.fixed_batch or min(backend.rows, max(len(usable), least))
+                picks = [usable[i * len(usable) // count] for i in range(count)]
+                backend.verify([x[picks].to(forward.home) for x in data], batch.windows)
+                backend.rows_verified = wanted if len(usable) > 1 else max(backend.rows_verified, 1)
+                return
+
+
+def _trial_batches(chunk: Chunk, backend: Backend) -> Iterator[Batch]:
+    job = chunk.job
+    if job.halos:
+        sides = [x.stop - x.start for x in backend.inspection.windows] or [32] * len(job.halos)
+        sides = [h.size if h.width is None else n for h, n in zip(job.halos, sides, strict=True)]
+        yield from itertools.islice(tiles(chunk, sizing.Sizing(backend.rows, 1, tuple(sides))), 64)
+    else:
+        count = min(chunk.count, _CANDIDATES * backend.rows if backend.rows > 2 else 4)
+        numbers = np.linspace(0, chunk.count - 1, count).astype("intp")
+        yield Columns(chunk, chunk.xp.asarray(numbers), count)

@@ -1,0 +1,277 @@
+"""Moving batches through the model: where the chunk lies, in the fused kernel, or on a GPU.
+
+Each device has a few lanes, which all of a process's tasks share. A lane is a thread with its own
+stream and pinned buffers, and takes one batch at a time from the chunk to the result. So even one
+task keeps several batches in flight, and more tasks take no more pinned memory, nor more of the
+workspaces that cuBLAS keeps for each thread and stream. No memory passes between streams.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftorch_dask._engine.forward import ForwardPass, Packer
+from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.kernel.batches import Columns, Tile
+from ftorch_dask._engine.kernel.chunk import Chunk, view
+from ftorch_dask._models.backends.fused.columns import Fused, Strided
+from ftorch_dask._models.dispatch import Redraw
+from ftorch_dask._spec.dtypes import numpy_dtype
+
+Batch = Columns | Tile
+
+
+@dataclass
+class Tally:
+    """Work done. `copies` counts input batches that were copied, and the rest are seconds."""
+
+    samples: int = 0
+    copies: int = 0
+    load: float = 0.0
+    transfer: float = 0.0
+    forward: float = 0.0
+
+    def add(self, other: Tally) -> None:
+        for variable in fields(self):
+            setattr(
+                self, variable.name, getattr(self, variable.name) + getattr(other, variable.name)
+            )
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        setattr(self, name, getattr(self, name) + time.perf_counter() - start)
+
+
+class Scratch:
+    """Buffers that are reused from batch to batch."""
+
+    def __init__(self, xp: Any = np) -> None:
+        self._xp = xp
+        self._buffers: dict[Any, Any] = {}
+
+    def get(self, key: Any, shape: Sequence[int], dtype: np.dtype) -> Any:
+        size = math.prod(shape) * dtype.itemsize
+        if key not in self._buffers or len(self._buffers[key]) < size:
+            self._buffers[key] = self._allocate(size)
+        return self._buffers[key][:size].view(dtype).reshape(shape)
+
+    def batch(self, key: Any, shape: tuple[int, ...], dtype: np.dtype, by_sample: bool) -> Any:
+        """A buffer of `shape`, whose first axis is outermost in memory or else innermost."""
+        if by_sample:
+            return self.get(key, shape, dtype)
+        return self.get(key, (*shape[1:], shape[0]), dtype).transpose(-1, *range(len(shape) - 1))
+
+    def _allocate(self, size: int) -> Any:
+        return self._xp.empty(size, "uint8")
+
+
+def stage(batch: Batch, index: int, forward: Packer, scratch: Scratch) -> Any:
+    """Copy one variable into a buffer that is laid out as it is. Padding repeats a real sample."""
+    job, variable = forward.job, forward.job.reads[index]
+    shape = (batch.rows, *variable.shape, *variable.cells(batch.windows))
+    buffer = scratch.batch(index, shape, forward.dtypes[index], job.stored_by_sample(variable))
+    batch.read(variable, buffer)
+    if (count := len(batch.samples)) < batch.rows:
+        buffer[count:] = buffer[count - 1 : count].copy()
+    return buffer
+
+
+def tensors_of(
+    batch: Batch, forward: Packer, scratch: Scratch
+) -> tuple[list[torch.Tensor], list[Any]]:
+    """Give a tensor of each variable, and the identities of those that had to be copied."""
+    data, copied = [], []
+    for index, variable in enumerate(forward.job.reads):
+        if (array := batch.view(variable)) is None or array.dtype != forward.dtypes[index]:
+            array = stage(batch, index, forward, scratch)
+            copied.append(id(variable))
+        data.append(view(array))
+    return data, copied
+
+
+@contextmanager
+def drawing(batch: Batch) -> Iterator[None]:
+    """Make a batch's random numbers follow the job's seed, if it has one."""
+    with (
+        batch.chunk.supply(batch.samples, batch.rows, batch.windows, batch.face) as supply,
+        Redraw(supply) if supply else nullcontext(),
+    ):
+        yield
+
+
+def run_in_place(
+    batches: Iterable[Batch], forward: ForwardPass, xp: Any, packed: list[bool]
+) -> Tally:
+    """Run where the chunk lives: NumPy's on the host, CuPy's on its GPU.
+
+    `packed` says of each argument whether packing copies it.
+    """
+    tally, scratch = Tally(), Scratch(xp)
+    for batch in batches:
+        with tally.timing("transfer"):
+            data, copied = tensors_of(batch, forward, scratch)
+        staged = (id(layout.variables[0]) in copied for layout in forward.job.inputs)
+        tally.copies += sum(map(max, packed, staged))
+        with tally.timing("forward"), drawing(batch):
+            results = forward(data, batch.windows)
+        with tally.timing("transfer"):
+            for variable, y in zip(forward.job.results, results, strict=True):
+                batch.write(
+                    variable, y.numpy(force=True) if xp is np else xp.from_dlpack(y.detach())
+                )
+    return tally
+
+
+class FusedRunner:
+    """Runs from a chunk straight into its results. Only data of an odd dtype is staged."""
+
+    def __init__(self, chunk: Chunk, forward: ForwardPass, fused: Fused, copies: int) -> None:
+        self._chunk, self._forward, self._fused, self._copies = chunk, forward, fused, copies
+        job = forward.job
+        given = [x.array.dtype for x in map(chunk.source, job.reads)]
+        self._staged = [i for i, dtype in enumerate(forward.dtypes) if given[i] != dtype]
+        # Whether every batch has the same arrays, which a rollout then links only once.
+        self._steady = not (self._staged or fused.draws or any(x.levels for x in job.reads))
+        self._idle: list[Callable[[range], None]] = []
+
+    def __call__(self, batches: Iterable[range]) -> Tally:
+        tally = Tally()
+        try:
+            run = self._idle.pop()
+        except IndexError:
+            with tally.timing("transfer"):
+                run = self._for_one_thread()
+        for samples in batches:
+            with tally.timing("forward"):
+                run(samples)
+            tally.copies += self._copies
+        self._idle += [run] * self._steady
+        return tally
+
+    def _for_one_thread(self) -> Callable[[range], None]:
+        chunk, forward, fused, job = self._chunk, self._forward, self._fused, self._forward.job
+        given = [Strided(x.array, x.axes) for x in map(chunk.source, job.reads)]
+        targets = [Strided(x.array, x.axes) for x in map(chunk.result, job.results)]
+        scratch, memory, skip = Scratch(), fused.scratch(), job.missing == "skip"
+
+        def run(samples: range) -> None:
+            batch, sources = Columns(chunk, samples, len(samples)), list(given)
+            for index in self._staged:
+                sources[index] = Strided(stage(batch, index, forward, scratch), 1, samples.start)
+            with chunk.supply(samples, len(samples)) as supply:
+                fused.run(sources, targets, samples, memory, skip, supply)
+
+        return fused.bound(given, targets, memory, skip) if self._steady else run
+
+
+LANES = 4
+Modes = Callable[[], AbstractContextManager[None]]
+
+
+class _Pinned(Scratch):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._pin = device.type == "cuda"
+
+    def _allocate(self, size: int) -> np.ndarray:
+        # Torch knows a block by its first byte, and on freeing it records an event on each stream
+        # that copied it. After a GPU fault that aborts the process. A lane waits for its own.
+        return torch.empty(64 + size, dtype=torch.uint8, pin_memory=self._pin).numpy()[64:]
+
+
+class _Lane:
+    def __init__(self, device: torch.device) -> None:
+        if device.type == "cuda":  # or leaving a stream would make a context on GPU 0 as well
+            torch.cuda.set_device(device)
+        self.device, self.stream, self._pinned = device, torch.Stream(device), _Pinned(device)
+
+    def run(
+        self, batch: Batch, forward: ForwardPass, adding: AbstractContextManager[object]
+    ) -> Tally:
+        job, tally = forward.job, Tally(copies=len(forward.job.inputs))
+        try:
+            with tally.timing("transfer"):
+                staged = [stage(batch, i, forward, self._pinned) for i in range(len(job.reads))]
+            with tally.timing("forward"):
+                results = self._computed(staged, batch, forward)
+        except BaseException:
+            self._pinned = _Pinned(self.device)  # they may be those of a batch that was too big
+            raise
+        with tally.timing("transfer"), adding:
+            for variable, values in zip(job.results, results, strict=True):
+                batch.write(variable, values)
+        return tally
+
+    def _computed(
+        self, staged: list[np.ndarray], batch: Batch, forward: ForwardPass
+    ) -> list[np.ndarray]:
+        try:
+            with self.stream, drawing(batch):
+                moved = (torch.from_numpy(x).to(self.device, non_blocking=True) for x in staged)
+                results = forward([x.contiguous() for x in moved], batch.windows)
+                return [self._fetch(forward.job, i, y) for i, y in enumerate(results)]
+        finally:
+            self.stream.synchronize()  # after a failure too, before the buffers are freed
+
+    def _fetch(self, job: Job, index: int, result: torch.Tensor) -> np.ndarray:
+        by_sample = job.stored_by_sample(job.results[index])
+        buffer = self._pinned.batch(
+            ~index, tuple(result.shape), numpy_dtype(result.dtype), by_sample
+        )
+        target = torch.from_numpy(buffer)
+        # With equal strides on both sides, the transfer is one asynchronous memcpy.
+        alike = torch.empty_like(target, device=self.device).copy_(result)
+        target.copy_(alike, non_blocking=True)
+        return buffer
+
+
+_THREAD, _STARTING = threading.local(), threading.Lock()
+
+
+@functools.cache
+def _pool(device: torch.device, process: int) -> ThreadPoolExecutor:
+    """A forked `process` has none of its parent's threads."""
+    return ThreadPoolExecutor(LANES, f"ftorch-{device}")
+
+
+def run_on_streams(batches: Iterable[Batch], forward: ForwardPass, modes: Modes) -> Tally:
+    """Run host batches on the model's device. A lane enters the caller's `modes` too."""
+    tally, device, flying = Tally(), forward.model.device, collections.deque[Future[Tally]]()
+    adding = threading.Lock() if forward.job.spreads else nullcontext()
+    with _STARTING:
+        pool = _pool(device, os.getpid())
+    forward.prepare()
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()  # weights and scales went up on this one
+
+    def run(batch: Batch) -> Tally:
+        _THREAD.lane = getattr(_THREAD, "lane", None) or _Lane(device)
+        with modes():
+            return _THREAD.lane.run(batch, forward, adding)
+
+    try:
+        for batch in batches:
+            flying.append(pool.submit(run, batch))
+            if len(flying) > 2 * LANES:  # so that other tasks get their turns
+                tally.add(flying.popleft().result())
+        while flying:
+            tally.add(flying.popleft().result())
+    finally:
+        wait([future for future in flying if not future.cancel()])
+        flying.clear()  # or an error's traceback would keep other failed batches on the device
+    return tally

@@ -1,0 +1,187 @@
+"""CF metadata: what places a result on Earth and in time, and says where it came from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._spec.horizontal import horizontal_axis
+
+# Attributes that name other variables. xarray keeps them in `attrs` or, once decoded, `encoding`.
+_OF_THE_GRID = ("grid_mapping", "cell_measures")
+BOUNDS = ("bounds", "climatology")
+_REFERENCES = (*_OF_THE_GRID, *BOUNDS, "formula_terms", "ancillary_variables", "edges")
+_OF_THE_INPUT_ALONE = (
+    "branded_variable branding_suffix cmor_version coordinates creation_date date_created "
+    "date_issued date_modified external_variables file_name filename ftorch_run ftorch_seed "
+    "id table_id TimeStamp timeStamp tracking_id uuid variable_id"
+).split()
+
+
+def result_attrs(given: Mapping[Any, Any], provenance: Mapping[str, str]) -> dict[Any, Any]:
+    """Give the input's global attributes that still hold, with `provenance` and its history."""
+    kept = {key: value for key, value in given.items() if key not in _OF_THE_INPUT_ALONE}
+    return kept | dict(provenance) | {"history": with_line(kept, provenance["history"])}
+
+
+def with_line(attrs: Mapping[Any, Any], line: str) -> Any:
+    """Give the history in `attrs`, with one more line."""
+    history = attrs.get("history", "")
+    if isinstance(history, list):
+        return [*history, line]
+    return f"{str(history).rstrip()}\n{line}".lstrip()
+
+
+def references(variable: xr.Variable, keys: Sequence[str] = _REFERENCES) -> dict[str, list[str]]:
+    """List the variables that each of these attributes names."""
+    both = variable.encoding | variable.attrs
+    texts = {key: both[key] for key in keys if isinstance(both.get(key), str)}
+    # In "a: hyam b: hybm" the keys are roles. In a grid mapping they are variables too.
+    return {
+        key: re.sub(":" if key == "grid_mapping" else r"\S+\s*:", " ", text).split()
+        for key, text in texts.items()
+    }
+
+
+def valid_range(variable: xr.Variable) -> tuple[float, float] | None:
+    """Give the range that a decoded variable's attributes allow, in its decoded values."""
+    attrs, encoding = variable.attrs, variable.encoding
+    given = np.ravel(attrs.get("valid_range", ()))
+    ends = given if len(given) == 2 else [attrs.get("valid_min"), attrs.get("valid_max")]
+    scale, offset = encoding.get("scale_factor", 1), encoding.get("add_offset", 0)
+    stored = np.dtype(encoding.get("dtype", variable.dtype))
+    limits = [-np.inf, np.inf]
+    for side, end in enumerate(np.ravel(np.asarray(each)) for each in ends):
+        if end.size == 1 and end.dtype.kind in "iuf":
+            if end.dtype.kind == "i" and str(encoding.get("_Unsigned")).lower() == "true":
+                end = end.astype(stored).view(f"u{stored.itemsize}")
+            # A float beside packed integers is unpacked already.
+            packed = end.dtype.kind != "f" or stored.kind == "f"
+            value = float(end[0]) * float(scale) + float(offset) if packed else float(end[0])
+            limits[1 - side if packed and scale < 0 else side] = value
+    return (limits[0], limits[1]) if np.isfinite(limits).any() else None
+
+
+def located(
+    out: xr.Dataset,
+    data: xr.Dataset,
+    inputs: Sequence[str],
+    shared: Collection[Hashable],
+    keep: Sequence[str] | None,
+) -> xr.Dataset:
+    """Add the variables of `data` that place a result. It has the `shared` dims from there.
+
+    A file gets them all, and those to `keep`. A call, for which that is None, gains no dim and no
+    data variable, so it gets those that can be coordinates. xarray cannot merge a coordinate with a
+    data variable of its name, so such a one takes a suffix, and ``data["y"] = out.y`` still works.
+    """
+    out, results, own = out.copy(), list(out.data_vars), set(out.dims) - set(shared)
+
+    def within(name: Hashable) -> bool:
+        return name in data.variables and set(data.variables[name].dims) <= set(shared)
+
+    def fits(name: Hashable) -> bool:
+        if keep is None:
+            return within(name)
+        return name in data.variables and not own & set(data.variables[name].dims)
+
+    def alias(name: Hashable) -> str:
+        taken = name in results or (keep is None and name in data.data_vars)
+        return f"{name}_coord" if taken else str(name)
+
+    if clash := [name for name in keep or () if not fits(name)]:
+        raise ValueError(f"{clash} cannot be kept: the result has its own {own}. Rename that.")
+    _inherit_grid(out, data, inputs, within)
+    waiting = [*_unnamed_positions(out, data, within), *(keep or ())]
+    waiting += _named(out.variables.values(), fits)
+    added: dict[str, xr.Variable] = {}
+    for name in waiting:
+        if alias(name) not in out.variables and alias(name) not in added:
+            added[alias(name)] = variable = data.variables[name].copy(deep=False)
+            waiting += [*_named([variable], fits), *(d for d in variable.dims if d in data.indexes)]
+    out = out.assign_coords(added)
+    _repoint(out, {str(name): alias(name) for name in data.variables if fits(name)}, results)
+    if keep is not None:  # CF has what an attribute names as a plain variable
+        plain = {*_named(out.variables.values()), *keep} & set(out.coords) - set(out.indexes)
+        plain -= {
+            name
+            for name in plain
+            if within(name) and horizontal_axis(attrs=out.variables[name].attrs)
+        }
+        out = out.reset_coords([name for name in out.coords if name in plain])
+    unlimited = set(data.encoding.get("unlimited_dims") or ()) & set(shared)
+    out.encoding = {"unlimited_dims": unlimited} if unlimited else {}
+    return out
+
+
+def placing(data: xr.Dataset, inputs: Sequence[str]) -> set[Hashable]:
+    """Name the variables that could place a result of these `inputs`."""
+    given = [data.variables[name] for name in inputs if name in data.variables]
+    names = {
+        *data.coords,
+        *(name for name, x in data.variables.items() if horizontal_axis(attrs=x.attrs)),
+    }
+    names |= {n for x in given for each in references(x, _OF_THE_GRID).values() for n in each}
+    while more := set(_named([data.variables[n] for n in names if n in data.variables])) - names:
+        names |= more
+    return names
+
+
+def without_absent(out: xr.Dataset) -> xr.Dataset:
+    """Drop each attribute that names a variable which is not there."""
+    out = out.copy()
+    _repoint(out, {str(name): str(name) for name in out.variables}, list(out.data_vars))
+    return out
+
+
+def _inherit_grid(out: xr.Dataset, data: xr.Dataset, inputs: Sequence[str], fits: Any) -> None:
+    """Give each result the grid mapping and cell measures of the first input that has them."""
+    for variable in (out.variables[name] for name in out.data_vars):
+        for given in (data.variables[name] for name in inputs):
+            for key, names in references(given, _OF_THE_GRID).items():
+                usable = all(
+                    fits(n) and set(data.variables[n].dims) <= set(variable.dims) for n in names
+                )
+                if usable and key not in references(variable):
+                    place = "attrs" if key in given.attrs else "encoding"
+                    getattr(variable, place)[key] = getattr(given, place)[key]
+
+
+def _unnamed_positions(out: xr.Dataset, data: xr.Dataset, fits: Any) -> list[Hashable]:
+    """Find latitudes and longitudes among the data variables, unless the result has its own."""
+    known = {None, *(horizontal_axis(attrs=out.variables[name].attrs) for name in out.coords)}
+    names = filter(fits, data.data_vars)
+    return [
+        name for name in names if horizontal_axis(attrs=data.variables[name].attrs) not in known
+    ]
+
+
+def _named(variables: Any, usable: Any = bool) -> Iterator[Hashable]:
+    """Yield what these variables' attributes name, where all that one names is `usable`."""
+    for variable in variables:
+        for names in references(variable).values():
+            yield from names if all(map(usable, names)) else ()
+
+
+def _repoint(out: xr.Dataset, aliases: Mapping[str, str], results: Collection[Hashable]) -> None:
+    """Rewrite references with these `aliases`, in place, and drop those that lead nowhere."""
+    for name, variable in out.variables.items():
+        if name not in out.indexes:  # xarray writes it anew
+            variable.encoding.pop("coordinates", None)
+        for key, names in references(variable, (*_REFERENCES, "coordinates")).items():
+            # A result's own attrs may name another result.
+            known = dict(aliases) | {str(n): str(n) for n in results if name in results}
+            whole = all(known.get(each) in out.variables for each in names)
+            word = r"[^\s:]+" if key == "grid_mapping" else r"[^\s:]++(?!\s*:)"
+            for place in (each for each in (variable.attrs, variable.encoding) if key in each):
+                if whole:
+                    place[key] = re.sub(word, lambda x, known=known: known[x[0]], place[key])  # type: ignore[misc]
+                else:
+                    del place[key]
+            # CF lets a coordinate have the name of a formula only beside that formula's terms.
+            if key == "formula_terms" and not whole and "standard_name" in variable.attrs:
+                variable.attrs.setdefault("long_name", variable.attrs.pop("standard_name"))

@@ -1,0 +1,201 @@
+"""Checking that a model's results are what the spec says, and explaining when they are not."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, TypeVar
+
+import torch
+
+from ftorch_dask._engine.job import Job, Layout
+from ftorch_dask._grids.geometry import Window
+from ftorch_dask._models.loaded import Keys
+from ftorch_dask._spec.arguments import Const
+from ftorch_dask._spec.errors import first_line
+
+T = TypeVar("T")
+
+
+def in_order(model: str, results: list[T], names: Keys, keys: Keys, count: int) -> list[T]:
+    """A model's results, one for each of the spec's `count` outputs."""
+    if keys is not None:
+        if names is None or set(names) != set(keys):
+            got = f"the keys {list(names)}" if names else f"{len(results)} unnamed results"
+            raise ValueError(f"outputs has the keys {list(keys)}, but {model} returns {got}.")
+        return [results[names.index(key)] for key in keys]
+    if len(results) != count:
+        raise ValueError(
+            f"{model} returns {len(results)} tensors, but outputs has {count} entries. Give one "
+            "entry for each tensor, with a Concat or Stack for one that holds several variables."
+        )
+    if names is not None and count > 1:
+        raise ValueError(f"{model} returns the keys {list(names)}, so make outputs a dict.")
+    return results
+
+
+def conformed(
+    job: Job, found: tuple[list[torch.Tensor], Keys], rows: int, windows: Sequence[Window]
+) -> list[torch.Tensor]:
+    """Turn what a call of the model `found` into one tensor for each of the job's outputs."""
+    results = in_order(job.name, *found, job.output_keys, len(job.outputs))
+    pairs = zip(job.outputs, results, strict=True)
+    return [conform(job, layout, y, rows, windows) for layout, y in pairs]
+
+
+def conform(
+    job: Job, layout: Layout, y: torch.Tensor, rows: int, windows: Sequence[Window]
+) -> torch.Tensor:
+    """A result as (rows, *layout.shape, *the tile's own cells). Axes of length 1 may come or go."""
+    for shrunk in itertools.product(*({0, halo.padding} for halo in job.halos)):
+        pairs = list(zip(windows, shrunk, strict=True))
+        cells = [(x.size - 2 * by) * x.scale for x, by in pairs]
+        firsts = [(x.start - x.low - by) * x.scale for x, by in pairs]
+        shape = layout.tensor_shape(rows, list(map(int, cells)))
+        whole = all(n == int(n) for n in cells + firsts)
+        if whole and (y.shape == shape or _squeezed(y.shape) == _squeezed(shape)):
+            y = y.reshape(shape)
+            y = y.permute(_inverse(layout.permute)) if layout.permute else y
+            if not layout.spatial:
+                return y.reshape(*y.shape, *[1] * len(windows))
+            own: Any = (
+                slice(int(i), int(i) + x.cells) for i, x in zip(firsts, windows, strict=True)
+            )
+            index: Any = (..., *own)
+            return y[index] if windows else y
+    raise ValueError(_misfit(job, layout, tuple(y.shape), rows, windows))
+
+
+def unpermuted(shape: tuple[int, ...], permute: tuple[int, ...] | None) -> tuple[int, ...]:
+    fits = permute is not None and len(permute) == len(shape)
+    return tuple(shape[axis] for axis in _inverse(permute or ())) if fits else shape
+
+
+def check_rows(
+    model: str, shape: tuple[int, ...], permute: tuple[int, ...] | None, rows: int
+) -> None:
+    if rows > 1 and unpermuted(shape, permute)[:1] != (rows,):
+        raise ValueError(
+            f"{model} returned shape {shape} for a batch of {rows} samples, where it must give one "
+            f"row for each. If it was traced for a fixed number of rows, say so with fixed_batch. "
+            "If batch is not its first axis, use permute_dims."
+        )
+
+
+def _inverse(permute: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(permute)), key=permute.__getitem__)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [n for n in shape if n != 1]
+
+
+def contents(layout: Layout) -> str:
+    """What a tensor is made of, as in "T: 30 along 'lev', ps: 1"."""
+    parts = []
+    for variable in layout.variables:
+        axes = [
+            f"{n} along {dim!r}" for dim, n in zip(variable.core_dims, variable.shape, strict=True)
+        ]
+        parts.append(f"{variable.name!r}: {' x '.join(axes) or 1}")
+    return ", ".join(parts)
+
+
+def _misfit(
+    job: Job, layout: Layout, shape: tuple[int, ...], rows: int, windows: Sequence[Window]
+) -> str:
+    check_rows(job.name, shape, layout.permute, rows)
+    wanted = layout.tensor_shape(rows, [int(window.size * window.scale) for window in windows])
+    message = (
+        f"{job.name} returned shape {shape}, but its output ({contents(layout)}) needs {wanted}."
+    )
+    for halo, window, got in zip(
+        job.halos[::-1], windows[::-1], unpermuted(shape, layout.permute)[::-1], strict=False
+    ):
+        lost = window.size - got / Fraction(halo.scale)
+        seen = f"{message} Along {halo.dim!r} it gave {got} cells for {window.size}"
+        if not layout.spatial:
+            break
+        if not lost and (halo.padding * halo.scale) % 1:
+            return f"{seen}, so its halo must be a multiple of {halo.scale.denominator}."
+        if lost not in (0, 2 * halo.padding):
+            for inner in (window.size - 2 * halo.padding, window.size):
+                ratio = Fraction(got, max(inner, 1))
+                if ratio != 1 and ratio != halo.scale and 1 in ratio.as_integer_ratio():
+                    return f"{seen}, so it seems to need scale={ratio}, or else another halo."
+            if lost < 0 or lost % 2:
+                return f"{seen}, which no halo explains. Check align and scale."
+            if lost // 2 == halo.width:
+                return f"{seen}. A model that shrinks cannot have the boundary 'none'."
+            return f"{seen}, so it seems to have a halo of {lost // 2}, not {halo.width}."
+    return f"{message} Check the outputs' dims and sizes, and the number of levels."
+
+
+def failure(
+    job: Job, shapes: Sequence[Sequence[int]], error: Exception, where: str, otherwise: str = ""
+) -> str:
+    """Tell the user why the model raised, and the likeliest remedy, or else `otherwise`."""
+    cause, lines = f"{type(error).__name__}: {first_line(error)}", str(error).strip().splitlines()
+    if "TorchScript interpreter" in cause:  # which lists the model's source first
+        cause = next((x for x in lines if re.match(r"[\w.]*(Error|Exception): ", x)), lines[-1])
+    pairs = zip(shapes, job.inputs, strict=True)
+    given = "; ".join(f"{tuple(shape)} from {contents(layout)}" for shape, layout in pairs)
+    remedy = (
+        _remedy(job, cause, unpermuted(tuple(shapes[0]), job.inputs[0].permute)[0]) or otherwise
+    )
+    text = f"{job.name} raised {cause.rstrip('. ')}. It was given {given}, on {where}. {remedy}"
+    return text.strip()
+
+
+def _remedy(job: Job, cause: str, rows: int) -> str | None:
+    if re.search(r"List\[Tensor\]' for argument", cause):
+        return "For a list of tensors, put a list inside inputs, as in inputs=[[a, b], c]."
+    if re.search(r"(List|Tuple|Dict)\[.*' for argument", cause):
+        return "Each entry of inputs is one tensor, so wrap the model in a module that takes those."
+    if re.search(r"'(float|int|bool|str)' for argument|missing value for argument", cause):
+        return "An argument that is the same for every sample, such as a time step, is a Const."
+    if re.search(r"'Tensor.*' for argument .* found type '(float|int|bool)'", cause):
+        return "It takes that Const as a tensor, as in Const(torch.tensor(1800.0))."
+    along_batch = rf"size \[{rows}\b.* at dimension 0|0 with size {rows}$|singleton dimension 0"
+    if re.search(rf"{along_batch}|list but found {rows}$", cause):
+        return "If it was traced for a fixed number of rows, say so with fixed_batch."
+    if job.halos and re.search(r"must match except in|at non-singleton dimension [2-9]", cause):
+        return "If it pools, as a U-Net does, set align to the factor by which it coarsens."
+    if found := re.search(
+        r"\(\d+x(\d+) and (\d+)x\d+\)|a \((\d+)\) must match .* b \((\d+)\)", cause
+    ):
+        sizes = [int(n) for n in found.groups() if n]
+        ours = {math.prod(layout.shape) for layout in job.inputs}
+        if not job.halos and not any(layout.shape for layout in job.inputs):
+            return "Each sample is one value. Name the dims that it sees, as in Var('T', 'lev')."
+        if job.halos and not ours.intersection(sizes):
+            return "If it takes a field of one size only, give those dims a halo of None."
+        given, taken = sizes if sizes[0] in ours or sizes[1] not in ours else sizes[::-1]
+        return (
+            f"It seems to take {taken} features where these give {given}. Select or interpolate "
+            "to the levels that the model was trained on."
+        )
+    if re.search(r"same device|'CUDA' backend|NVIDIA driver|with CUDA|support for cuda", cause):
+        return (
+            "A device seems to be baked into it, as tracing does. Script the model instead, or "
+            "run it on that device, with every output's size and dtype declared."
+        )
+    numbers = (x for x in job.signature.items.values() if isinstance(x, Const))
+    if re.search(r"Guard failed: (?!.*size)|Expected input at \S+ to be equal", cause) and any(
+        numbers
+    ):
+        return (
+            "Exporting bakes a Const's number in. To change it later, annotate that argument, as "
+            "in dt: float, and save the module again; or make it a tensor."
+        )
+    if re.search(r"Guard failed|Expected input at|is invalid for input of size", cause):
+        return (
+            "It seems to be traced or exported for other shapes. If it takes a fixed number of "
+            "rows, say so with fixed_batch, or export it with a dynamic batch dim."
+        )
+    if re.search(r"(?i)scalar type|dtype|boolean tensor|must be long|int32 or int64", cause):
+        return "An index or a mask needs dtype= in its Var."
+    return None

@@ -1,1 +1,0 @@
-"""Models as bytes: TorchScript, exported programs, live modules and the model file."""

@@ -1,0 +1,1 @@
+"""Horizontal grids: boundaries, staggering, folds, faces, and what labels say of an axis."""

@@ -1,0 +1,63 @@
+"""What a coordinate's labels say: their order, and whether they go round or reach a pole."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ftorch_dask._spec.spec import Spec
+
+
+def goes_round(labels: np.ndarray) -> bool:
+    """Whether longitudes go once round in even steps. Labels that are only indices may too."""
+    if labels.dtype.kind not in "iuf" or (
+        labels.dtype.kind != "f" and (np.diff(labels) == 1).all()
+    ):
+        return True
+    steps = (np.diff(labels.astype(float)) + 180) % 360 - 180
+    return bool(np.allclose(abs(steps), 360 / len(labels), rtol=0.3 / len(labels), atol=1e-4))
+
+
+def pole_at(latitudes: np.ndarray, end: int) -> str | None:
+    """Give the rule for an end of some latitudes, if they reach a pole there."""
+    if latitudes.dtype.kind not in "iuf" or len(latitudes) < 2:
+        return None
+    last, before = latitudes[[-1, -2] if end else [0, 1]].astype(float)
+    with np.errstate(all="ignore"):
+        rows = (np.copysign(90, last - before) - last) / (last - before)
+    # A Gaussian grid stops 0.77 of a row short.
+    return "row on the pole" if abs(rows) < 0.02 else "pole" if 0.3 < rows < 0.85 else None
+
+
+def required_order(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.ndarray:
+    order = order_of(spec.coords[dim], found)
+    if order is None:
+        raise ValueError(
+            f"{name!r} has {dim!r} labelled {brief(found)}, but {spec.name} expects "
+            f"{brief(spec.coords[dim])}, in any order. Interpolate to those, or relabel the "
+            "data if only its units differ."
+        )
+    return order
+
+
+def order_of(wanted: np.ndarray, found: np.ndarray) -> np.ndarray | None:
+    """Where each wanted label is among those found, if the two are the same labels."""
+    kinds = {wanted.dtype.kind, found.dtype.kind}
+    if wanted.shape != found.shape:
+        return None
+    if "f" in kinds and kinds <= set("iuf"):
+        order = found.argsort()[wanted.argsort().argsort()]
+        close = np.isclose(found[order], wanted, rtol=2 * np.finfo("float32").eps, atol=0)
+        return order if close.all() else None
+    places = {label: i for i, label in enumerate(_comparable(found))}
+    order = np.array([places.get(label, -1) for label in _comparable(wanted)])
+    return order if order.min() >= 0 else None
+
+
+def _comparable(labels: np.ndarray) -> list[object]:
+    kind = labels.dtype.kind
+    common = {"S": "U", "M": "M8[ns]", "m": "m8[ns]"}.get(kind)
+    return (labels.astype(common) if common else labels).tolist()
+
+
+def brief(labels: np.ndarray) -> str:
+    return np.array2string(labels, separator=", ", threshold=8, max_line_width=200)

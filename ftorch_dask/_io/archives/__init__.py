@@ -1,0 +1,1 @@
+"""Reading many files as one lazy Dataset."""

@@ -1,0 +1,1 @@
+"""A parameterization in forms that a Fortran model can run."""

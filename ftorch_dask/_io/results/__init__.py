@@ -1,0 +1,1 @@
+"""Writing a result, so that no output looks whole before it is."""

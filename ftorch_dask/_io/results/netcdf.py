@@ -1,0 +1,90 @@
+"""A NetCDF file, written by this process alone."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import dask.array as da
+import dask.config
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._io.location import Location
+from ftorch_dask._io.results.destination import Destination
+from ftorch_dask._io.results.store import Run, Skeleton, run_here
+
+_CHUNK_BYTES = 1 << 22
+
+
+def write(out: xr.Dataset, destination: Destination, run: Run, *, compress: bool) -> None:
+    out = out.copy()
+    labelled: list[Any] = [out, *out.variables.values()]
+    for each in labelled:
+        each.attrs = {key: _attribute(value) for key, value in each.attrs.items()}
+    unlimited = set(out.encoding.get("unlimited_dims", ())) & set(out.dims)
+    for name, variable in out.variables.items():
+        if variable.ndim and variable.size and name not in out.indexes:
+            _choose_storage(variable, unlimited, compress)
+    destination.discard_partial()
+    try:
+        # xarray's lock between workers fails now and then, so they write to a store.
+        out = out if run is run_here else _staged(out, destination.staging, run)
+        with _local_file(destination) as file, dask.config.set(scheduler="threads"):
+            writes = out.to_netcdf(file, engine="netcdf4", compute=False, unlimited_dims=unlimited)
+            run_here(writes.dask, [writes.key])
+    finally:
+        destination.discard_partial()
+
+
+@contextlib.contextmanager
+def _local_file(destination: Destination) -> Iterator[str]:
+    """Give a path to write, and then put that file in its place."""
+    if destination.path.is_local:
+        yield destination.partial.path
+        destination.rename_partial()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield f"{folder}/result.nc"
+        destination.confirm()
+        destination.path.fs.put_file(f"{folder}/result.nc", destination.path.path)
+
+
+def _choose_storage(variable: xr.Variable, unlimited: set[Any], compress: bool) -> None:
+    """Choose chunks that each task writes whole. The library's own would be read back."""
+    if variable.dtype.kind not in "biuf":
+        return
+    variable.encoding |= {"zlib": True, "complevel": 1, "shuffle": True} if compress else {}
+    if variable.chunks:
+        sizes = list(variable.data.chunksize)
+        for axis in range(len(sizes) - 1):
+            if math.prod(sizes) * variable.dtype.itemsize > _CHUNK_BYTES:
+                sizes[axis] = 1
+        variable.encoding["chunksizes"] = tuple(sizes)
+    elif unlimited & set(variable.dims):
+        variable.encoding["chunksizes"] = variable.shape
+
+
+def _staged(out: xr.Dataset, folder: Location, run: Run) -> xr.Dataset:
+    """Compute `out` into a store, and give it as read lazily from there."""
+    lazy = {
+        name: xr.Variable(x.dims, x.data)
+        for name, x in out.variables.items()
+        if x.chunks is not None
+    }
+    skeleton, out = Skeleton(xr.Dataset(lazy), 2), out.copy()
+    skeleton.fill(folder, skeleton.blocks(), run)
+    for name, x in skeleton.arrays.items():
+        # With the result's own dtype: Zarr's spells out its byte order, and netCDF4 warns of that.
+        stored = da.from_array(skeleton.target(folder, name), x.chunks, name=False)
+        out.variables[name].data = stored.map_blocks(np.asarray, meta=da.utils.meta_from_array(x))
+    return out
+
+
+def _attribute(value: Any) -> Any:
+    """Zarr's attributes may be any JSON, and NetCDF's may not."""
+    return json.dumps(value, default=str) if isinstance(value, dict | bool | None) else value

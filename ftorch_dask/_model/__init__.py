@@ -1,1 +1,0 @@
-"""A model in memory: loading it once, calling it, and watching its state."""

@@ -1,0 +1,1 @@
+"""Models: their formats, the cache, recordings of them, and the backends that run those."""

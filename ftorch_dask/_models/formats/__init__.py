@@ -1,0 +1,1 @@
+"""Models as bytes: TorchScript, exported programs and live modules."""

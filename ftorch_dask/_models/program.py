@@ -1,0 +1,203 @@
+"""One forward pass as plain data, and the facts that can be read from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+# Operations that give the same bits in any layout, batch or kernel.
+EXACT = frozenset(
+    "add sub rsub mul div neg abs relu clamp where isnan gt ge lt le eq ne _to_copy clone copy cat "
+    "stack index_select masked_fill".split()
+)
+
+
+class Value(NamedTuple):
+    """A tensor, as a view of a numbered storage. Values of one storage alias each other."""
+
+    storage: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return this view of the storage behind `tensor`."""
+        return tensor.as_strided(self.shape, self.strides, self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A call of an ATen operator, with every argument by name and a Value for each tensor.
+
+    `name` leaves out the overload, and the underscore of an in-place form. `reads` has the
+    arguments whose values matter, which the first of ``zeros_like`` does not.
+    """
+
+    operator: Any
+    name: str
+    args: dict[str, Any]
+    reads: tuple[Value, ...]
+    writes: tuple[Value, ...]
+    results: tuple[Value, ...]
+    draws: bool = False
+
+    @property
+    def is_view(self) -> bool:
+        read = {value.storage for value in self.reads}
+        return not self.writes and {x.storage in read for x in self.results} == {True}
+
+    def bound(self, find: Callable[[Value], Any]) -> dict[str, Any]:
+        """Return the arguments, with what `find` gives for each Value."""
+        return {name: replaced(arg, Value, find) for name, arg in self.args.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """What a model did with tensors of one shape.
+
+    `varying` has the storages that depend on the inputs or on a draw. `obstacle` says why other
+    data might take other operations; no backend may run such a Program. `batch_axes` has the axes
+    of each value whose length changed with the batch, where it was recorded at two sizes.
+    """
+
+    inputs: tuple[Value, ...]
+    operations: tuple[Operation, ...]
+    outputs: tuple[Value, ...]
+    constants: dict[Value, torch.Tensor]
+    varying: frozenset[int]
+    obstacle: str | None = None
+    batch_axes: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def written(self) -> set[int]:
+        """The storages that are changed in place."""
+        return {value.storage for each in self.operations for value in each.writes}
+
+    @property
+    def writes_input(self) -> bool:
+        return not self.written.isdisjoint(value.storage for value in self.inputs)
+
+    @property
+    def draws(self) -> bool:
+        return any(each.draws for each in self.operations)
+
+    @property
+    def widest(self) -> int:
+        """The bytes in the largest tensor that depends on the data."""
+        made = (x for each in self.operations if not each.is_view for x in each.results)
+        return max(x.nbytes for x in (*self.inputs, *made) if x.storage in self.varying)
+
+    def computing(self) -> list[Operation]:
+        """The operations that do work on the data: neither views nor arithmetic on constants."""
+        return [
+            each
+            for each in self.operations
+            if not each.is_view and any(x.storage in self.varying for x in each.reads)
+        ]
+
+
+def replaced(arg: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to an argument of this `kind`, or to those in a list."""
+    if isinstance(arg, kind):
+        return function(arg)
+    return [replaced(each, kind, function) for each in arg] if isinstance(arg, list) else arg
+
+
+def flattened(items: Iterable[Any], kind: type) -> list[Any]:
+    """List the items of this `kind`, with those in nested lists and tuples."""
+    found = []
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += flattened(item, kind)
+    return found
+
+
+def needed(
+    operations: Sequence[Operation], values: Iterable[Value], keep: Callable[[Operation], bool]
+) -> tuple[Operation, ...]:
+    """Select the operations that lead to `values`, or to one that `keep` asks for."""
+    live, kept = {value.storage for value in values}, []
+    for each in reversed(operations):
+        if keep(each) or not live.isdisjoint(x.storage for x in each.results + each.writes):
+            kept.append(each)
+            live.update(value.storage for value in flattened(each.args.values(), Value))
+    return tuple(reversed(kept))
+
+
+def across_samples(program: Program) -> Operation | None:
+    """Find the first operation behind the outputs that works along the batch axis.
+
+    Its effect may cancel, as the batch's maximum does in a softmax. Slices along that axis are not
+    followed, so finding none proves nothing.
+    """
+    behind = set(needed(program.operations, program.outputs, lambda each: False))
+    found = [each for each in program.computing() if each in behind and _crosses(each, program)]
+    return next((each for each in found if is_recurrent(each)), found[0] if found else None)
+
+
+def is_recurrent(operation: Operation) -> bool:
+    """Whether it is a recurrent layer, whose effect along the batch cannot cancel."""
+    return operation.name == "mkldnn_rnn_layer"
+
+
+def _crosses(operation: Operation, program: Program) -> bool:
+    axes, args = program.batch_axes, operation.args
+    batched = [x for x in operation.reads if axes.get(x) and x.storage in program.varying]
+    if not batched or not operation.results:
+        return False
+    x = batched[0]
+    if is_recurrent(operation) or (operation.name == "native_batch_norm" and args["training"]):
+        return 0 in axes[x]
+    dims = args.get("dim", args.get("dims")) if args.get("self") == x else None
+    along = {dim % len(x.shape) for dim in ([dims] if isinstance(dims, int) else dims or ())}
+    return len(axes.get(operation.results[0], ())) != 1 or not along.isdisjoint(axes[x])
+
+
+_FUSED = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+
+
+def widest_inside(program: Program) -> int:
+    """Give the bytes of the largest tensor that one operation makes for itself."""
+    sizes = (n * x.results[0].dtype.itemsize for x in program.operations for n in _inside(x))
+    return max(sizes, default=0)
+
+
+def attention_rows(program: Program) -> int:
+    """Give the most sequences that any attention takes, each head counted as one."""
+    return max(
+        (math.prod(shape[:2]) for x in program.operations if (shape := _scores(x))), default=0
+    )
+
+
+def _inside(operation: Operation) -> Iterator[int]:
+    if scores := _scores(operation):
+        yield math.prod(scores)
+    if operation.name == _FUSED[0]:
+        yield scores[0] * scores[2] * operation.args["ffn_weight_1"].shape[0]
+    if operation.name == "mkldnn_rnn_layer":  # four gates, of two directions at once
+        yield 8 * math.prod(operation.results[0].shape)
+
+
+def _scores(operation: Operation) -> tuple[int, ...]:
+    """Give the shape of an attention's weights: batch, heads, queries and keys."""
+    args = operation.args
+    if "scaled_dot_product" in operation.name:
+        return (*args["query"].shape[:-1], args["key"].shape[-2])
+    if operation.name in _FUSED:
+        x, heads = (
+            args.get("src", args.get("query")),
+            args.get("num_heads", args.get("num_head", 1)),
+        )
+        return x.shape[0], heads, x.shape[1], x.shape[1]  # type: ignore[union-attr]
+    return ()

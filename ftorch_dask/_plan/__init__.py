@@ -1,1 +1,0 @@
-"""Check labelled data against a spec, and describe the job and its result."""

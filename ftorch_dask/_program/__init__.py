@@ -1,1 +1,0 @@
-"""What one forward pass does, as plain data: recording it, and reading it."""

@@ -1,1 +1,0 @@
-"""What a process is set to: run options, devices, precision, threads and the allocator."""

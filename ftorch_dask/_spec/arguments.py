@@ -1,0 +1,206 @@
+"""How a spec's entries and constants make up a model's arguments and results."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftorch_dask._spec.dtypes import numpy_dtype
+from ftorch_dask._spec.entries import Entry, mapped, members, unflattened
+from ftorch_dask._spec.variables import Derived, Noise, Var
+
+Position = (
+    int | str | tuple[int | str, int]
+)  # an argument's position or key, and an index in a list
+
+
+class Const:
+    """An argument that is the same for every sample, and has no batch axis.
+
+    Parameters
+    ----------
+    value : number, bool, str, tensor or array
+        It is copied. An array reaches the model as a tensor of its own dtype.
+
+    Examples
+    --------
+    >>> Const(1800.0)
+    Const(1800.0)
+    >>> Const(torch.zeros(2, 5, dtype=torch.int64))
+    Const(<int64 tensor of shape (2, 5)>)
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value: Any = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(self.value, bool | int | float | str):
+            array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+            if array.dtype.kind not in "biuf" or not hasattr(value, "dtype"):
+                raise TypeError(
+                    "A Const is a number, a bool, a string, or a tensor or array of real numbers, "
+                    f"not {value!r:.60}."
+                )
+            self.value = np.array(array, numpy_dtype(array.dtype), order="C")
+        content = self.value.tobytes() if isinstance(self.value, np.ndarray) else b""
+        self._token = hashlib.sha256(repr(self).encode() + content).hexdigest()
+
+    def on(self, device: torch.device) -> Any:
+        """Give the argument. A tensor is new each time, since a model may write to it."""
+        value = self.value
+        return torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Const) and self._token == other._token
+
+    def __hash__(self) -> int:
+        return hash(self._token)
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
+
+    def __repr__(self) -> str:
+        if isinstance(self.value, np.ndarray):
+            return f"Const(<{self.value.dtype} tensor of shape {self.value.shape}>)"
+        return f"Const({self.value!r})"
+
+
+Argument = int | Const | tuple[int | Const, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Each argument is a tensor's number, a Const, or a list of those. `keys` name them."""
+
+    arguments: tuple[Argument, ...]
+    keys: tuple[str, ...] | None = None
+
+    @property
+    def items(self) -> dict[Position, int | Const]:
+        """Give each tensor's number and each Const, by its place."""
+        found: dict[Position, int | Const] = {}
+        places: Sequence[int | str] = self.keys or range(len(self.arguments))
+        for key, each in zip(places, self.arguments, strict=True):
+            if isinstance(each, tuple):
+                found |= {(key, i): item for i, item in enumerate(each)}
+            else:
+                found[key] = each
+        return found
+
+    @property
+    def places(self) -> list[Position]:
+        return [place for place, each in self.items.items() if isinstance(each, int)]
+
+    def filled(self, tensors: Sequence[Any], constant: Callable[[Const], Any]) -> list[Any]:
+        """List the arguments, from an item for each tensor and what `constant` gives."""
+
+        def fill(each: Argument) -> Any:
+            if isinstance(each, tuple):
+                return list(map(fill, each))
+            return tensors[each] if isinstance(each, int) else constant(each)
+
+        return list(map(fill, self.arguments))
+
+    def bound(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Give the positional and the keyword arguments of a call."""
+        values = self.filled(tensors, lambda const: const.on(tensors[0].device))
+        return ((), dict(zip(self.keys, values, strict=True))) if self.keys else (tuple(values), {})
+
+
+Item = Entry | Const | str
+Entries = Item | Sequence[Item | Sequence[Item]] | Mapping[str, Item | Sequence[Item]]
+
+
+@dataclass(frozen=True)
+class EntryList:
+    """`entries` has one for each tensor. `keys` is None where arguments go by position.
+
+    `arguments` is None unless one is a Const or a list, and a `lone` entry was given in no list.
+    """
+
+    entries: tuple[Entry, ...]
+    keys: tuple[str, ...] | None = None
+    arguments: tuple[Argument, ...] | None = None
+    lone: bool = False
+
+    @classmethod
+    def parse(cls, given: Entries, role: str) -> EntryList:
+        keys = tuple(given) if isinstance(given, Mapping) else None
+        items: Any = list(given.values()) if isinstance(given, Mapping) else given
+        lone, entries = not isinstance(items, list | tuple), []
+        more = " Other arguments are a Const, or a list of those." * (role == "inputs")
+        error = f"{role} takes a Var, Concat, Stack or name for each tensor, not {given!r}.{more}"
+
+        def argument(item: Any, outer: bool = True) -> Any:
+            if isinstance(item, str | Entry):
+                entries.append(Var(item) if isinstance(item, str) else item)
+                return len(entries) - 1
+            if role == "inputs" and isinstance(item, Const):
+                return item
+            if role == "inputs" and outer and isinstance(item, list | tuple) and item:
+                return tuple(argument(each, False) for each in item)
+            raise TypeError(error)
+
+        arguments = tuple(map(argument, [items] if lone else items))
+        if not entries:
+            raise TypeError(error)
+        plain = all(isinstance(each, int) for each in arguments)
+        return cls(tuple(entries), keys, None if plain else arguments, lone)
+
+    def given(self) -> Entries:
+        """Undo `parse`."""
+        items = self.signature.filled(self.entries, lambda const: const)
+        if self.keys:
+            return dict(zip(self.keys, items, strict=True))
+        return items[0] if self.lone else items
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.arguments or tuple(range(len(self.entries))), self.keys)
+
+    @property
+    def members(self) -> list[Var]:
+        """The variables that the model's tensors hold."""
+        return [variable for entry in self.entries for variable in members(entry)]
+
+    @property
+    def everything(self) -> list[Var]:
+        """The members, each after any variables that it is derived from."""
+        return [each for variable in self.members for each in variable.walk()]
+
+    @property
+    def variables(self) -> list[Var]:
+        """Each listing of one of the data's variables."""
+        return [each for each in self.everything if not isinstance(each, Derived | Noise)]
+
+    @cached_property
+    def listings(self) -> dict[str, Var]:
+        """Each of the data's variables once: as first listed, with the first units stated."""
+        found: dict[str, Var] = {}
+        for var in self.variables:
+            first = found.setdefault(var.name, var)
+            if var.units and not first.units:
+                found[var.name] = first.changed(units=var.units)
+        return found
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.listings)
+
+    @property
+    def dims(self) -> list[str]:
+        return dims_of(self.variables)
+
+    def mapped(self, change: Callable[[Var], Var], *, deep: bool = False) -> EntryList:
+        return replace(self, entries=tuple(mapped(x, change, deep=deep) for x in self.entries))
+
+    def unflattened(self, sizes: Mapping[str, int]) -> EntryList:
+        return replace(self, entries=tuple(unflattened(entry, sizes) for entry in self.entries))
+
+
+def dims_of(variables: Iterable[Var]) -> list[str]:
+    return list(dict.fromkeys(dim for variable in variables for dim in variable.dims))

@@ -1,1 +1,0 @@
-"""A spec before it has a model: fitted scaling, training batches and the training range."""

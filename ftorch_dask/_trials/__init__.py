@@ -1,1 +1,0 @@
-"""Trying a model on a few rows: to learn its outputs, refuse its faults and verify its tuning."""

@@ -1,0 +1,1 @@
+"""What is built on a call: rollouts, gradients and training."""

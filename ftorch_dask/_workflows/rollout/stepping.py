@@ -1,0 +1,277 @@
+"""The time stepper: what passes from one step to the next, and the loop over a chunk's steps."""
+
+import datetime
+import math
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ftorch_dask._engine.forward import model_dtype
+from ftorch_dask._engine.job import Job, Variable
+from ftorch_dask._engine.kernel.chunk import Place, namespace, unmask
+from ftorch_dask._engine.kernel.run import Runner, modes
+from ftorch_dask._engine.kernel.threads import on_threads
+from ftorch_dask._engine.planning.plan import Plan
+from ftorch_dask._engine.worker import device_and_threads, finish
+from ftorch_dask._spec import units
+from ftorch_dask._spec.dtypes import storable
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.variables import Var
+
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "h": 3600, "hr": 3600, "hour": 3600}
+_SECONDS |= {"d": 86400, "day": 86400}
+_LEAST_COLUMNS = 512  # for a thread of its own, below which Python's lock would be the limit
+
+
+class Carried(NamedTuple):
+    """An input that each step renews from its outputs. `source` is the number of its array.
+
+    Each of `terms` is an output's number, and the factor and offset that convert it. An input that
+    is `advanced` has their sum added to it. Any other is a state, and is replaced by its one term.
+    """
+
+    source: int
+    terms: tuple[tuple[int, float, float], ...]
+    advanced: bool
+
+
+@dataclass(frozen=True)
+class Stepper:
+    """Takes one chunk through some steps along `dim`. `job` is that of one step.
+
+    `forced` numbers the sources that have `dim` as a first axis. Only `every` so many steps are
+    kept. `tasks` is the number of chunks that may run at once.
+    """
+
+    job: Job
+    dim: str
+    every: int
+    forced: tuple[int, ...]
+    carried: tuple[Carried, ...]
+    tasks: int = 1
+
+    @property
+    def advanced(self) -> list[int]:
+        return [each.source for each in self.carried if each.advanced]
+
+    @property
+    def variables(self) -> list[Variable]:
+        """What each kept step gives: the outputs, and then the advanced inputs."""
+        return [*self.job.output_variables, *(self.job.sources[n] for n in self.advanced)]
+
+    def kept(self, steps: range) -> range:
+        return steps[-steps.start % self.every :: self.every]
+
+    def __call__(
+        self, model: np.ndarray, place: Place, steps: range, state: Any, given: Any, *after: Any
+    ) -> tuple[Any, ...]:
+        """Give the kept steps of each of `variables`, and then the list of next states.
+
+        `state` has the carried arrays, and `given` the others. `after` only makes Dask wait.
+        """
+        job, xp = self.job, namespace(*state, *given)
+        carried = dict(zip((each.source for each in self.carried), state, strict=True))
+        sizes, others = job.core_sizes | {dim: len(x) for dim, x in place.items()}, iter(given)
+
+        def empty(variable: Variable, *first: int) -> Any:
+            own = {dim: len(x) for dim, x in variable.indices(job.grid, place).items()}
+            return xp.empty(
+                [*first, *((sizes | own)[dim] for dim in variable.dims)], variable.dtype
+            )
+
+        arrays = []
+        for number, source in enumerate(job.sources):
+            x = xp.asarray(unmask(carried[number] if number in carried else next(others)))
+            arrays.append(x[-len(steps) :] if number in self.forced else x)
+            if number in carried:  # which changes in place, so it must be a copy
+                arrays[-1] = empty(source)
+                arrays[-1][...] = x
+        stored = [empty(variable, len(self.kept(steps))) for variable in self.variables]
+
+        # Columns never meet, so each thread takes its own share of them through all the steps.
+        device, threads = device_and_threads(job, self.tasks)
+        dim, lanes = max(job.batch, key=sizes.__getitem__, default=None), 1
+        if dim and not job.halos and device.type == "cpu":
+            columns = math.prod(map(len, place.values()))
+            lanes = max(1, min(threads, sizes[dim], columns // _LEAST_COLUMNS))
+
+        def lane(number: int) -> Runner:
+            own = (
+                {dim: slice(*(sizes[dim] * i // lanes for i in (number, number + 1)))}
+                if dim
+                else {}
+            )
+
+            def part(x: Any, variable: Variable) -> Any:
+                return x[(..., *(own.get(each, slice(None)) for each in variable.dims))]
+
+            cells = {each: x[own.get(each, slice(None))] for each, x in place.items()}
+            parts = list(map(part, arrays, job.sources))
+            now = [
+                xp.empty(x.shape[1:], job.sources[n].dtype) if n in self.forced else x
+                for n, x in enumerate(parts)
+            ]
+            runner = Runner(job, np.asarray(model).item(), now, cells, device, threads // lanes)
+            with modes(job, device):
+                self._take(runner, steps, parts, now, list(map(part, stored, self.variables)))
+            return runner
+
+        for runner in on_threads(lane, lanes):
+            finish(runner)
+        return *stored, [arrays[number] for number in carried]
+
+    def restart(self, stored: list[Any]) -> list[Any]:
+        """Give the state that follows the last of some stored steps of `variables`."""
+        last, outputs, states = [x[-1, ...] for x in stored], self.job.output_variables, []
+        advanced = iter(last[len(outputs) :])
+        for each in self.carried:
+            source, first = self.job.sources[each.source], each.terms[0][0]
+            sizes = dict(zip(outputs[first].dims, last[first].shape, strict=True))
+            states.append(np.empty([sizes[dim] for dim in source.dims], source.dtype))
+            if each.advanced:
+                states[-1][...] = next(advanced)
+            self._renew(each, states[-1], last)
+        return states
+
+    def _take(
+        self, runner: Runner, steps: range, given: list[Any], now: list[Any], stored: list[Any]
+    ) -> None:
+        """Take the steps. The runner reads the arrays in `now`, which change in place."""
+        chunk, results, kept = runner.chunk, runner.chunk.results(), self.kept(steps)
+        shown = [*results, *(now[number] for number in self.advanced)]
+        for i, step in enumerate(steps):
+            for number in self.forced:
+                now[number][...] = given[number][i]
+            chunk.refresh()
+            chunk.at[self.dim] = step
+            runner.run()
+            for rows, x in zip(stored, shown, strict=True) if step in kept else ():
+                rows[kept.index(step)] = x
+            for each in self.carried:
+                self._renew(each, now[each.source], results)
+
+    def _renew(self, carried: Carried, state: Any, results: Sequence[Any]) -> None:
+        """Take a carried input on by one step, in place. An advanced one moves by forward Euler."""
+        dims = self.job.sources[carried.source].dims
+        with np.errstate(over="ignore", invalid="ignore"):  # a run that blows up is a result
+            for number, factor, offset in carried.terms:
+                x, own = results[number], self.job.output_variables[number].dims
+                x = x if own == dims else x.transpose([own.index(dim) for dim in dims])
+                if (factor, offset) != (1, 0):
+                    x = x * state.dtype.type(factor)
+                    x = x + offset if offset else x
+                if carried.advanced:
+                    state += x
+                else:
+                    state[...] = x
+
+
+def carried_inputs(
+    step: Plan, tendencies: Mapping[str, str], dt: float
+) -> tuple[Job, tuple[Carried, ...]]:
+    """Say how each step renews the carried inputs, and give the job their dims and dtypes."""
+    spec, job, carried, changes = step.spec, step.job, [], dict[int, Any]()
+    outputs = spec.outputs.variables
+    for source, old in zip(job.sources, spec.inputs.listings.values(), strict=False):
+        start = step.data.variables[source.name]
+        new = [i for i, var in enumerate(outputs) if spec.state.get(var.name) == source.name]
+        rates = [i for i, var in enumerate(outputs) if tendencies.get(var.name) == source.name]
+        terms = [(i, *as_state(outputs[i], old, start)) for i in new]
+        terms += [(i, dt * per_second(outputs[i], old, start), 0.0) for i in rates]
+        if not terms:
+            continue
+        made = np.result_type(*(job.output_variables[i].dtype for i in new + rates))
+        taking = (i for i, x in enumerate(job.inputs) if source.name in (y.name for y in x.reads))
+        taken = (storable(model_dtype(job, step.model, i)) for i in taking)
+        if new and made != source.dtype and made not in taken:
+            raise ValueError(
+                f"The state {outputs[new[0]].name!r} is {made}, but it becomes {source.name!r}, "
+                f"which is {source.dtype}. Give the two Vars one dtype."
+            )
+        whole = new and made.kind in "iub" and terms[0][1:] == (1, 0)
+        changes[source.array] = {
+            "dims": (*job.batch[: len(job.members)], *source.dims),
+            "dtype": np.result_type(source.dtype, made, *(() if whole else ["float32"])),
+        }
+        carried.append(Carried(source.array, tuple(terms), bool(rates)))
+    inputs = (x.mapped(lambda y: replace(y, **changes.get(y.array, {}))) for x in job.inputs)
+    return replace(job, inputs=tuple(inputs)), tuple(carried)
+
+
+def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float:
+    """Check a rollout's tendencies against the spec, and give its time step."""
+    outputs = {var.name: var for var in spec.outputs.variables}
+    for rate, name in tendencies.items():
+        if rate not in outputs or name not in spec.inputs.names:
+            raise ValueError(
+                f"tendencies has {rate!r}: {name!r}. Each key must be one of the outputs "
+                f"{list(outputs)}, and its value the input that it advances, among "
+                f"{spec.inputs.names}."
+            )
+        if name in spec.state.values() or name in outputs:
+            raise ValueError(f"{name!r} cannot be advanced: it is a state or an output already.")
+        if set(outputs[rate].dims) != set(dims := spec.inputs.listings[name].dims):
+            raise ValueError(
+                f"{rate!r} has the core dims {outputs[rate].dims}, but {name!r} has {dims}."
+            )
+        if (
+            spec.halo_dims(outputs[rate]) != spec.halo_dims(given := spec.inputs.listings[name])
+            or outputs[rate].at != given.at
+        ):
+            raise ValueError(f"{rate!r} advances {name!r}: give them one at= and spatial=.")
+    if bool(tendencies) != (dt is not None):
+        raise ValueError("tendencies and dt, the time step in seconds, must be given together.")
+    if isinstance(dt, datetime.timedelta | np.timedelta64):
+        dt = pd.Timedelta(dt).total_seconds()
+    if tendencies and not (isinstance(dt, numbers.Real) and math.isfinite(dt)):
+        raise TypeError(f"dt must be a number of seconds, or a timedelta, not {dt!r}.")
+    return float(dt or 0)
+
+
+def as_state(output: Var, old: Var, start: xr.Variable) -> tuple[float, float]:
+    """Give the factor and offset that take an output to the units that its input started in."""
+    # Forwards and then inverted, since the data's attributes say what its label means.
+    factor, offset = units.conversion(old.name, _labelled(old, start), output.units or old.units)
+    return 1 / factor, -offset / factor
+
+
+def per_second(rate: Var, old: Var, start: xr.Variable) -> float:
+    """Give the factor that takes a tendency to its input's units in each second."""
+    attrs = _labelled(old, start)
+    quantity, period = _split(rate.units) if rate.units else (old.units, 1)
+    if not (period or attrs["units"]):
+        raise ValueError(
+            f"The tendency {rate.name!r} is in {rate.units!r}. Give {old.name!r} units too."
+        )
+    try:
+        if period:
+            return 1 / (units.conversion(old.name, attrs, quantity)[0] * period)
+        held = old.units or attrs["units"]
+        factor = units.conversion(rate.name, {"units": rate.units}, f"({held})/s")[0]
+        return factor / units.conversion(old.name, attrs, held)[0]
+    except ValueError as error:
+        raise ValueError(
+            f"The tendency {rate.name!r} is in {rate.units!r}, which is no rate of {old.name!r} in "
+            f"{attrs['units']!r}."
+        ) from error
+
+
+def _labelled(old: Var, start: xr.Variable) -> dict[Any, Any]:
+    return start.attrs | {"units": start.attrs.get("units") or old.units}
+
+
+def _split(label: str) -> tuple[str | None, int | None]:
+    """Read a rate's label as a quantity, and the seconds in the unit of time that it ends in."""
+    time, power = "|".join(_SECONDS), r"(?:\^|\*\*)?"
+    if found := re.fullmatch(
+        rf"(.*?) ?(?:/ ?({time})|(?:^|[ .*])({time}){power}-1)", label.strip()
+    ):
+        return found[1] or "1", _SECONDS[found[2] or found[3]]
+    found = re.fullmatch(rf"(.+?)(?:[ .*]s{power}-2|/s{power}2)", label.strip())
+    return (f"{found[1]} s-1", 1) if found else (None, None)

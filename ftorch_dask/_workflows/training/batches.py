@@ -1,0 +1,257 @@
+"""Training data as the tensors that a model takes and should give."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import torch
+from dask.utils import parse_bytes
+
+from ftorch_dask._checks import enforce
+from ftorch_dask._engine.forward import Packer, model_dtype
+from ftorch_dask._engine.graph.chunks import common_chunks
+from ftorch_dask._engine.job import Job, Layout
+from ftorch_dask._engine.kernel.batches import columns, tiles
+from ftorch_dask._engine.kernel.chunk import Chunk, Place
+from ftorch_dask._engine.kernel.sizing import Sizing
+from ftorch_dask._engine.kernel.threads import keep_batch_memory
+from ftorch_dask._engine.kernel.transfer import Batch, Scratch, tensors_of
+from ftorch_dask._engine.planning import features, inputs
+from ftorch_dask._engine.planning.plan import make_plan, plan_inputs
+from ftorch_dask._grids.boundaries import Boundary
+from ftorch_dask._grids.geometry import inner_cells
+from ftorch_dask._models import cache
+from ftorch_dask._models.devices import CPU
+from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.loaded import LoadedModel
+from ftorch_dask._spec.arguments import EntryList, Signature
+from ftorch_dask._spec.dtypes import torch_dtype
+from ftorch_dask._spec.entries import mapped, members
+from ftorch_dask._spec.errors import whole_number
+from ftorch_dask._spec.horizontal import by_dim
+from ftorch_dask._spec.options import Options
+from ftorch_dask._spec.spec import Spec
+from ftorch_dask._workflows.training.scaling import target
+
+# The pool holds at least this many pieces of the data. A lazy one costs a read of its whole chunk.
+_PIECES_IN_A_POOL = {"lazy": 16, "in memory": 64}
+_MOST_WORKERS = 1024
+
+
+class Batches(torch.utils.data.IterableDataset):
+    """What `Parameterization.batches` gives. Each pass over it is an epoch."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        archive: Archive | None,
+        data: Any,
+        boundary: Boundary,
+        *,
+        size: int,
+        shuffle: bool,
+        seed: int | None,
+        buffer: int | str,
+    ) -> None:
+        self._size, self._shuffle = whole_number(size, "batch_size"), shuffle
+        self._seed = np.random.SeedSequence(seed).entropy
+        data = inputs.as_dataset(data, spec)
+        if absent := [name for name in spec.outputs.names if name not in data.variables]:
+            raise ValueError(f"Training needs the outputs in the data too, and it lacks {absent}.")
+        if any(by_dim(spec.scale, dim) != 1 for dim in spec.halo):
+            raise ValueError("batches takes inputs and targets on one grid, so it takes no scale.")
+        targets = spec.outputs.mapped(target)
+        # A tensor of several variables has the model's dtype.
+        entries = (
+            x if len(members(x)) == 1 else mapped(x, lambda y: y.changed(dtype=None))
+            for x in targets.entries
+        )
+        both = EntryList((*spec.inputs.entries, *entries))
+        reading = replace(spec, inputs=both, outputs=EntryList(()), fixed_batch=None, state={})
+        options = Options.read(**features.OPTIONS)
+        plan = plan_inputs(reading, data, boundary, options)
+        enforce(
+            make_plan(spec, archive, data, boundary, options)
+            if archive
+            else replace(plan, spec=spec)
+        )
+        for output in spec.outputs.members:
+            for halo, points in zip(plan.job.halos, plan.horizontal.points(output), strict=True):
+                if points.first + points.length < halo.size and "periodic" not in halo.rules:
+                    raise ValueError(f"{output.name!r} lacks the last face along {halo.dim!r}.")
+        self._arrays, self._job, self._sizes = plan.arrays, plan.job, plan.sizes
+        self._signature = spec.inputs.signature
+        self._samples = math.prod(plan.sizes[dim] for dim in plan.job.batch)
+        model = cache.load(archive, CPU) if archive else None
+        self._rows = RowMaker(plan.job, self._signature, model)
+        self._room = max(1, parse_bytes(buffer) // self._rows.nbytes)
+        # One count for each worker of a DataLoader, which iterates over a copy of this object.
+        self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()
+
+    def __iter__(self) -> Iterator[tuple[tuple[Any, ...], tuple[torch.Tensor, ...]]]:
+        worker = torch.utils.data.get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        epoch = int(self._epochs[number % _MOST_WORKERS])
+        self._epochs[number % _MOST_WORKERS] += 1
+        room = max(1, self._room // workers)
+        edges = self._edges(room, workers)
+        pieces, random = np.arange(math.prod(len(x) - 1 for x in edges.values())), None
+        if self._shuffle:
+            # Workers share the pieces out by the seed alone, so they need not agree on the epoch.
+            pieces = np.random.default_rng(self._seed).permutation(pieces)
+            random = np.random.default_rng(
+                np.random.SeedSequence(self._seed, spawn_key=(epoch, number))
+            )
+        own = random.permutation(pieces[number::workers]) if random else pieces[number::workers]
+        stream = (rows for piece in own for rows in self._packed(edges, piece, bool(worker)))
+        return map(self._arranged, batched(stream, self._size, min(room, self._samples), random))
+
+    def _edges(self, room: int, workers: int) -> dict[Hashable, list[int]]:
+        """Cut the batch dims into pieces that each lie in one chunk, outer dims first."""
+        chunks = common_chunks(self._job, self._arrays, self._sizes)
+        lazy = any(isinstance(array, da.Array) for array in self._arrays)
+        pieces = _PIECES_IN_A_POOL["lazy" if lazy else "in memory"] if self._shuffle else 2
+        most, edges = max(1, room // pieces), {}
+        if not lazy:
+            most = max(1, min(most, self._samples // workers))
+        batch = [dim for dim in self._job.batch if dim not in self._job.grid.dims]
+        most = max(1, most // math.prod(self._sizes[x] for x in self._job.batch if x not in batch))
+        for done, dim in enumerate(batch, 1):
+            step = max(1, most // max(1, math.prod(max(chunks[x]) for x in batch[done:])))
+            spans = itertools.pairwise(itertools.accumulate(chunks[dim], initial=0))
+            parts = ((low, high - low, -((low - high) // step)) for low, high in spans)
+            edges[dim] = [low + n * i // count for low, n, count in parts for i in range(count)]
+            edges[dim].append(self._sizes[dim])
+        return edges
+
+    def _packed(self, edges: dict[Hashable, list[int]], piece: int, forked: bool) -> Iterator[Rows]:
+        job, place = self._job, {dim: range(n) for dim, n in self._sizes.items()}
+        index = np.unravel_index(piece, [len(each) - 1 for each in edges.values()]) if edges else ()
+        place |= {
+            dim: range(x[i], x[i + 1]) for (dim, x), i in zip(edges.items(), index, strict=True)
+        }
+        cells = {dim: slice(each.start, each.stop) for dim, each in place.items() if dim in edges}
+        arrays = [
+            array[(*(cells.get(dim, slice(None)) for dim in source.dims), ...)]
+            for source, array in zip(job.sources, self._arrays, strict=True)
+        ]
+        if any(isinstance(array, da.Array) for array in arrays):
+            # A DataLoader's worker has neither its parent's threads nor its cluster.
+            arrays = list(dask.compute(*arrays, scheduler="synchronous" if forked else None))
+        return self._rows(arrays, place)
+
+    def _arranged(self, rows: list[torch.Tensor]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        pairs = zip(rows, self._job.inputs, strict=True)
+        tensors = [
+            x.permute(layout.permute).contiguous() if layout.permute else x for x, layout in pairs
+        ]
+        given = self._signature.filled(tensors, lambda const: const.on(CPU))
+        return tuple(given), tuple(tensors[len(self._signature.places) :])
+
+
+Rows = Sequence[torch.Tensor]
+_PACKED_BYTES = 1 << 23  # at once: enough to hide Python's cost, and still near the cache
+
+
+class RowMaker:
+    """`job` has the model's tensors, which `signature` counts, and then those of the targets.
+
+    A row has `nbytes`.
+    """
+
+    def __init__(self, job: Job, signature: Signature, model: LoadedModel | None) -> None:
+        count, layouts = len(signature.places), [replace(x, permute=None) for x in job.inputs]
+        given = replace(job, inputs=tuple(layouts[:count]), signature=signature)
+        taken = [model_dtype(given, model, index) for index in range(count)]
+        floats = (x for x in (model and model.dtype, *taken) if x and x.is_floating_point)
+        usual = next(floats, torch.get_default_dtype())
+        made = [usual if x.dtype is None else torch_dtype(x.dtype) for x in layouts[count:]]
+        # A target's NaN is for the loss to mask.
+        wanted = replace(job, inputs=tuple(map(_keeping_nan, layouts[count:])), missing="propagate")
+        self._packers = Packer(given, taken, CPU), Packer(wanted, made, CPU)
+        # With "fill", tiles of nothing but land would be passed over.
+        self._job = replace(job, missing="propagate") if job.missing == "fill" else job
+        self._kinds = [(x.shape, dtype) for x, dtype in zip(layouts, taken + made, strict=True)]
+        cells = math.prod(halo.window(0, halo.size).size for halo in job.halos)
+        self.nbytes = cells * sum(math.prod(x) * dtype.itemsize for x, dtype in self._kinds)
+
+    def __call__(self, arrays: Sequence[Any], place: Place) -> Iterator[Rows]:
+        chunk = Chunk(self._job, arrays, place, as_named=True)
+        if self._job.missing == "raise":
+            chunk.refuse_nan()
+        keep_batch_memory()
+        sides = tuple(halo.size for halo in self._job.halos)
+        sizing = Sizing(max(1, _PACKED_BYTES // self.nbytes), 1, sides)
+        batches: Iterator[Batch] = tiles(chunk, sizing) if sides else columns(chunk, sizing, [])
+        scratch = Scratch(chunk.xp), Scratch(chunk.xp)
+        for batch in batches:
+            with torch.no_grad():
+                pairs = zip(self._packers, scratch, strict=True)
+                given, wanted = (_packed(x, tensors_of(batch, x, memory)[0]) for x, memory in pairs)
+            targets = zip(wanted, self._packers[1].job.inputs, strict=True)
+            inner = (
+                y[inner_cells(batch.windows)] if layout.spatial else y for y, layout in targets
+            )
+            yield [x.cpu() for x in (*given, *inner)]
+
+
+def _keeping_nan(layout: Layout) -> Layout:
+    """Make a std of 0 infinite, which gives 0 too but leaves NaN as it is."""
+    variables = (
+        replace(x, scale=(x.scale[0], np.where(x.scale[1], x.scale[1], np.inf))) if x.scale else x
+        for x in layout.variables
+    )
+    return replace(layout, variables=tuple(variables))
+
+
+def _packed(packer: Packer, data: Rows) -> Rows:
+    """Pack, and refuse NaN or infinity that a function makes of a sample that had none."""
+    tensors = packer.packed(data)[0]
+    for layout, y in zip(packer.job.inputs, tensors, strict=True):
+        if (names := [x.name for x in layout.variables if x.function]) and not y.isfinite().all():
+            whole = torch.stack([x.isfinite().reshape(len(x), -1).all(1) for x in data]).all(0)
+            if not y[whole].isfinite().all():
+                raise ValueError(
+                    f"The function of {' or '.join(map(repr, names))} gives NaN or infinity on "
+                    "finite data, as the log of 0 does."
+                )
+    return tensors
+
+
+def batched(
+    stream: Iterable[Rows], size: int, capacity: int, random: np.random.Generator | None
+) -> Iterator[list[torch.Tensor]]:
+    """Regroup tensors' rows into batches of `size`, in order unless there is a `random`.
+
+    Up to `capacity` rows are gathered in a pool, and leave it in a random order.
+    """
+    capacity = -(-capacity // size) * size if random else size
+    pool, filled = list[torch.Tensor](), 0
+
+    def emptied() -> Iterator[list[torch.Tensor]]:
+        order = torch.from_numpy(random.permutation(filled)) if random else torch.arange(filled)
+        return ([x.index_select(0, each) for x in pool] for each in order.split(size) if filled)
+
+    for rows in stream:
+        pool = pool or [_empty(capacity, x) for x in rows]
+        while count := min(len(rows[0]), capacity - filled):
+            for kept, x in zip(pool, rows, strict=True):
+                kept[filled : filled + count] = x[:count]
+            rows, filled = [x[count:] for x in rows], filled + count
+            if filled == capacity:
+                yield from emptied()
+                filled = 0
+    yield from emptied()
+
+
+def _empty(rows: int, like: torch.Tensor) -> torch.Tensor:
+    """Allocate through NumPy, which asks for huge pages. Rows are picked from all over it."""
+    memory = torch.from_numpy(np.empty(rows * like[0].numel() * like.itemsize, "uint8"))
+    return memory.view(like.dtype).view(rows, *like.shape[1:])

@@ -1,0 +1,247 @@
+import json
+import os
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from support import export, field, jit_load, jit_save, mlp, plain, quiet, script
+
+import ftorch_dask as fd
+from ftorch_dask._io import model_file
+from ftorch_dask._spec import spec_json
+
+STORED = Path(__file__).parents[1] / "data"
+MEMBER = "extra/ftorch_dask.json"
+LEVELS = [850.0, 500.0, 200.0]
+ATTRS = {
+    "long_name": "héating",
+    "valid_range": np.array([-1, np.inf], "float32"),
+    "flag": np.int8(3),
+    "nested": {"array": [1, 2], "dtype": (None, True, float("-inf"))},
+    "since": np.datetime64("2000-01-01T06", "ns"),
+}
+
+
+def described(model, std=1 / 3):
+    mean = xr.DataArray([0.1, 0.2, 0.3], coords={"lev": LEVELS[::-1]})
+    return fd.Parameterization(
+        model,
+        fd.Concat(fd.Var("T", "lev", mean=mean, std=std, units="K"), "ps"),
+        fd.Stack(
+            fd.Var("a", "band", std=[1e-300, 2], attrs=ATTRS, dtype="f8"), fd.Var("b", "band")
+        ),
+        coords={"lev": LEVELS, "band": ["sw", "lw"]},
+        missing="skip",
+        name="convection",
+    )
+
+
+def network():
+    return torch.nn.Sequential(mlp(4, 8, 4), torch.nn.Unflatten(1, (2, 2))).eval()
+
+
+@pytest.fixture(scope="module", params=["torchscript", "pt2"])
+def param(request):
+    exported = request.param == "pt2"
+    return described(export(network(), torch.ones(5, 4)) if exported else network())
+
+
+@pytest.fixture
+def path(param, tmp_path):
+    path = tmp_path / ("model.pt2" if param.model.format == "pt2" else "model.pt")
+    param.save(path)
+    return path
+
+
+@pytest.fixture
+def data():
+    return xr.Dataset({"T": field(x=7, lev=3), "ps": field(x=7)}, {"lev": [500, 850, 200]})
+
+
+def rezipped(path, edit=lambda text: text):
+    with zipfile.ZipFile(path) as old:
+        members = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for name, content in members.items():
+            new.writestr(name, edit(content) if name.endswith(MEMBER) else content)
+    return path
+
+
+def test_round_trip_is_exact(param, path, data):
+    loaded = fd.load(path)
+    assert loaded.model == param.model
+    assert repr(loaded) == repr(param)
+    assert spec_json.encode(loaded._spec) == spec_json.encode(param._spec)
+    assert repr(loaded(data).a.attrs) == repr(ATTRS)
+    xr.testing.assert_identical(loaded(data), param(data))
+
+
+def test_every_setting_survives(tmp_path):
+    param = fd.Parameterization(
+        torch.nn.Identity(),
+        {"input": fd.Concat("u", fd.Var("v", dtype="f4"), permute_dims=(0, 3, 1, 2))},
+        {"out": fd.Var("w", "k")},
+        sizes={"k": 2},
+        halo={"y": 2, "x": None},
+        align=4,
+        fixed_batch=3,
+        missing="fill",
+    )
+    param.save(tmp_path / "m.pt")
+    loaded = fd.load(tmp_path / "m.pt")
+    assert repr(loaded) == repr(param)
+    assert list(loaded._spec.halo.items()) == [("y", 2), ("x", None)]
+
+
+def test_saving_what_was_loaded_gives_the_same_bytes(path):
+    before = path.read_bytes()
+    fd.load(path).save(path)
+    assert path.read_bytes() == before
+
+
+def test_a_saved_file_can_take_a_new_spec(path, data):
+    with pytest.warns(UserWarning, match="has a spec of its own"):
+        again = described(path, std=7)
+    again.save(path)
+    xr.testing.assert_identical(fd.load(path)(data), again(data))
+    with zipfile.ZipFile(path) as file:
+        assert sum(name.endswith(MEMBER) for name in file.namelist()) == 1
+
+
+@pytest.mark.parametrize("saves", [1, 2])
+def test_torch_still_opens_it_and_runs_it_unscaled(param, path, saves):
+    if saves == 2:
+        described(fd.Model(path)).save(path)
+    extra, x = {"ftorch_dask.json": ""}, field(x=5, k=4).values
+    if param.model.format == "pt2":
+        module = quiet(torch.export.load, path, extra_files=extra).module()
+    else:
+        module = jit_load(path, _extra_files=extra)
+    np.testing.assert_array_equal(plain(module, x), plain(network(), x))
+    assert json.loads(extra["ftorch_dask.json"])["version"] == 2
+
+
+def test_other_extra_files_are_kept(tmp_path):
+    path, extra = tmp_path / "m.pt", {"notes.txt": ""}
+    jit_save(script(network()), path, {"notes.txt": "epoch 9"})
+    described(path).save(path)
+    jit_load(path, _extra_files=extra)
+    assert extra["notes.txt"] == b"epoch 9"
+
+
+def test_a_file_zipped_again_still_loads(param, path, data):
+    xr.testing.assert_equal(fd.load(rezipped(path))(data), param(data))
+
+
+def test_a_failed_save_leaves_the_old_file(param, path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        described(param.model, std=7).save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_newer_version_is_refused(path):
+    newer = json.dumps({"version": model_file.VERSION + 1, "anything": "else"})
+    with pytest.raises(ValueError, match="version 3.*Upgrade"):
+        fd.load(rezipped(path, lambda text: newer))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text[:-9],
+        lambda text: b"[]",
+        lambda text: text.replace(b'"std"', b'"sdt"'),
+        lambda text: text.replace(b'"stack"', b'"heap"'),
+    ],
+)
+def test_a_damaged_spec_is_refused(path, edit):
+    with pytest.raises(ValueError, match="damaged"):
+        fd.load(rezipped(path, edit))
+
+
+def test_a_changed_digit_is_refused(path):
+    path.write_bytes(path.read_bytes().replace(b"0.3333", b"0.4333"))
+    with pytest.raises(ValueError, match="damaged"):
+        fd.load(path)
+
+
+@pytest.mark.parametrize("lost", [1, 30, 500, 2000, 9000])
+def test_a_truncated_file_never_gives_an_older_spec(path, lost):
+    described(fd.Model(path), std=7).save(path)
+    path.write_bytes(path.read_bytes()[:-lost])
+    with pytest.raises(ValueError, match="truncated"):
+        fd.load(path)
+
+
+def test_what_cannot_be_saved_or_loaded(tmp_path):
+    class Branches(torch.nn.Module):
+        def forward(self, *xs):
+            return xs[0] if xs[0].max() > 0 else -xs[0]
+
+    path = tmp_path / "m.pt"
+    with pytest.raises(ValueError, match="cannot be saved.*branches on its data"):
+        fd.Parameterization(Branches(), "x", "y").save(path)
+    with pytest.raises(TypeError, match="cannot be saved"):
+        fd.Parameterization(network(), "x", fd.Var("y", attrs={"a": object()})).save(path)
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        described(network()).save(tmp_path / "absent" / "m.pt")
+    assert not list(tmp_path.iterdir())
+    jit_save(script(network()), path)
+    with pytest.raises(ValueError, match="no spec"):
+        fd.load(path)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: fd.load(STORED / "version_1.pt"),
+        lambda: fd.load(STORED / "version_1.pt2"),
+    ],
+    ids=["torchscript", "pt2"],
+)
+def test_a_version_1_file_still_loads(load):
+    """The model is ``2 * x + 1``. Never write these files again: add one for each new version."""
+    temperature = (("x", "lev"), [[-13.15, 16.85]], {"units": "degC"})
+    out = load()(xr.Dataset({"T": temperature, "ps": ("x", [3.0])}, {"lev": [500, 850]}))
+    np.testing.assert_allclose(out.heating, [[0.5 * (2 * 2 + 1), 0.5 * (2 * 1 + 1)]], rtol=1e-6)
+    np.testing.assert_allclose(out.rain, [2 * 3 + 1 - 4])
+    assert out.heating.attrs == {"long_name": "heating", "units": "K s-1"}
+
+
+def with_labels(labels):
+    return lambda text: text.replace(b'"coords": {', b'"coords": {"more": ' + labels + b", ")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text + b" " * 2**26,
+        with_labels(b'{"array": ["a", "b"], "dtype": "<U40000000"}'),
+        with_labels(b'{"scalar": "a", "dtype": "<U400000000"}'),
+        with_labels(b'{"array": [1, 2], "dtype": "(50000000,)f8"}'),
+        with_labels(b'{"array": [%s""], "dtype": "<U4000"}' % (b'"",' * 20_000)),
+        with_labels(b"[" * 300 + b"]" * 300),
+        lambda text: b"[" * 100_000 + b"]" * 100_000,
+    ],
+    ids=["inflating", "wide", "wide scalar", "subarray", "many", "deep", "deeper"],
+)
+def test_a_small_file_cannot_take_much_memory_or_stack(edit, tmp_path):
+    described(network()).save(path := tmp_path / "m.pt")
+    rezipped(path, edit)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            fd.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
