@@ -26,13 +26,14 @@ html_show_copyright = False
 html_copy_source = False
 
 
-def add_readme(app, page, source):
-    """Start the front page with the README, with its links made relative to docs/."""
-    if page == "index":
-        readme = app.srcdir.parent / "README.md"
-        app.env.note_dependency(readme)
-        text = re.sub(r"\]\((?!http|#)", "](../", readme.read_text(encoding="utf-8"))
+def add_root_files(app, page, source):
+    """Put the README and the changelog on their pages, with links made relative to docs/."""
+    if name := {"index": "README.md", "changelog": "CHANGELOG.md"}.get(page):
+        file = app.srcdir.parent / name
+        app.env.note_dependency(file)
+        text = re.sub(r"\]\((?!http|#)", "](../", file.read_text(encoding="utf-8"))
         source[0] = text.replace("](../docs/", "](") + "\n" + source[0]
+    source[0] = source[0].replace("](../CHANGELOG.md", "](changelog.md")
 
 
 def escape_shapes(app, what, name, obj, options, lines):
@@ -46,5 +47,5 @@ def escape_shapes(app, what, name, obj, options, lines):
 
 
 def setup(app):
-    app.connect("source-read", add_readme)
+    app.connect("source-read", add_root_files)
     app.connect("autodoc-process-docstring", escape_shapes, priority=400)  # before napoleon

@@ -10,8 +10,8 @@ import xarray as xr
 
 
 def main():
-    climsim.lstm().save("climsim_lstm.pt")  # with relative humidity derived inside it
-    command = [Path(sys.executable).with_name("ftorch-dask"), "apply", "climsim_lstm.pt"]
+    climsim.lstm().save("climsim_lstm.fd.pt")  # with relative humidity derived inside it
+    command = [Path(sys.executable).with_name("ftorch-dask"), "apply", "climsim_lstm.fd.pt"]
     command += [*climsim.raw_files(), climsim.grid_file(), "--concat-dim", "time"]
     subprocess.run([*command, "--keep", "area", "-o", "climsim_lstm.nc", "--overwrite"], check=True)
 

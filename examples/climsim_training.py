@@ -75,9 +75,9 @@ def main():
 
     spec = untrained().fit_scaling(train, method="range")
     spec.replace(model=trained(spec.batches(train, 64, shuffle=True, seed=0))).save(
-        "climsim_mlp.pt"
+        "climsim_mlp.fd.pt"
     )
-    predicted = fd.load("climsim_mlp.pt")(test)
+    predicted = fd.load("climsim_mlp.fd.pt")(test)
 
     interfaces = test.hyai * test.P0 + test.hybi * test.state_ps
     mass = test.area * interfaces.diff("ilev").drop_vars("ilev").rename(ilev="lev")

@@ -73,7 +73,7 @@ def plot(means, path):
 
 def main():
     emulator = fit()
-    emulator.save("grey_radiation.pt")
+    emulator.save("grey_radiation.fd.pt")
     print(emulator)
     data = atmosphere(48, seed=1)
     with Client(n_workers=2, threads_per_worker=1, dashboard_address=None):
@@ -95,7 +95,7 @@ def main():
         f"\n{heating.size // 20:,} columns. Error {error:.3f} K a day, on a mean of {signal:.2f}."
     )
     plot(means.assign(error=np.sqrt(means.error)), "quickstart.png")
-    print("Saved grey_radiation.pt and quickstart.png")
+    print("Saved grey_radiation.fd.pt and quickstart.png")
 
 
 if __name__ == "__main__":
