@@ -8,41 +8,6 @@ from ftorch_dask import _accessor  # noqa: F401
 from ftorch_dask._spec import options as _options  # noqa: F401
 from ftorch_dask._spec.version import __version__ as __version__
 
-if TYPE_CHECKING:
-    from ftorch_dask._benchmark import benchmark
-    from ftorch_dask._engine.worker import worker_table
-    from ftorch_dask._grids.boundaries import Faces
-    from ftorch_dask._map_blocks import map_blocks
-    from ftorch_dask._models.cache import cache_info, clear_cache
-    from ftorch_dask._spec.arguments import Const
-    from ftorch_dask._spec.entries import Concat, Stack
-    from ftorch_dask._spec.errors import ModelError
-    from ftorch_dask._spec.variables import Derived, Noise, Var
-    from ftorch_dask.model import Model
-    from ftorch_dask.parameterization import Parameterization, load
-    from ftorch_dask.tensors import from_array, from_blob
-
-__all__ = [
-    "Concat",
-    "Const",
-    "Derived",
-    "Faces",
-    "Model",
-    "ModelError",
-    "Noise",
-    "Parameterization",
-    "Stack",
-    "Var",
-    "benchmark",
-    "cache_info",
-    "clear_cache",
-    "from_array",
-    "from_blob",
-    "load",
-    "map_blocks",
-    "worker_table",
-]
-
 # Names are imported on first use, so that the command's --help does not wait for torch.
 _HOMES = {
     "_spec.entries": ("Concat", "Stack"),
@@ -59,6 +24,28 @@ _HOMES = {
     "_models.cache": ("cache_info", "clear_cache"),
 }
 
+if TYPE_CHECKING:
+    from ftorch_dask._benchmark import benchmark as benchmark
+    from ftorch_dask._engine.worker import worker_table as worker_table
+    from ftorch_dask._grids.boundaries import Faces as Faces
+    from ftorch_dask._map_blocks import map_blocks as map_blocks
+    from ftorch_dask._models.cache import cache_info as cache_info
+    from ftorch_dask._models.cache import clear_cache as clear_cache
+    from ftorch_dask._spec.arguments import Const as Const
+    from ftorch_dask._spec.entries import Concat as Concat
+    from ftorch_dask._spec.entries import Stack as Stack
+    from ftorch_dask._spec.errors import ModelError as ModelError
+    from ftorch_dask._spec.variables import Derived as Derived
+    from ftorch_dask._spec.variables import Noise as Noise
+    from ftorch_dask._spec.variables import Var as Var
+    from ftorch_dask.model import Model as Model
+    from ftorch_dask.parameterization import Parameterization as Parameterization
+    from ftorch_dask.parameterization import load as load
+    from ftorch_dask.tensors import from_array as from_array
+    from ftorch_dask.tensors import from_blob as from_blob
+else:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
 
 def __getattr__(name: str) -> Any:
     if name in ("ftorch", "sympl"):
@@ -70,4 +57,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*globals()["__all__"], "__version__"]

@@ -1,7 +1,5 @@
 """``.ftorch`` on Datasets, DataArrays and DataTrees."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import xarray as xr

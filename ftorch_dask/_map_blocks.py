@@ -1,7 +1,6 @@
 """A model over bare Dask arrays."""
 
-from __future__ import annotations
-
+import math
 from typing import Any
 
 import dask.array as da
@@ -43,14 +42,17 @@ def map_blocks(model: Any, *arrays: Any, **run_options: Any) -> da.Array | tuple
     ((5, 5), (2,))
     """
     lazy = [da.asarray(array) for array in arrays]
-    _check(lazy)
-    inputs = [
-        _var(f"input{i}", x.ndim, None if x.dtype.kind in "fc" else x.dtype)
-        for i, x in enumerate(lazy)
-    ]
-    data = xr.Dataset(
-        {var.name: (("batch", *var.dims), x) for var, x in zip(inputs, lazy, strict=True)}
-    )
+    shapes = [array.shape for array in lazy]
+    if any(math.isnan(n) for shape in shapes for n in shape):
+        raise ValueError("The arrays' chunk sizes are unknown. Call .compute_chunk_sizes() first.")
+    if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+        raise ValueError(f"The arrays need one length along axis 0, but have shapes {shapes}.")
+    inputs, data = [], xr.Dataset()
+    for i, x in enumerate(lazy):
+        var = _var(f"input{i}", x.ndim, None if x.dtype.kind in "fc" else x.dtype)
+        inputs.append(var)
+        data[var.name] = ("batch", *var.dims), x
+    # A trial on dummy values tells how many results the model has, and their shapes.
     draft = Parameterization(model, inputs, "output")
     job = plan_inputs(draft._spec, data, None, Options.read(**run_options)).job
     trial = inspect_here(job, draft._archive).require_trials(job)[0]
@@ -65,15 +67,3 @@ def map_blocks(model: Any, *arrays: Any, **run_options: Any) -> da.Array | tuple
 
 def _var(name: str, rank: int, dtype: Any = None) -> Var:
     return Var(name, [f"{name} axis {axis}" for axis in range(1, rank)], dtype=dtype)
-
-
-def _check(arrays: list[da.Array]) -> None:
-    shapes = [array.shape for array in arrays]
-    if any(n != n for shape in shapes for n in shape):
-        raise ValueError(
-            "These arrays' chunk sizes are unknown. Call .compute_chunk_sizes() first."
-        )
-    if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
-        raise ValueError(
-            f"map_blocks needs arrays of one length along axis 0, not shapes {shapes}."
-        )

@@ -1,4 +1,4 @@
-"""A trained model, as a value."""
+"""A trained model that can be compared, hashed and sent to workers."""
 
 from __future__ import annotations
 

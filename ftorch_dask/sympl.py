@@ -1,7 +1,5 @@
 """A parameterization inside a sympl or climt model. This needs the ``sympl`` extra."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -72,27 +70,34 @@ class TendencyComponent(sympl.TendencyComponent):
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._labels: dict[str, Any] = {}
         self._quantities = {names.get(key, key): value for key, value in (tendencies or {}).items()}
-        self._check_tendencies()
+        outputs = self._spec.outputs
+        if unknown := [name for name in self._quantities if name not in outputs.names]:
+            raise ValueError(f"tendencies has {unknown}, but the outputs are {outputs.names}.")
+        if len(set(self._quantities.values())) < len(self._quantities):
+            raise ValueError(f"tendencies gives one quantity several outputs: {self._quantities}.")
         self._inputs = self._spec.inputs.listings
         self._memory = {names.get(key, key): value for key, value in (initial or {}).items()}
-        self._check_memory()
+        if set(self._memory) != set(wanted := list(self._spec.state.values())):
+            raise ValueError(
+                f"initial has {list(self._memory)}, but the model's state is {wanted}. "
+                "Give each its start, such as 0."
+            )
+        if named := [name for name, x in self._memory.items() if getattr(x, "dims", ())]:
+            raise TypeError(
+                f"sympl numbers columns in its own way, so the initial {named[0]!r} must be a "
+                "number, or a plain array of (column, *core dims)."
+            )
+        if self._options.members:
+            raise ValueError("A coupled model is one member. Give each run a seed of its own.")
         self._calls = 0
-        outputs = self._spec.outputs.variables
-        self.input_properties = {
-            name: self._properties(var)
-            for name, var in self._inputs.items()
-            if name not in self._memory
-        }
-        self.tendency_properties = {
-            self._quantities[var.name]: self._properties(var)
-            for var in outputs
-            if var.name in self._quantities
-        }
-        self.diagnostic_properties = {
-            var.name: self._properties(var, need_units=False)
-            for var in outputs
-            if var.name not in self._quantities
-        }
+        from_sympl = (var for var in self._inputs.values() if var.name not in self._memory)
+        self.input_properties = {var.name: self._properties(var) for var in from_sympl}
+        self.tendency_properties, self.diagnostic_properties = {}, {}
+        for var in outputs.variables:
+            if var.name in self._quantities:
+                self.tendency_properties[self._quantities[var.name]] = self._properties(var)
+            else:
+                self.diagnostic_properties[var.name] = self._properties(var, need_units=False)
         super().__init__(name=param.name)
 
     def __call__(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -159,14 +164,12 @@ class TendencyComponent(sympl.TendencyComponent):
             factor, offset = as_state(var, old, xr.Variable((), 0))
             x = outputs[var.name].transpose([self._dims(var).index(dim) for dim in self._dims(old)])
             self._memory[old.name] = x.copy() if (factor, offset) == (1, 0) else x * factor + offset
-        # In double precision, since sympl adds other components' tendencies into these.
-        tendencies = {
-            to: outputs.pop(name).astype("float64") for name, to in self._quantities.items()
-        }
-        return tendencies, outputs
+        # Tendencies are in double precision, since sympl adds other components' into them.
+        quantities = self._quantities.items()
+        return {to: outputs.pop(name).astype("float64") for name, to in quantities}, outputs
 
     def _remembered(self, name: str, given: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Give a state's values, for as many columns and levels as the other inputs have."""
+        """Broadcast a remembered input to as many columns and levels as the other inputs have."""
         sizes = {dim: n for dim, (n, _) in self._spec.declared_sizes().items()}
         for other, x in given.items():
             sizes |= zip(self._dims(self._inputs[other]), x.shape, strict=True)
@@ -179,7 +182,7 @@ class TendencyComponent(sympl.TendencyComponent):
         return np.broadcast_to(values, shape)
 
     def _find_labels(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The labels on core dims, if the state has any. climt's has none."""
+        """Find the state's labels along core dims, if it has any. climt's has none."""
         labels: dict[str, Any] = {}
         for name, var in self._inputs.items():
             indexes = getattr(state.get(name), "indexes", {})
@@ -189,15 +192,13 @@ class TendencyComponent(sympl.TendencyComponent):
         return labels
 
     def _plan(self, arrays: list[np.ndarray]) -> Plan:
+        """Plan and check a call, once for each set of shapes, dtypes and labels."""
         labels = [(dim, *index) for dim, index in self._labels.items()]
         key = (*((array.shape, array.dtype) for array in arrays), *labels)
         if key not in self._plans:
-            variables = [self._inputs[name] for name in self._spec.inputs.names]
-            pairs = zip(variables, arrays, strict=True)
-            data = xr.Dataset(
-                {var.name: (self._dims(var), x, {"units": var.units}) for var, x in pairs},
-                self._labels,
-            )
+            pairs = zip(self._inputs.values(), arrays, strict=True)
+            variables = {var.name: (self._dims(var), x, {"units": var.units}) for var, x in pairs}
+            data = xr.Dataset(variables, self._labels)
             plan = make_plan(self._spec, self._archive, data, self._boundary, self._options)
             self._plans[key] = enforce(plan)
         return self._plans[key]
@@ -211,24 +212,3 @@ class TendencyComponent(sympl.TendencyComponent):
         # sympl reads units with pint, which spells "m s-1" as "m s^-1".
         units = re.sub(r"(?<![\d.])([A-Za-z]+)(-?\d+)", r"\1^\2", var.units or "")
         return {"dims": self._dims(var), "units": "dimensionless" if units == "1" else units}
-
-    def _check_memory(self) -> None:
-        if set(self._memory) != set(wanted := list(self._spec.state.values())):
-            raise ValueError(
-                f"initial has {list(self._memory)}, but the model's state is {wanted}. "
-                "Give each its start, such as 0."
-            )
-        if named := [name for name, x in self._memory.items() if getattr(x, "dims", ())]:
-            raise TypeError(
-                f"sympl numbers columns in its own way, so the initial {named[0]!r} must be a "
-                "number, or a plain array of (column, *core dims)."
-            )
-        if self._options.members:
-            raise ValueError("A coupled model is one member. Give each run a seed of its own.")
-
-    def _check_tendencies(self) -> None:
-        outputs = self._spec.outputs.names
-        if unknown := [name for name in self._quantities if name not in outputs]:
-            raise ValueError(f"tendencies has {unknown}, but the outputs are {outputs}.")
-        if len(set(self._quantities.values())) < len(self._quantities):
-            raise ValueError(f"tendencies gives one quantity several outputs: {self._quantities}.")

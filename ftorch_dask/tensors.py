@@ -54,10 +54,22 @@ def from_array(
     ((20, 30, 10), 7.0)
     """
     names = tuple(array.dims) if hasattr(array, "dims") and hasattr(array, "data") else ()
-    data = _in_memory(array)
+    data = array.data if hasattr(array, "dims") else array
+    if hasattr(data, "__dask_graph__"):
+        raise TypeError("This array is lazy, so it has no memory to share. Call .compute() first.")
+    if not hasattr(data, "__dlpack__"):
+        raise TypeError(f"Expected an array or a DataArray, not {type(array).__name__}.")
+    if isinstance(data, np.ndarray):
+        numpy_dtype(data.dtype)  # This refuses a dtype that torch lacks.
     axes = None if permute_dims is None else _axes(permute_dims, names, data.ndim)
-    obstacle = why_not_viewable(data)
-    tensor = view(_viewable_copy(data, copy, obstacle) if obstacle else data)
+    if obstacle := why_not_viewable(data):
+        _allow_copy(copy, obstacle)
+        if isinstance(data, np.ndarray):
+            plain = unmask(data)
+            data = np.array(plain, dtype=numpy_dtype(plain.dtype), order="K")
+        else:
+            data = data.copy()
+    tensor = view(data)
     moved = tensor if device is None else tensor.to(device)
     if moved.device != tensor.device:
         _allow_copy(copy, f"it is on {tensor.device}, not {moved.device}")
@@ -121,17 +133,6 @@ def from_blob(
     return from_array(array, device=device, requires_grad=requires_grad)
 
 
-def _in_memory(array: Any) -> Any:
-    data = array.data if hasattr(array, "dims") else array
-    if hasattr(data, "__dask_graph__"):
-        raise TypeError("This array is lazy, so it has no memory to share. Call .compute() first.")
-    if not hasattr(data, "__dlpack__"):
-        raise TypeError(f"Expected an array or a DataArray, not {type(array).__name__}.")
-    if isinstance(data, np.ndarray):
-        numpy_dtype(data.dtype)
-    return data
-
-
 def _axes(wanted: Sequence[Any], names: tuple[Hashable, ...], rank: int) -> tuple[int, ...]:
     known: dict[Any, int] = {axis: axis % rank for axis in range(-rank, rank)}
     known |= {name: axis for axis, name in enumerate(names)}
@@ -147,15 +148,8 @@ def _allow_copy(copy: bool | None, reason: str) -> None:
         raise ValueError(f"The tensor cannot share this array's memory: {reason}. Use copy=None.")
 
 
-def _viewable_copy(array: Any, copy: bool | None, obstacle: str) -> Any:
-    _allow_copy(copy, obstacle)
-    if not isinstance(array, np.ndarray):
-        return array.copy()
-    plain = unmask(array)
-    return np.array(plain, dtype=numpy_dtype(plain.dtype), order="K")
-
-
 def _bytes_of(data: Any, needed: int, item: np.dtype) -> np.ndarray:
+    """View a buffer, or the `needed` bytes at an address, as an array of bytes."""
     if isinstance(data, ctypes.c_void_p):
         data = data.value or 0
     if isinstance(data, int | np.integer):

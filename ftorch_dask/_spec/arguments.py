@@ -13,14 +13,13 @@ import torch
 
 from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._spec.entries import Entry, mapped, members, unflattened
-from ftorch_dask._spec.variables import Derived, Noise, Var
+from ftorch_dask._spec.variables import Derived, Immutable, Noise, Var
 
-Position = (
-    int | str | tuple[int | str, int]
-)  # an argument's position or key, and an index in a list
+# An argument's position or keyword, with an index if the argument is a list.
+Position = int | str | tuple[int | str, int]
 
 
-class Const:
+class Const(Immutable):
     """An argument that is the same for every sample, and has no batch axis.
 
     Parameters
@@ -36,8 +35,11 @@ class Const:
     Const(<int64 tensor of shape (2, 5)>)
     """
 
+    value: Any
+    _token: str
+
     def __init__(self, value: Any) -> None:
-        self.value: Any = value.item() if isinstance(value, np.generic) else value
+        self._set(value=value.item() if isinstance(value, np.generic) else value)
         if not isinstance(self.value, bool | int | float | str):
             array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
             if array.dtype.kind not in "biuf" or not hasattr(value, "dtype"):
@@ -45,9 +47,9 @@ class Const:
                     "A Const is a number, a bool, a string, or a tensor or array of real numbers, "
                     f"not {value!r:.60}."
                 )
-            self.value = np.array(array, numpy_dtype(array.dtype), order="C")
+            self._set(value=np.array(array, numpy_dtype(array.dtype), order="C"))
         content = self.value.tobytes() if isinstance(self.value, np.ndarray) else b""
-        self._token = hashlib.sha256(repr(self).encode() + content).hexdigest()
+        self._set(_token=hashlib.sha256(repr(self).encode() + content).hexdigest())
 
     def on(self, device: torch.device) -> Any:
         """Give the argument. A tensor is new each time, since a model may write to it."""
@@ -69,14 +71,17 @@ class Const:
         return f"Const({self.value!r})"
 
 
-Argument = int | Const | tuple[int | Const, ...]
+_Argument = int | Const | tuple[int | Const, ...]
 
 
 @dataclass(frozen=True)
 class Signature:
-    """Each argument is a tensor's number, a Const, or a list of those. `keys` name them."""
+    """The arguments of a model's ``forward``, and their keywords if they go by keyword.
 
-    arguments: tuple[Argument, ...]
+    Each argument is the number of a tensor, a Const, or a list of those.
+    """
+
+    arguments: tuple[_Argument, ...]
     keys: tuple[str, ...] | None = None
 
     @property
@@ -98,7 +103,7 @@ class Signature:
     def filled(self, tensors: Sequence[Any], constant: Callable[[Const], Any]) -> list[Any]:
         """List the arguments, from an item for each tensor and what `constant` gives."""
 
-        def fill(each: Argument) -> Any:
+        def fill(each: _Argument) -> Any:
             if isinstance(each, tuple):
                 return list(map(fill, each))
             return tensors[each] if isinstance(each, int) else constant(each)
@@ -111,20 +116,21 @@ class Signature:
         return ((), dict(zip(self.keys, values, strict=True))) if self.keys else (tuple(values), {})
 
 
-Item = Entry | Const | str
-Entries = Item | Sequence[Item | Sequence[Item]] | Mapping[str, Item | Sequence[Item]]
+_Item = Entry | Const | str
+Entries = _Item | Sequence[_Item | Sequence[_Item]] | Mapping[str, _Item | Sequence[_Item]]
 
 
 @dataclass(frozen=True)
 class EntryList:
-    """`entries` has one for each tensor. `keys` is None where arguments go by position.
+    """A spec's inputs or its outputs, with a Var, Concat or Stack in `entries` for each tensor.
 
-    `arguments` is None unless one is a Const or a list, and a `lone` entry was given in no list.
+    `keys` and `arguments` are as in Signature, but `arguments` is None if all are plain tensors.
+    `lone` says that the user gave one entry, not in a list.
     """
 
     entries: tuple[Entry, ...]
     keys: tuple[str, ...] | None = None
-    arguments: tuple[Argument, ...] | None = None
+    arguments: tuple[_Argument, ...] | None = None
     lone: bool = False
 
     @classmethod
@@ -152,7 +158,7 @@ class EntryList:
         return cls(tuple(entries), keys, None if plain else arguments, lone)
 
     def given(self) -> Entries:
-        """Undo `parse`."""
+        """Give the entries back in the form that the user gave them."""
         items = self.signature.filled(self.entries, lambda const: const)
         if self.keys:
             return dict(zip(self.keys, items, strict=True))
@@ -174,12 +180,12 @@ class EntryList:
 
     @property
     def variables(self) -> list[Var]:
-        """Each listing of one of the data's variables."""
+        """The variables that are read from the data, once for each time that they are listed."""
         return [each for each in self.everything if not isinstance(each, Derived | Noise)]
 
     @cached_property
     def listings(self) -> dict[str, Var]:
-        """Each of the data's variables once: as first listed, with the first units stated."""
+        """The data's variables by name, each as first listed but with the first units stated."""
         found: dict[str, Var] = {}
         for var in self.variables:
             first = found.setdefault(var.name, var)

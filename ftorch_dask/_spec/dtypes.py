@@ -14,7 +14,7 @@ _NUMPY = {theirs: ours for ours, theirs in _TORCH.items()}
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:
-    """The NumPy dtype, in native byte order, for NumPy's or torch's."""
+    """Convert a NumPy or torch dtype to a NumPy one in native byte order."""
     found = _NUMPY.get(dtype) if isinstance(dtype, torch.dtype) else np.dtype(dtype)
     if found is None or (found := found.newbyteorder("=")) not in _TORCH:
         raise TypeError(f"NumPy and torch do not share {dtype}. Use one of {', '.join(_NAMES)}.")
@@ -22,10 +22,10 @@ def numpy_dtype(dtype: Any) -> np.dtype:
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
-    """The torch dtype for NumPy's or torch's."""
+    """Convert a NumPy or torch dtype to a torch one."""
     return dtype if isinstance(dtype, torch.dtype) else _TORCH[numpy_dtype(dtype)]
 
 
 def storable(dtype: torch.dtype) -> np.dtype:
-    """The NumPy dtype that holds a tensor's values: float32 for the floats that NumPy lacks."""
+    """Give the NumPy dtype for a tensor's values, or float32 for the floats that NumPy lacks."""
     return _NUMPY.get(dtype, np.dtype("float32"))

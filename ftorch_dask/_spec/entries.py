@@ -1,21 +1,18 @@
 """How variables make up a model's tensors."""
 
-from __future__ import annotations
-
 import bisect
-import copy
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from ftorch_dask._spec.variables import Derived, Noise, Var, as_floats, permutation
+from ftorch_dask._spec.variables import Derived, Immutable, Noise, Var, as_floats, permutation
 
 
-class Group:
+class Group(Immutable):
     """Several variables in one tensor.
 
     A flat `mean` or `std` stays here until the lengths of the dims are known. Any other goes to
@@ -23,6 +20,8 @@ class Group:
     """
 
     kind: ClassVar[str]
+    variables: tuple[Var, ...]
+    permute_dims: tuple[int, ...] | None
     mean: np.ndarray | None = None
     std: np.ndarray | None = None
 
@@ -36,25 +35,26 @@ class Group:
         title = type(self).__name__
         if not variables or not all(isinstance(each, Var | str) for each in variables):
             raise TypeError(f"Write {title}(a, b, ...) with a Var or a name for each variable.")
-        self.variables = tuple(Var(each) if isinstance(each, str) else each for each in variables)
-        self.permute_dims = None if permute_dims is None else permutation(permute_dims)
+        self._set(variables=tuple(Var(x) if isinstance(x, str) else x for x in variables))
+        self._set(permute_dims=None if permute_dims is None else permutation(permute_dims))
+        scaled = mean is not None or std is not None
         for var in self.variables:
             if var.permute_dims:
                 raise ValueError(f"Give permute_dims to the {title}, and not to {var.name!r}.")
-            if (
-                var.has_scaling
-                and not isinstance(var, Noise)
-                and (mean is not None or std is not None)
-            ):
+            if scaled and var.has_scaling and not isinstance(var, Noise):
                 raise ValueError(f"{var.name!r} has scaling, and so has its {title}. Give it once.")
-        if mean is not None or std is not None:
-            means, stds = self._shared_out(mean, "mean"), self._shared_out(std, "std")
-            self.variables = tuple(map(Var.with_scaling, self.variables, means, stds))
+        if scaled:
+            means, stds = self._split_scaling(mean, "mean"), self._split_scaling(std, "std")
+            self._set(variables=tuple(map(Var.with_scaling, self.variables, means, stds)))
+        self._check_dims()
 
-    def _shared_out(self, value: Any, role: str) -> list[Any]:
+    def _check_dims(self) -> None:
+        """Refuse variables whose core dims cannot share this kind of tensor."""
+
+    def _split_scaling(self, value: Any, role: str) -> list[Any]:
         """Give each variable's part of a mean or std, and keep a flat one for later."""
         names, title = [var.name for var in self.variables], type(self).__name__
-        for dim, labels in getattr(value, "indexes", {}).items():  # as to_dataarray gives
+        for dim, labels in getattr(value, "indexes", {}).items():  # as from to_dataarray()
             value = value.to_dataset(dim) if labels.isin(names).any() else value
             if isinstance(value, Mapping):
                 break
@@ -80,7 +80,7 @@ class Group:
             )
         if isinstance(self, Stack) and array.size == len(names):
             return list(array.ravel())
-        setattr(self, role, array.ravel())
+        self._set(**{role: array.ravel()})
         return [float(role == "std")] * len(names)
 
     @property
@@ -144,14 +144,7 @@ class Stack(Group):
 
     kind = "stack"
 
-    def __init__(
-        self,
-        *variables: Var | str,
-        mean: Any = None,
-        std: Any = None,
-        permute_dims: Sequence[int] | None = None,
-    ) -> None:
-        super().__init__(*variables, mean=mean, std=std, permute_dims=permute_dims)
+    def _check_dims(self) -> None:
         for variable in self.variables:
             if variable.dims != tuple(dim for dim in self.dims if dim in variable.dims):
                 raise ValueError(
@@ -173,6 +166,7 @@ def members(entry: Entry | Group) -> tuple[Var, ...]:
 
 
 def widest(entry: Entry) -> Var:
+    """Find the variable with the most core dims."""
     return max(members(entry), key=lambda var: len(var.dims))
 
 
@@ -181,11 +175,11 @@ def is_spatial(entry: Entry) -> bool:
     return any(var.spatial for var in members(entry))
 
 
-def tensor_dims(entry: Entry) -> tuple[str, ...]:
-    """Name the axes of an entry's tensor that lie between batch and halo."""
-    if isinstance(entry, Concat):
-        return ("features",)
-    return ("variable", *entry.dims) if isinstance(entry, Stack) else entry.dims
+def tensor_axes(entry: Entry, halo: Iterable[str]) -> tuple[str, ...]:
+    """Name the axes of an entry's tensor, before any `permute_dims`."""
+    core = ("features",) if isinstance(entry, Concat) else entry.dims
+    stacked = ("variable",) if isinstance(entry, Stack) else ()
+    return ("batch", *stacked, *core, *(halo if is_spatial(entry) else ()))
 
 
 def tensor_shape(entry: Entry, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -212,9 +206,7 @@ def mapped(entry: Any, change: Callable[[Var], Var], *, deep: bool = False) -> A
     """Return an entry with each variable changed. With `deep`, so are those behind a Derived."""
     each = functools.partial(mapped, change=change, deep=deep)
     if isinstance(entry, Group):
-        new = copy.copy(entry)
-        new.variables = tuple(map(each, entry.variables))
-        return new
+        return entry.changed(variables=tuple(map(each, entry.variables)))
     inner = deep and isinstance(entry, Derived)
     return change(entry.changed(of=tuple(map(each, entry.of))) if inner else entry)
 
@@ -231,16 +223,15 @@ def unflattened(entry: Entry, sizes: Mapping[str, int]) -> Entry:
                 f"The {role} of a {type(entry).__name__} has {values.size} values, but it has "
                 f"{features} features ({listed})."
             )
-        for i, part in enumerate(_parts(entry, values, sizes, role)):
-            variables[i] = variables[i].changed(
-                **{role: part.reshape(part.shape * (part.size > 1))}
-            )
+        for i, part in enumerate(_split_flat(entry, role, sizes)):
+            part = part if part.size > 1 else part.reshape(())
+            variables[i] = variables[i].changed(**{role: part})
     return type(entry)(*variables, permute_dims=entry.permute_dims)
 
 
-def _parts(
-    entry: Concat | Stack, values: np.ndarray, sizes: Mapping[str, int], role: str
-) -> list[np.ndarray]:
+def _split_flat(entry: Concat | Stack, role: str, sizes: Mapping[str, int]) -> list[np.ndarray]:
+    """Cut a flat mean or std into an array for each variable."""
+    values = entry.flat[role]
     if isinstance(entry, Concat):
         parts = np.split(values, np.cumsum([var.size(sizes) for var in entry.variables])[:-1])
         return [x.reshape(var.shape(sizes)) for x, var in zip(parts, entry.variables, strict=True)]

@@ -1,4 +1,4 @@
-"""A user's torch function, as a value that goes to workers and into a model file."""
+"""A user's torch function: pickled for the workers, or stored as operators in a model file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import pickle
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import torch
@@ -18,6 +18,11 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from ftorch_dask._spec.json_values import decode_value, encode_value
+
+_Bounds = Sequence[Sequence[int]]  # the shortest and longest length of each axis
+_ARITHMETIC = ("getitem", "add", "sub", "mul", "truediv", "floordiv", "mod", "neg")
+_SIZE_OPERATORS = {name: getattr(operator, name) for name in _ARITHMETIC}
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def name_of(function: Any) -> str:
@@ -34,7 +39,10 @@ class FrozenFunction:
 
     @classmethod
     def of(cls, function: Callable[..., Any], evidence: bytes = b"") -> FrozenFunction:
-        """A function in a module pickles as its name, so its code and `evidence` tell an edit."""
+        """Pickle a function, and give it a token that changes when the function is edited.
+
+        A function in a module pickles as its name alone, so its code and `evidence` are hashed too.
+        """
         data, code = cloudpickle.dumps(function), getattr(function, "__code__", None)
         numbers = [x for x in code.co_consts if isinstance(x, int | float)] if code else []
         marks = (data, code.co_code if code else b"", repr(numbers).encode(), evidence)
@@ -42,20 +50,20 @@ class FrozenFunction:
 
     @property
     def function(self) -> Any:
-        return _loaded(self)
+        return _unpickled(self)
 
     def __call__(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        flowing: list[torch.Tensor] = []  # the latest gradient of the result
+        upstream: list[torch.Tensor] = []  # the latest gradient of the result
         for x in (x for x in tensors if x.requires_grad):
-            x.register_hook(functools.partial(_flat_where_unused, flowing))
+            x.register_hook(functools.partial(_zero_unused_nan, upstream))
         if (device := tensors[0].device).type == "cpu":
             y = self.function(*tensors)
         else:
-            with device, _Moved(device):
+            with device, _OnDevice(device):
                 y = self.function(*tensors)
         if y.requires_grad:
             y = y.clone()
-            y.register_hook(lambda gradient: flowing.__setitem__(slice(None), [gradient]))
+            y.register_hook(lambda gradient: upstream.__setitem__(slice(None), [gradient]))
         return y
 
     def __dask_tokenize__(self) -> str:
@@ -63,19 +71,19 @@ class FrozenFunction:
 
 
 @functools.lru_cache(256)
-def _loaded(frozen: FrozenFunction) -> Callable[..., torch.Tensor]:
+def _unpickled(frozen: FrozenFunction) -> Callable[..., torch.Tensor]:
     return pickle.loads(frozen.data)
 
 
-def _flat_where_unused(flowing: list[torch.Tensor], gradient: torch.Tensor) -> torch.Tensor:
-    """Take 0 times an infinite slope for 0, as where a clip bounds the log of 0."""
-    if not flowing or flowing[0].shape != gradient.shape:
+def _zero_unused_nan(upstream: list[torch.Tensor], gradient: torch.Tensor) -> torch.Tensor:
+    """Replace the NaN from 0 times an infinite slope by 0, as where a clip bounds log(0)."""
+    if not upstream or upstream[0].shape != gradient.shape:
         return gradient
-    return gradient.masked_fill(gradient.isnan() & (flowing[0] == 0), 0)
+    return gradient.masked_fill(gradient.isnan() & (upstream[0] == 0), 0)
 
 
-class _Moved(TorchFunctionMode):
-    """Brings the tensors that a function holds, such as a profile, to the device of its data."""
+class _OnDevice(TorchFunctionMode):
+    """A mode that moves a function's own tensors, such as a profile, to its data's device."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -90,24 +98,15 @@ class _Moved(TorchFunctionMode):
         return arg.to(self._device) if isinstance(arg, torch.Tensor) else arg
 
 
-Bounds = Sequence[Sequence[int]]  # the least and the most along each axis
-_ON_SIZES = {
-    x: getattr(operator, x) for x in "getitem add sub mul truediv floordiv mod neg".split()
-}
-_SETTINGS = (torch.dtype, torch.layout, torch.memory_format)
-
-
 class StoredFunction:
     """A transform, or a Derived's function, from a model file. Call it on float64 tensors."""
 
     def __init__(self, record: dict[str, Any]) -> None:
         self.record, self.__name__ = record, str(record["name"])
-        _graph(record)  # which refuses a damaged one
+        _graph(record)  # This refuses a damaged record.
 
     @classmethod
-    def of(
-        cls, module: fx.GraphModule, bounds: Sequence[Bounds], name: str, id: str
-    ) -> StoredFunction:
+    def of(cls, module: fx.GraphModule, bounds: Sequence[_Bounds], name: str, id: str) -> Self:
         """Store a flat module of ATen operations, which takes tensors within these `bounds`."""
         numbers: dict[fx.Node, int] = {}
         steps, shapes = list[dict[str, Any]](), iter(bounds)
@@ -117,7 +116,7 @@ class StoredFunction:
                 return {"step": numbers[arg]}
             if isinstance(arg, list | tuple):
                 return list(map(encoded, arg))
-            if isinstance(arg, _SETTINGS):
+            if isinstance(arg, _TORCH_CONSTANTS):
                 return {"torch": str(arg).removeprefix("torch.")}
             return {"device": None} if arg == "cpu" else encode_value(arg)
 
@@ -132,11 +131,9 @@ class StoredFunction:
                 (result,) = node.args[0]
             else:
                 kwargs = {key: encoded(arg) for key, arg in node.kwargs.items()}
-                called = node.target.__name__
-                if (
-                    _operator(called := "aten." * (node.target not in _ON_SIZES.values()) + called)
-                    != node.target
-                ):
+                prefix = "" if node.target in _SIZE_OPERATORS.values() else "aten."
+                called = prefix + node.target.__name__
+                if _operator(called) != node.target:
                     raise ValueError(f"{node.target} is not one of torch's own operators")
                 steps.append({"operator": called, "args": encoded(node.args), "kwargs": kwargs})
         return cls({"name": name, "id": id, "steps": steps, "result": numbers[result]})
@@ -160,14 +157,16 @@ class StoredFunction:
 
 
 def _operator(name: str) -> Any:
+    """Look up an ATen operator or arithmetic on sizes. A file may name nothing else."""
     if re.fullmatch(r"aten\.\w+", name, re.ASCII):
         found = getattr(torch.ops.aten, name.removeprefix("aten."))
         if hasattr(found, "overloads"):
             return found
-    return _ON_SIZES[name]
+    return _SIZE_OPERATORS[name]
 
 
 def _graph(record: dict[str, Any]) -> tuple[torch.nn.Module, fx.Graph]:
+    """Rebuild a stored function's graph, and a module that owns its constants."""
     owner, graph, nodes = torch.nn.Module(), fx.Graph(), list[fx.Node]()
     given = graph.placeholder("given", list[torch.Tensor])
     device, taken = graph.call_function(_device, (given,)), itertools.count()
@@ -178,7 +177,7 @@ def _graph(record: dict[str, Any]) -> tuple[torch.nn.Module, fx.Graph]:
                 return list(map(decoded, arg))
             case {"step": int(number)}:
                 return nodes[number]
-            case {"torch": str(name)} if isinstance(getattr(torch, name), _SETTINGS):
+            case {"torch": str(name)} if isinstance(getattr(torch, name), _TORCH_CONSTANTS):
                 return getattr(torch, name)
             case {"device": None}:
                 return device
@@ -191,7 +190,7 @@ def _graph(record: dict[str, Any]) -> tuple[torch.nn.Module, fx.Graph]:
     for number, step in enumerate(record["steps"]):
         if "argument" in step:
             bounds = [[int(low), int(high)] for low, high in step["argument"]]
-            nodes.append(graph.call_function(_within, (given, next(taken), bounds)))
+            nodes.append(graph.call_function(_checked_argument, (given, next(taken), bounds)))
         elif "constant" in step:
             owner.register_buffer(f"constant{number}", torch.tensor(decode_value(step["constant"])))
             nodes.append(graph.call_method("to", (graph.get_attr(f"constant{number}"), device)))
@@ -213,7 +212,9 @@ def _nan() -> float:
     return float("nan")
 
 
-def _within(given: list[torch.Tensor], number: int, bounds: list[list[int]]) -> torch.Tensor:
+def _checked_argument(
+    given: list[torch.Tensor], number: int, bounds: list[list[int]]
+) -> torch.Tensor:
     """Give an argument, if it has a shape at which the stored operations are the function's."""
     x = given[number]
     fits = x.dim() == len(bounds)

@@ -1,7 +1,5 @@
 """What a spec says of the horizontal grid: its axes, points, vectors and scale."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
@@ -19,7 +17,7 @@ _BY_NAME = {
     "x": r"^n?x|^n?i$|^i_|lon|_xt?$",
 }
 GEOGRAPHIC = ("latitude", "longitude")
-_MOST_SCALE = 1 << 10
+_MAX_SCALE = 1 << 10
 
 Vectors = tuple[tuple[str | None, str | None], ...]
 
@@ -55,19 +53,19 @@ def by_dim(value: Any, dim: str) -> Any:
 
 def ratio(scale: Any) -> Fraction:
     """Read a scale, which is a whole number or one over it."""
-    if isinstance(scale, numbers.Real) and 1 / _MOST_SCALE <= float(scale) <= _MOST_SCALE:
+    if isinstance(scale, numbers.Real) and 1 / _MAX_SCALE <= float(scale) <= _MAX_SCALE:
         value = float(scale)
         found = Fraction(round(value)) if value >= 1 else Fraction(1, round(1 / value))
         if math.isclose(found, value, rel_tol=1e-6):
             return found
     raise ValueError(
-        f"scale must be a whole number up to {_MOST_SCALE}, or one over it such as 1 / 3, not "
+        f"scale must be a whole number up to {_MAX_SCALE}, or one over it such as 1 / 3, not "
         f"{scale!r}."
     )
 
 
 def pairs(vectors: Any) -> Vectors | None:
-    """Check the form of `vectors`."""
+    """Check that `vectors` lists pairs of names, and return them as tuples."""
     if vectors is None:
         return None
     given: Any = list(vectors) if isinstance(vectors, list | tuple) else [None]

@@ -1,7 +1,5 @@
 """Numbers, arrays and attributes as JSON, exactly."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Unsavable:
 
 
 def encode_value(value: Any) -> Any:
-    """JSON's own types stand as they are. Any other is an object whose key says what it is."""
+    """Encode a value for JSON. A type that JSON lacks becomes an object whose key names it."""
     if isinstance(value, np.ndarray | np.generic):
         plain = value.astype("int64") if value.dtype.kind in "Mm" else value
         plain = plain.astype("U") if value.dtype.kind == "S" else plain
@@ -61,10 +59,10 @@ def decode_value(value: Any) -> Any:
 
 def array_bytes(value: Any, depth: int = 0, itemsize: int = 0) -> int:
     """Add up what the arrays in some JSON would take, without making them."""
-    if depth > _DEEPEST:
-        raise ValueError(f"The spec is nested over {_DEEPEST} deep.")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"The spec is nested over {_MAX_DEPTH} deep.")
     if isinstance(value, dict) and "dtype" in value and value.keys() & {"array", "scalar"}:
-        with contextlib.suppress(TypeError):  # they are the names of attrs
+        with contextlib.suppress(TypeError):  # "array" and "dtype" may be a user's own attrs.
             itemsize = np.dtype(value["dtype"] if isinstance(value["dtype"], str) else "").itemsize
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     nested = (each for each in items if isinstance(each, dict | list))

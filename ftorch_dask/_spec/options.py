@@ -1,10 +1,8 @@
 """Run options, with their defaults in Dask's config under ``ftorch.``."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 import dask.config
 
@@ -26,7 +24,7 @@ dask.config.update_defaults({"ftorch": _DEFAULTS})
 
 
 def setting(name: str) -> Any:
-    """This process's value for ``ftorch.<name>``."""
+    """Read this process's value of ``ftorch.<name>``."""
     return dask.config.get(f"ftorch.{name}", _DEFAULTS[name])
 
 
@@ -44,7 +42,7 @@ class Options:
     members: int | None = None
 
     @classmethod
-    def read(cls, **given: Any) -> Options:
+    def read(cls, **given: Any) -> Self:
         names = [field.name for field in fields(cls)]
         if unknown := [name for name in given if name not in names]:
             raise TypeError(f"{unknown} are not run options. These are: {', '.join(names)}.")
@@ -52,8 +50,12 @@ class Options:
         seed, members = values.get("seed"), values.get("members")
         if seed is not None and whole_number(seed, "seed", 0) >= 1 << 63:
             raise ValueError(f"seed must be under 2**63, not {seed}.")
+        if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d+)?", device := str(values["device"])):
+            raise ValueError(
+                f"device must be 'auto', 'cpu', 'cuda[:N]', 'mps' or 'xpu', not {device!r}."
+            )
         return cls(
-            device=_device(str(values["device"])),
+            device=device,
             batch_size=_auto_or_number(values["batch_size"], "batch_size"),
             optimize=bool(one_of(values["optimize"], (True, False), "optimize")),
             precision=one_of(values["precision"], PRECISIONS, "precision"),
@@ -66,9 +68,3 @@ class Options:
 
 def _auto_or_number(value: Any, role: str) -> int | None:
     return None if value == "auto" else whole_number(value, f"{role}, unless 'auto',")
-
-
-def _device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d+)?", name):
-        raise ValueError(f"device must be 'auto', 'cpu', 'cuda[:N]', 'mps' or 'xpu', not {name!r}.")
-    return name

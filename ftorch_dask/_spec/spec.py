@@ -11,15 +11,7 @@ from typing import Any
 import numpy as np
 
 from ftorch_dask._spec.arguments import EntryList, dims_of
-from ftorch_dask._spec.entries import (
-    Entry,
-    Group,
-    Stack,
-    fitting_lengths,
-    is_spatial,
-    members,
-    tensor_dims,
-)
+from ftorch_dask._spec.entries import Entry, Group, Stack, fitting_lengths, members, tensor_axes
 from ftorch_dask._spec.errors import one_of, whole_number
 from ftorch_dask._spec.horizontal import POINTS, Vectors, axes_of, by_dim, ratio
 from ftorch_dask._spec.variables import Derived, Noise, Var
@@ -29,8 +21,8 @@ from ftorch_dask._spec.variables import Derived, Noise, Var
 class Spec:
     """The arguments of a Parameterization, checked as far as they can be without data.
 
-    Renaming sets the last three fields: the data's dim for the cell faces along each halo dim that
-    has one, which halo dims were "y" and "x", and the spec as the user gave it.
+    `renamed` sets the last three fields. `staggered` gives the data's dim of cell faces for a halo
+    dim, `renamed_axes` the halo's dims for "y" and "x", and `original` the spec as it was given.
     """
 
     name: str
@@ -51,7 +43,12 @@ class Spec:
     original: Spec | None = None
 
     def __post_init__(self) -> None:
-        validate(self)
+        _check_numbers(self)
+        _check_dims(self)
+        _check_inputs(self)
+        _check_outputs(self)
+        _check_state(self)
+        _check_grid(self)
 
     @property
     def variables(self) -> list[Var]:
@@ -77,7 +74,7 @@ class Spec:
         return [faces.get(dim, dim) for dim in self.halo if var.spatial]
 
     def masking(self, output: Var, partial: Collection[str] = ()) -> list[int]:
-        """Number those of the inputs' variables whose NaN masks an output.
+        """List the positions of the input variables whose NaN masks an output.
 
         A `partial` one, such as a 1-D latitude, lacks some of the halo's dims, and so has no land.
         """
@@ -85,18 +82,14 @@ class Spec:
         if output.mask:
             return [i for i, var in enumerate(given) if var.name == output.mask]
         fields = (var for var in given if var.spatial and var.name not in partial)
-        there = output.spatial and any(var.at == output.at for var in fields)
-        return [i for i, x in enumerate(given) if x.at == output.at or not (x.spatial and there)]
+        any_at = output.spatial and any(var.at == output.at for var in fields)
+        return [i for i, x in enumerate(given) if x.at == output.at or not (x.spatial and any_at)]
 
     def declared_sizes(self) -> dict[str, tuple[int, str]]:
         """Give the lengths of core dims that the spec fixes, each with what fixes it."""
         claims = [(dim, n, "sizes") for dim, n in self.sizes.items()]
-        claims += [
-            (dim, len(labels), "coords")
-            for dim, labels in self.coords.items()
-            if dim not in self.halo
-        ]
-        # These count features, and tell a length only where nothing else does.
+        claims += [(d, len(x), "coords") for d, x in self.coords.items() if d not in self.halo]
+        # These give a number of features, which is used only where nothing else gives the length.
         counts: list[tuple[Entry, int, str]] = []
         for var in self.variables:
             for role, profile in (var.profiles() | {"mean": var.mean, "std": var.std}).items():
@@ -159,7 +152,7 @@ class Spec:
                 f"rename has {unknown}, which {self.name} does not use. Its keys are the spec's "
                 f"names, {sorted(known)}, and its values are the data's."
             )
-        if merged := repeats([*(names.get(dim, dim) for dim in dims), *staggered.values()]):
+        if merged := _repeats([*(names.get(dim, dim) for dim in dims), *staggered.values()]):
             raise ValueError(f"rename gives several dims the name {merged[0]!r}.")
         return replace(
             self,
@@ -171,7 +164,7 @@ class Spec:
             state={names.get(new, new): names.get(old, old) for new, old in self.state.items()},
             align=_rekeyed(self.align, names),
             scale=_rekeyed(self.scale, names),
-            vectors=self.vectors and tuple(_names(pair, names) for pair in self.vectors),
+            vectors=self.vectors and tuple(_translated(pair, names) for pair in self.vectors),
             staggered=staggered,
             original=self.original or self,
             renamed_axes={axis: names.get(dim, dim) for axis, dim in self.axes.items()},
@@ -182,38 +175,26 @@ def _rekeyed(value: Any, names: Mapping[str, str]) -> Any:
     return {names.get(k, k): x for k, x in value.items()} if isinstance(value, Mapping) else value
 
 
-def _names(given: Iterable[Any], names: Mapping[str, str]) -> Any:
+def _translated(given: Iterable[Any], names: Mapping[str, str]) -> Any:
     return tuple(names.get(each, each) for each in given)
 
 
 def _renamed(var: Var, names: Mapping[str, str]) -> Var:
     return var.changed(
         name=names.get(var.name, var.name),
-        dims=_names(var.dims, names),
+        dims=_translated(var.dims, names),
         mask=var.mask and names.get(var.mask, var.mask),
-        maps={role: _names(dims, names) for role, dims in var.maps.items()},
+        maps={role: _translated(dims, names) for role, dims in var.maps.items()},
         labels={role: _rekeyed(labels, names) for role, labels in var.labels.items()},
     )
 
 
-MISSING = ("propagate", "skip", "fill", "raise")
-
-
-def validate(spec: Spec) -> None:
-    _check_numbers(spec)
-    _check_dims(spec)
-    _check_inputs(spec)
-    _check_outputs(spec)
-    _check_state(spec)
-    _check_grid(spec)
-
-
-def repeats(names: Iterable[str]) -> list[str]:
+def _repeats(names: Iterable[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
 
 
 def _check_numbers(spec: Spec) -> None:
-    one_of(spec.missing, MISSING, "missing")
+    one_of(spec.missing, ("propagate", "skip", "fill", "raise"), "missing")
     one_of(spec.keep_dropout, (True, False), "keep_dropout")
     aligns = list(spec.align.values()) if isinstance(spec.align, Mapping) else [spec.align]
     for each in aligns:
@@ -224,7 +205,7 @@ def _check_numbers(spec: Spec) -> None:
         whole_number(size, f"sizes[{dim!r}]")
     for dim, width in spec.halo.items():
         whole_number(0 if width is None else width, f"halo[{dim!r}]", least=0)
-    # Far above any real use. Past them, even a trial on dummy values would take gigabytes.
+    # These limits are far above any real use. Past them, even a trial would take gigabytes.
     window = math.prod(
         2 * int(x) + int(by_dim(spec.align, dim)) for dim, x in spec.halo.items() if x is not None
     )
@@ -255,7 +236,7 @@ def _check_dims(spec: Spec) -> None:
         if labels.ndim != 1 or len(np.unique(labels)) < len(labels):
             raise ValueError(f"coords[{dim!r}] must be one-dimensional, with no label repeated.")
     for entry in spec.inputs.entries + spec.outputs.entries:
-        axes = ("batch", *tensor_dims(entry), *(spec.halo if is_spatial(entry) else ()))
+        axes = tensor_axes(entry, spec.halo)
         order = entry.permute_dims
         if order is not None and len(order) != len(axes):
             raise ValueError(f"permute_dims {order} does not fit a tensor of {axes}.")
@@ -265,10 +246,8 @@ def _check_inputs(spec: Spec) -> None:
     if not spec.inputs.names:
         raise ValueError("At least one input must come from the data, to say what the samples are.")
     noise = [var.name for var in spec.inputs.everything if isinstance(var, Noise)]
-    if repeated := repeats(noise):
-        raise ValueError(
-            f"The Noise {repeated} is listed twice, which would be two draws. Name each."
-        )
+    if repeated := _repeats(noise):
+        raise ValueError(f"The Noise {repeated} is listed twice, which is two draws. Name each.")
     for entry in spec.inputs.entries:
         if len({str(each.dtype) for each in members(entry) if each.dtype is not None}) > 1:
             raise ValueError(f"One tensor has one dtype, but {entry} asks for several.")
@@ -285,7 +264,7 @@ def _check_outputs(spec: Spec) -> None:
                 f"{var.name!r} has levels along the new dim {var.dims[0]!r}, so give that dim's "
                 "whole length in sizes=."
             )
-    if repeated := repeats(variable.name for variable in spec.outputs.variables):
+    if repeated := _repeats(variable.name for variable in spec.outputs.variables):
         raise ValueError(f"Outputs need names of their own, but {repeated} are repeated.")
     for entry in spec.outputs.entries:
         if isinstance(entry, Stack) and any(each.dims != entry.dims for each in entry.variables):
@@ -294,7 +273,7 @@ def _check_outputs(spec: Spec) -> None:
 
 def _check_state(spec: Spec) -> None:
     outputs = {var.name: var for var in spec.outputs.variables}
-    if repeated := repeats(spec.state.values()):
+    if repeated := _repeats(spec.state.values()):
         raise ValueError(f"state gives the input {repeated[0]!r} several outputs.")
     for new, old in spec.state.items():
         if new not in outputs or old not in spec.inputs.names:
@@ -331,13 +310,13 @@ def _check_grid(spec: Spec) -> None:
         if align % step and step % align:
             raise ValueError(f"align is {align}, which does not fit a scale of {scale}.")
     components = [name for pair in spec.vectors or () for name in pair if name is not None]
-    if odd := [x for x in components if x not in spec.inputs.names] + repeats(components):
+    if odd := [x for x in components if x not in spec.inputs.names] + _repeats(components):
         raise ValueError(
             f"vectors has {odd[0]!r}, but may name each of the inputs {spec.inputs.names} once. "
             "Outputs need no listing."
         )
     for var in spec.variables:
-        _check_place(spec, var)
+        _check_grid_position(spec, var)
     for var in spec.outputs.variables:
         if var.mask and (var.mask not in spec.inputs.names or spec.missing != "fill"):
             raise ValueError(
@@ -356,7 +335,7 @@ def _check_grid(spec: Spec) -> None:
             raise ValueError(f"The outputs in {entry} must all be spatial, or none of them.")
 
 
-def _check_place(spec: Spec, var: Var) -> None:
+def _check_grid_position(spec: Spec, var: Var) -> None:
     if var.at != "T" and not spec.halo:
         raise ValueError(f"{var.name!r} is at {var.at}, which needs a halo, if only of width 0.")
     for role, dims in var.maps.items():

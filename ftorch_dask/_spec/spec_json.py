@@ -1,7 +1,5 @@
 """A spec as JSON. docs/model-file.md describes the format; a change to it needs a new version."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json
@@ -17,17 +15,17 @@ from ftorch_dask._spec.json_values import Unsavable, array_bytes, decode_value, 
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Derived, Noise, Var
 
-Record = dict[str, Any]
+_Record = dict[str, Any]
 _GROUPS = {group.kind: group for group in (Concat, Stack)}
 _SPARE_BYTES = 1 << 24
-# What version 2 adds, with the values that are left out.
-_LATER: Record = {"keep_dropout": False, "state": {}, "vectors": None, "scale": 1}
-_OF_THE_GRID: Record = {"at": "T", "spatial": True, "mask": None}
+# These keys are left out where they have these values, as they are in files of version 1.
+_OPTIONAL: _Record = {"keep_dropout": False, "state": {}, "vectors": None, "scale": 1}
+_GRID_DEFAULTS: _Record = {"at": "T", "spatial": True, "mask": None}
 _FUNCTIONS = ("function", "transform", "inverse")
 
 
-def dumps(record: Record) -> str:
-    array_bytes(record.get("spec"))  # which refuses what is too deep to be read back
+def dumps(record: _Record) -> str:
+    array_bytes(record.get("spec"))  # This refuses a spec that is nested too deeply to be read.
     return json.dumps(record, allow_nan=False, default=Unsavable.refuse)
 
 
@@ -38,16 +36,16 @@ def sha256(spec: Spec) -> str:
 
 
 def identity(function: Any) -> str:
-    return (
-        function.record["id"]
-        if isinstance(function, StoredFunction)
-        else FrozenFunction.of(function).token
-    )
+    """Give a token for a function, which is the same before and after it is stored."""
+    stored = isinstance(function, StoredFunction)
+    return function.record["id"] if stored else FrozenFunction.of(function).token
 
 
-def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.record) -> Record:
+def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.record) -> _Record:
     """Encode a spec. Its functions must be stored, unless `function` takes them as they are."""
-    later = {key: getattr(spec, key) for key in _LATER} | {"scale": _numbers(spec.scale, float)}
+    optional = {key: getattr(spec, key) for key in _OPTIONAL} | {
+        "scale": _numbers(spec.scale, float)
+    }
     return {
         "name": spec.name,
         "inputs": _encode_side(spec.inputs, function),
@@ -58,7 +56,7 @@ def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.re
         "halo": [[dim, None if width is None else int(width)] for dim, width in spec.halo.items()],
         "align": _numbers(spec.align, int),
         "fixed_batch": spec.fixed_batch and int(spec.fixed_batch),
-        **{key: value for key, value in later.items() if value != _LATER[key]},
+        **{key: value for key, value in optional.items() if value != _OPTIONAL[key]},
     }
 
 
@@ -66,7 +64,7 @@ def _numbers(value: Any, kind: type) -> Any:
     return {k: kind(x) for k, x in value.items()} if isinstance(value, Mapping) else kind(value)
 
 
-def decode(record: Record, size: int) -> dict[str, Any]:
+def decode(record: _Record, size: int) -> dict[str, Any]:
     """Give the keyword arguments of a Parameterization, from JSON that was `size` bytes long."""
     if (taken := array_bytes(record)) > _SPARE_BYTES + 16 * size:
         raise ValueError(f"its arrays would take {taken:,} bytes")
@@ -76,11 +74,11 @@ def decode(record: Record, size: int) -> dict[str, Any]:
         "outputs": _decode_side(record["outputs"]),
         "coords": {dim: decode_value(labels) for dim, labels in record["coords"].items()},
         "halo": dict(record["halo"]),
-        **{key: record[key] for key in _LATER if key in record},
+        **{key: record[key] for key in _OPTIONAL if key in record},
     }
 
 
-def _encode_side(side: EntryList, function: Callable[[Any], Any]) -> Record:
+def _encode_side(side: EntryList, function: Callable[[Any], Any]) -> _Record:
     record = {"keys": side.keys, "entries": [_encode_entry(x, function) for x in side.entries]}
     if side.arguments:
         numbers = range(len(side.entries))
@@ -89,7 +87,7 @@ def _encode_side(side: EntryList, function: Callable[[Any], Any]) -> Record:
     return record
 
 
-def _decode_side(record: Record) -> Any:
+def _decode_side(record: _Record) -> Any:
     entries = [_decode_entry(entry) for entry in record["entries"]]
 
     def argument(item: Any) -> Any:
@@ -103,15 +101,12 @@ def _decode_side(record: Record) -> Any:
     return entries[0] if items is entries and len(entries) == 1 else items
 
 
-def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> Record:
+def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> _Record:
     if not isinstance(entry, Var):
         variables = [_encode_entry(variable, function) for variable in entry.variables]
         flat = {role: encode_value(values) for role, values in entry.flat.items()}
-        return {
-            "kind": entry.kind,
-            "variables": variables,
-            "permute_dims": entry.permute_dims,
-        } | flat
+        group = {"kind": entry.kind, "variables": variables, "permute_dims": entry.permute_dims}
+        return group | flat
     record = {
         "kind": "derived" if isinstance(entry, Derived) else "var",
         "name": entry.name,
@@ -122,16 +117,16 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> Record:
         **{key: encode_value(getattr(entry, key)) for key in ("labels", "attrs")},
     }
     levels = entry.levels and [entry.levels.start, entry.levels.stop, entry.levels.step]
-    later = {key: encode_value(getattr(entry, key)) for key in ("clip", "training_range")}
-    later |= {"levels": levels, "permute_dims": entry.permute_dims}
-    later |= {x: function(f) for x in _FUNCTIONS if (f := getattr(entry, x, None)) is not None}
-    later |= {key: x for key, usual in _OF_THE_GRID.items() if (x := getattr(entry, key)) != usual}
-    later["maps"] = dict(entry.maps) or None
+    optional = {key: encode_value(getattr(entry, key)) for key in ("clip", "training_range")}
+    optional |= {"levels": levels, "permute_dims": entry.permute_dims}
+    optional |= {x: function(f) for x in _FUNCTIONS if (f := getattr(entry, x, None)) is not None}
+    optional |= {k: x for k, usual in _GRID_DEFAULTS.items() if (x := getattr(entry, k)) != usual}
+    optional["maps"] = entry.maps or None
     if isinstance(entry, Noise):
         record |= {"kind": "noise", "distribution": entry.distribution}
     if isinstance(entry, Derived):
-        later["of"] = [_encode_entry(each, function) for each in entry.of]
-    return record | {key: value for key, value in later.items() if value is not None}
+        optional["of"] = [_encode_entry(each, function) for each in entry.of]
+    return record | {key: value for key, value in optional.items() if value is not None}
 
 
 def _encode_scaling(var: Var, role: str) -> Any:
@@ -139,19 +134,17 @@ def _encode_scaling(var: Var, role: str) -> Any:
     values = getattr(var, role)
     if role not in var.maps:
         return encode_value(values)
-    return {
-        "shape": values.shape,
-        "float64": base64.b64encode(values.astype("<f8").tobytes()).decode(),
-    }
+    text = base64.b64encode(values.astype("<f8").tobytes()).decode()
+    return {"shape": values.shape, "float64": text}
 
 
-def _decode_entry(record: Record) -> Any:
+def _decode_entry(record: _Record) -> Any:
     given = {key: decode_value(record.get(key)) for key in ("mean", "std", "permute_dims")}
     if record["kind"] not in ("var", "derived", "noise"):
         return _GROUPS[record["kind"]](*map(_decode_entry, record["variables"]), **given)
     given |= {key: decode_value(record[key]) for key in ("mean", "std", "attrs")}
     given |= {key: record[key] for key in ("name", "dims", "units", "dtype")}
-    given |= {key: record[key] for key in _OF_THE_GRID if key in record}
+    given |= {key: record[key] for key in _GRID_DEFAULTS if key in record}
     maps = {role: tuple(dims) for role, dims in record.get("maps", {}).items()}
     stored = {role: given.pop(role) for role in maps}
     given["clip"] = decode_value(record.get("clip"))
@@ -164,7 +157,7 @@ def _decode_entry(record: Record) -> Any:
         var = var.with_scaling(given.get("mean"), given.get("std"))
     else:
         var = Var(**given)
-    # One end at a time, since without their labels the two may seem to cross.
+    # The ends are read one at a time, since without their labels the low may seem above the high.
     ends = decode_value(record.get("training_range", []))
     limits = tuple(var.with_range((end, None)).profiles()["low"] for end in ends)
     labels = decode_value(record["labels"])

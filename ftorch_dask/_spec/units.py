@@ -37,10 +37,9 @@ def conversion(name: str, attrs: Mapping[Any, Any], wanted: str | None) -> tuple
     label = "" if attrs.get("units") is None else str(attrs["units"]).strip()
     if not wanted or label in ("", wanted):
         return 1.0, 0.0
+    standard_name = str(attrs.get("standard_name"))
     try:
-        factor, offset = _convert(
-            _respelled(label), _respelled(wanted), str(attrs.get("standard_name"))
-        )
+        factor, offset = _convert(_respelled(label), _respelled(wanted), standard_name)
     except ValueError as error:
         raise OptionError(
             f"{name!r} is in {label!r}, which cannot be converted to the model's "
@@ -58,7 +57,7 @@ def _respelled(label: str) -> str:
 
 
 def _convert(given: str, wanted: str, standard_name: str) -> tuple[float, float]:
-    """Raise a ValueError whose text goes on from "cannot be converted"."""
+    """Find the factor and offset, or raise a ValueError with the end of `conversion`'s message."""
     if given == wanted:
         return 1.0, 0.0
     given, wanted = _as_salinity(given, wanted, standard_name)
@@ -108,7 +107,7 @@ def _as_salinity(given: str, wanted: str, standard_name: str) -> tuple[str, str]
 
 
 def _ratios(label: str, standard_name: str) -> set[str]:
-    """Name the kinds of ratio in a unit. Millionths and less are of moles, unless it says not."""
+    """Tell whether a unit is a ratio of mass, moles or volume. ppm is of moles by default."""
     kinds = {kind for kind, pattern in _RATIOS.items() if len(re.findall(pattern, label)) > 1}
     if kinds or re.search(r"pp[mbt]v", label):
         return kinds or {"mole"}

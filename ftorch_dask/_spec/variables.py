@@ -6,8 +6,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -16,12 +15,32 @@ from ftorch_dask._spec.errors import one_of
 from ftorch_dask._spec.functions import name_of
 from ftorch_dask._spec.horizontal import POINTS, horizontal_axis
 
-Function = Callable[..., Any]
-Pair = tuple[Any, Any]
+_Function = Callable[..., Any]
+_Pair = tuple[Any, Any]
 _ROLES = {"mean": "mean", "std": "std", "low": "training_range", "high": "training_range"}
 
 
-class Var:
+class Immutable:
+    """A base for the objects that a Parameterization hands out, so that nobody can change it."""
+
+    def changed(self, **attributes: Any) -> Self:
+        """Return a copy with these attributes, which are not checked."""
+        return copy.copy(self)._set(**attributes)
+
+    def _set(self, **attributes: Any) -> Self:
+        vars(self).update(_protected(attributes))
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set(**state)  # Unpickled arrays would otherwise be writeable.
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError(f"A {type(self).__name__} is immutable. Make a new one instead.")
+
+    __delattr__ = __setattr__
+
+
+class Var(Immutable):
     """A variable, and on its own the tensor (batch, *dims).
 
     An input is converted to `units`, cut to `levels`, transformed, scaled and clipped, in that
@@ -79,19 +98,28 @@ class Var:
     Var('q', ('lev',), transform=sqrt, levels=slice(12, None, None))
     """
 
-    # Also the values for a pickle from before there were these arguments.
-    transform: Function | None = None
-    inverse: Function | None = None
-    clip: tuple[float | None, float | None] | None = None
-    levels: slice | None = None
-    training_range: tuple[np.ndarray, np.ndarray] | None = None
-    permute_dims: tuple[int, ...] | None = None
-    at = "T"
-    spatial = True
-    mask: str | None = None
+    name: str
+    dims: tuple[str, ...]
+    mean: np.ndarray
+    std: np.ndarray
+    units: str | None
+    dtype: np.dtype | None
+    transform: _Function | None
+    inverse: _Function | None
+    clip: tuple[float | None, float | None] | None
+    levels: slice | None
+    training_range: tuple[np.ndarray, np.ndarray] | None
+    permute_dims: tuple[int, ...] | None
+    at: str
+    spatial: bool
+    mask: str | None
+    _scaling_stated: bool
+    # A dict cannot be made read-only and still be pickled, so these three give copies.
+    attrs = property(lambda self: _protected(vars(self)["attrs"]))
+    # The labels that came with a DataArray, by the role of its profile and then by dim.
+    labels = property(lambda self: _protected(vars(self)["labels"]))
     # The dims that a map has after the core dims, by its role. A plain array's are the halo's.
-    maps: Mapping[str, tuple[str, ...]] = MappingProxyType({})
-    _scaling_stated = False
+    maps = property(lambda self: dict(vars(self)["maps"]))
 
     def __init__(
         self,
@@ -103,40 +131,40 @@ class Var:
         units: str | None = None,
         attrs: Mapping[str, Any] | None = None,
         dtype: Any = None,
-        transform: Function | None = None,
-        inverse: Function | None = None,
-        clip: Pair | None = None,
+        transform: _Function | None = None,
+        inverse: _Function | None = None,
+        clip: _Pair | None = None,
         levels: slice | None = None,
-        training_range: Pair | None = None,
+        training_range: _Pair | None = None,
         permute_dims: Sequence[int] | None = None,
         at: str = "T",
         spatial: bool = True,
         mask: str | None = None,
     ) -> None:
-        self.name = name
-        self.dims = (dims,) if isinstance(dims, str) else tuple(dims)
+        self._set(name=name, dims=(dims,) if isinstance(dims, str) else tuple(dims), labels={})
         if not all(isinstance(text, str) for text in (name, *self.dims)):
             raise TypeError(f"A Var takes names, as in Var('T', 'lev'), not {name!r}, {dims!r}.")
         if len(set(self.dims)) < len(self.dims):
             raise ValueError(f"{name!r} repeats a dim in {self.dims}.")
-        # The labels that came with a DataArray, by the role of its profile and then by dim.
-        self.labels: dict[str, dict[str, np.ndarray]] = {}
-        self._set_scaling(mean, std)
-        self._set_range(training_range)
-        self.units = units
-        self.attrs = dict(attrs or {})
-        self.dtype = None if dtype is None else numpy_dtype(dtype)
+        self._set_scaling(mean, std)._set_range(training_range)
         for role, function in (("transform", transform), ("inverse", inverse)):
             if function is not None and not callable(function):
                 raise TypeError(f"The {role} of {name!r} must be a function, such as torch.log.")
         if inverse is not None and transform is None:
             raise ValueError(f"{name!r} has an inverse, but no transform for it to undo.")
-        self.transform, self.inverse = transform, inverse
-        self.clip = None if clip is None else self._clip(clip)
-        self.levels = None if levels is None else self._levels(levels)
-        self.permute_dims = None if permute_dims is None else permutation(permute_dims)
-        self.at = one_of(at, tuple(POINTS), f"The point of {name!r}")
-        self.spatial, self.mask = one_of(spatial, (True, False), "spatial"), mask
+        self._set(
+            units=units,
+            attrs=dict(attrs or {}),
+            dtype=None if dtype is None else numpy_dtype(dtype),
+            transform=transform,
+            inverse=inverse,
+            clip=None if clip is None else self._clip(clip),
+            levels=None if levels is None else self._levels(levels),
+            permute_dims=None if permute_dims is None else permutation(permute_dims),
+            at=one_of(at, tuple(POINTS), f"The point of {name!r}"),
+            spatial=one_of(spatial, (True, False), "spatial"),
+            mask=mask,
+        )
         if not spatial and (at != "T" or self.maps):
             raise ValueError(f"{name!r} is not spatial, so it lies at no point, and takes no map.")
 
@@ -176,46 +204,35 @@ class Var:
         """Yield the variables that this one is derived from, and then itself."""
         yield self
 
-    def changed(self, **attributes: Any) -> Self:
-        """Return a copy with these attributes, which are not checked."""
-        new = copy.copy(self)
-        vars(new).update({"labels": dict(self.labels)} | attributes)
-        return new
-
     def with_scaling(self, mean: Any, std: Any) -> Self:
-        new = self.changed()
-        new._set_scaling(mean, std)
-        return new
+        return self.changed()._set_scaling(mean, std)
 
-    def with_range(self, training_range: Pair | None) -> Self:
-        new = self.changed()
-        new._set_range(training_range)
-        return new
+    def with_range(self, training_range: _Pair | None) -> Self:
+        return self.changed()._set_range(training_range)
 
-    def _set_scaling(self, mean: Any, std: Any) -> None:
-        self._scaling_stated = mean is not None or std is not None
-        self.maps = {}
-        self.mean = self._profile(0 if mean is None else mean, "mean")
-        self.std = self._profile(1 if std is None else std, "std")
+    def _set_scaling(self, mean: Any, std: Any) -> Self:
+        self._set(_scaling_stated=mean is not None or std is not None, maps={})
+        mean = self._read_profile(0 if mean is None else mean, "mean")
+        return self._set(mean=mean, std=self._read_profile(1 if std is None else std, "std"))
 
-    def _set_range(self, ends: Pair | None) -> None:
-        self.labels = {role: self.labels[role] for role in ("mean", "std")}
-        self.training_range = None
-        if ends is not None:
-            low, high = self._pair(ends, "training_range")
-            low = self._profile(-np.inf if low is None else low, "low")
-            high = self._profile(np.inf if high is None else high, "high")
-            # Other lengths, and labels in another order, are matched to the data's later.
-            alike = low.shape == high.shape and repr(self.labels["low"]) == repr(
-                self.labels["high"]
-            )
-            if (alike or not (low.ndim and high.ndim)) and (low > high).any():
-                raise ValueError(f"The training_range of {self.name!r} has its low above its high.")
-            self.training_range = low, high
+    def _set_range(self, ends: _Pair | None) -> Self:
+        self._set(labels={role: self.labels[role] for role in ("mean", "std")})
+        if ends is None:
+            return self._set(training_range=None)
+        low, high = self._pair(ends, "training_range")
+        low = self._read_profile(-np.inf if low is None else low, "low")
+        high = self._read_profile(np.inf if high is None else high, "high")
+        # Ends of other lengths, or labelled in other orders, cannot be compared without the data.
+        alike = low.shape == high.shape and repr(self.labels["low"]) == repr(self.labels["high"])
+        if (alike or not (low.ndim and high.ndim)) and (low > high).any():
+            raise ValueError(f"The training_range of {self.name!r} has its low above its high.")
+        return self._set(training_range=(low, high))
 
-    def _profile(self, value: Any, role: str) -> np.ndarray:
+    def _read_profile(self, value: Any, role: str) -> np.ndarray:
+        """Convert a number, profile or map to an array, and note its labels and a map's dims."""
         title = f"The {_ROLES[role]} of {self.name!r}"
-        self.labels[role] = {d: np.array(x) for d, x in getattr(value, "indexes", {}).items()}
+        labels = {dim: np.array(index) for dim, index in getattr(value, "indexes", {}).items()}
+        self._set(labels=self.labels | {role: labels})
         if hasattr(value, "data_vars"):
             raise TypeError(f"{title} is a Dataset. Pick its variable, or give it to a Concat.")
         scaling, extra = role in ("mean", "std"), None
@@ -227,8 +244,9 @@ class Var:
             value = value.expand_dims(absent).transpose(*self.dims, ...).values
         array = as_floats(value)
         mapped = scaling and (extra or (array.size > 1 and array.ndim >= len(self.dims) + 2))
-        if mapped:  # which is NaN on land
-            self.maps = {**self.maps, role: extra or ()}
+        if mapped:
+            self._set(maps=self.maps | {role: extra or ()})
+        # Only a map may have NaN, which marks land.
         if (scaling and np.isinf(array).any()) or (not mapped and np.isnan(array).any()):
             raise ValueError(f"{title} has NaN or infinity in it.")
         if array.size == 1 and not mapped:
@@ -241,18 +259,19 @@ class Var:
         return array
 
     def not_core(self, role: str, dims: Sequence[str]) -> str:
+        """Word the error for a profile that lies along other dims than the core dims."""
         return (
             f"The {_ROLES[role]} of {self.name!r} has dims {list(dims)} that are not among its "
             f"core dims {self.dims}. Only a mean or std may have more, as a map over a halo's "
             "dims. Scaling that varies over the batch belongs in the data."
         )
 
-    def _pair(self, ends: Any, role: str) -> Pair:
+    def _pair(self, ends: Any, role: str) -> _Pair:
         if not isinstance(ends, tuple | list | np.ndarray) or len(ends) != 2:
             raise TypeError(f"The {role} of {self.name!r} must be a pair, (low, high).")
         return ends[0], ends[1]
 
-    def _clip(self, ends: Pair) -> tuple[float | None, float | None]:
+    def _clip(self, ends: _Pair) -> tuple[float | None, float | None]:
         if any(np.size(each) != 1 for each in self._pair(ends, "clip")):
             raise TypeError(f"The clip of {self.name!r} takes numbers. Use transform for profiles.")
         low, high = (None if each is None else as_floats(each).item() for each in ends)
@@ -294,9 +313,8 @@ class Var:
 
     def __repr__(self) -> str:
         parts = [repr(self.name), *([repr(self.dims)] if self.dims else [])]
-        return (
-            f"{type(self).__name__}({', '.join([*parts, *map('='.join, self.settings().items())])})"
-        )
+        parts += [f"{key}={value}" for key, value in self.settings().items()]
+        return f"{type(self).__name__}({', '.join(parts)})"
 
 
 class Derived(Var):
@@ -328,10 +346,13 @@ class Derived(Var):
     Derived('speed', hypot, of=['u', 'v'], dims=('lev',))
     """
 
+    function: _Function
+    of: tuple[Var, ...]
+
     def __init__(
         self,
         name: str,
-        function: Function,
+        function: _Function,
         of: Var | str | Iterable[Var | str],
         dims: str | Iterable[str] = (),
         **keywords: Any,
@@ -343,8 +364,7 @@ class Derived(Var):
                 f"Write Derived({name!r}, function, of=[...]), with a Var or a name for each of "
                 "the function's arguments."
             )
-        self.function = function
-        self.of = tuple(Var(each) if isinstance(each, str) else each for each in given)
+        self._set(function=function, of=tuple(Var(x) if isinstance(x, str) else x for x in given))
 
     @property
     def narrowed(self) -> bool:
@@ -390,11 +410,13 @@ class Noise(Var):
     Noise('z', ('latent',), distribution='normal')
     """
 
+    distribution: str
+
     def __init__(
         self, name: str, dims: str | Iterable[str] = (), distribution: str = "normal"
     ) -> None:
         super().__init__(name, dims, mean=0)
-        self.distribution = one_of(distribution, ("normal", "uniform"), "distribution")
+        self._set(distribution=one_of(distribution, ("normal", "uniform"), "distribution"))
 
     def settings(self) -> dict[str, str]:
         return {"distribution": repr(self.distribution)} | super().settings()
@@ -411,6 +433,16 @@ def permutation(axes: Sequence[int]) -> tuple[int, ...]:
     if sorted(positive) != list(range(len(given))):
         raise ValueError(f"permute_dims {given} must have each of 0 to {len(given) - 1} once.")
     return positive
+
+
+def _protected(value: Any) -> Any:
+    """Copy any dicts, lists and tuples, and replace the arrays in them by read-only ones."""
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        value = value.copy(order="K")
+        value.flags.writeable = False
+    if type(value) is dict:
+        return {key: _protected(item) for key, item in value.items()}
+    return type(value)(map(_protected, value)) if type(value) in (list, tuple) else value
 
 
 def _brief(profile: np.ndarray) -> str:

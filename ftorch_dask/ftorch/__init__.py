@@ -20,100 +20,12 @@ Examples
 ([20, 30, 10], -1)
 """
 
-from ftorch_dask.ftorch._constants import (
-    torch_kCPU,
-    torch_kCUDA,
-    torch_kFloat32,
-    torch_kFloat64,
-    torch_kHIP,
-    torch_kInt8,
-    torch_kInt16,
-    torch_kInt32,
-    torch_kInt64,
-    torch_kMPS,
-    torch_kXPU,
-)
-from ftorch_dask.ftorch._constructors import (
-    torch_tensor_empty,
-    torch_tensor_from_array,
-    torch_tensor_from_blob,
-    torch_tensor_ones,
-    torch_tensor_zeros,
-)
-from ftorch_dask.ftorch._deleting import torch_delete, torch_model_delete, torch_tensor_delete
-from ftorch_dask.ftorch._methods import (
-    torch_tensor_get_device_index,
-    torch_tensor_get_device_type,
-    torch_tensor_get_dtype,
-    torch_tensor_get_rank,
-    torch_tensor_get_shape,
-    torch_tensor_get_stride,
-    torch_tensor_print,
-    torch_tensor_requires_grad,
-    torch_tensor_zero,
-    torch_tensor_zero_grad,
-)
-from ftorch_dask.ftorch._models import (
-    torch_model,
-    torch_model_forward,
-    torch_model_is_training,
-    torch_model_load,
-    torch_model_parameters,
-    torch_model_print_parameters,
-    torch_model_save,
-)
-from ftorch_dask.ftorch._operations import (
-    torch_tensor_assign,
-    torch_tensor_backward,
-    torch_tensor_get_gradient,
-    torch_tensor_mean,
-    torch_tensor_sum,
-    torch_tensor_to,
-)
-from ftorch_dask.ftorch._tensor import torch_tensor
+import typing
 
-__all__ = [
-    "torch_delete",
-    "torch_kCPU",
-    "torch_kCUDA",
-    "torch_kFloat32",
-    "torch_kFloat64",
-    "torch_kHIP",
-    "torch_kInt8",
-    "torch_kInt16",
-    "torch_kInt32",
-    "torch_kInt64",
-    "torch_kMPS",
-    "torch_kXPU",
-    "torch_model",
-    "torch_model_delete",
-    "torch_model_forward",
-    "torch_model_is_training",
-    "torch_model_load",
-    "torch_model_parameters",
-    "torch_model_print_parameters",
-    "torch_model_save",
-    "torch_tensor",
-    "torch_tensor_assign",
-    "torch_tensor_backward",
-    "torch_tensor_delete",
-    "torch_tensor_empty",
-    "torch_tensor_from_array",
-    "torch_tensor_from_blob",
-    "torch_tensor_get_device_index",
-    "torch_tensor_get_device_type",
-    "torch_tensor_get_dtype",
-    "torch_tensor_get_gradient",
-    "torch_tensor_get_rank",
-    "torch_tensor_get_shape",
-    "torch_tensor_get_stride",
-    "torch_tensor_mean",
-    "torch_tensor_ones",
-    "torch_tensor_print",
-    "torch_tensor_requires_grad",
-    "torch_tensor_sum",
-    "torch_tensor_to",
-    "torch_tensor_zero",
-    "torch_tensor_zero_grad",
-    "torch_tensor_zeros",
-]
+from ftorch_dask.ftorch._constructors import *  # noqa: F403
+from ftorch_dask.ftorch._models import *  # noqa: F403
+from ftorch_dask.ftorch._operations import *  # noqa: F403
+from ftorch_dask.ftorch._tensor import *  # noqa: F403
+
+if not typing.TYPE_CHECKING:  # A type checker cannot read this list, and follows the imports.
+    __all__ = [name for name in dir() if name.startswith("torch_")]

@@ -1,4 +1,4 @@
-"""Constructing tensors, over the caller's memory or in their own."""
+"""Constructing tensors, over the caller's memory or in their own, and deleting them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftorch_dask.ftorch._constants import DTYPES, from_constant, to_constant, to_device
-from ftorch_dask.ftorch._tensor import torch_tensor
+from ftorch_dask.ftorch import _tensor
+from ftorch_dask.ftorch._tensor import DTYPES, from_constant, to_device, torch_tensor
 from ftorch_dask.tensors import from_array, from_blob
+
+__all__ = [
+    "torch_tensor_delete",
+    "torch_tensor_empty",
+    "torch_tensor_from_array",
+    "torch_tensor_from_blob",
+    "torch_tensor_ones",
+    "torch_tensor_zeros",
+]
 
 
 def torch_tensor_from_array(
@@ -54,11 +63,10 @@ def torch_tensor_from_array(
         raise ValueError(
             "FTorch takes contiguous arrays only. Copy this view with np.asfortranarray."
         )
-    if permute_dims is not None and sorted(permute_dims) != list(range(1, data.ndim + 1)):
-        raise ValueError(
-            f"permute_dims {list(permute_dims)} must have each of 1 to {data.ndim} once."
-        )
-    axes = None if permute_dims is None else [axis - 1 for axis in permute_dims]
+    dims = list(range(1, data.ndim + 1) if permute_dims is None else permute_dims)
+    if sorted(dims) != list(range(1, data.ndim + 1)):
+        raise ValueError(f"permute_dims {dims} must have each of 1 to {data.ndim} once.")
+    axes = [dim - 1 for dim in dims]
     return _linked(from_array(data, axes, copy=False), device_type, device_index, requires_grad)
 
 
@@ -231,6 +239,25 @@ def torch_tensor_ones(
     return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
 
 
+def torch_tensor_delete(tensor: torch_tensor | Sequence[torch_tensor]) -> None:
+    """Free one tensor or several, and never their arrays. Deleting twice is harmless.
+
+    Parameters
+    ----------
+    tensor : torch_tensor or sequence of torch_tensor
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_delete(x)
+    >>> x
+    <torch_tensor that has been deleted>
+    """
+    for each in _tensor.as_handles(tensor):
+        each._point_at(None)._state = "has been deleted"
+
+
 def _shape(ndims: int, tensor_shape: Sequence[int]) -> list[int]:
     if len(tensor_shape) != ndims:
         raise ValueError(f"ndims is {ndims}, but tensor_shape is {list(tensor_shape)}.")
@@ -240,7 +267,7 @@ def _shape(ndims: int, tensor_shape: Sequence[int]) -> list[int]:
 def _linked(
     host: torch.Tensor, device_type: int, index: int | None, requires_grad: bool
 ) -> torch_tensor:
-    """Return a handle on the device, which remembers the `host` memory that it came from."""
-    to_constant(DTYPES, host.dtype)
+    """Make a handle on the device, which writes its results back to the `host` memory."""
+    _tensor.to_constant(DTYPES, host.dtype)  # This refuses a dtype that FTorch lacks.
     tensor = host.to(to_device(device_type, index)).detach().requires_grad_(requires_grad)
     return torch_tensor()._point_at(tensor, host)

@@ -1,23 +1,38 @@
-"""The handle to a model, and its procedures."""
+"""The handle to a model, its procedures, and the warnings of what would go wrong in Fortran.
 
-from __future__ import annotations
+A call here gives the model row-major copies, and takes its results in any container. FTorch gives
+it the caller's own memory, and takes only a tensor or a tuple of them.
+"""
 
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ftorch_dask._io.location import Location
-from ftorch_dask._models import cache
+from ftorch_dask._models import cache, loaded
 from ftorch_dask._models.devices import arithmetic
 from ftorch_dask._models.formats import torchscript
-from ftorch_dask._models.loaded import LoadedModel, call_module, deliver, native_kernels
+from ftorch_dask._models.program import Program
+from ftorch_dask._models.recorder import record
 from ftorch_dask._spec.errors import quietly, warn
-from ftorch_dask.ftorch import _portability
-from ftorch_dask.ftorch._constants import to_device
-from ftorch_dask.ftorch._tensor import as_handles, torch_tensor
+from ftorch_dask.ftorch._constructors import torch_tensor_delete
+from ftorch_dask.ftorch._tensor import as_handles, to_device, torch_tensor
 from ftorch_dask.model import Model
+
+__all__ = [
+    "torch_delete",
+    "torch_model",
+    "torch_model_delete",
+    "torch_model_forward",
+    "torch_model_is_training",
+    "torch_model_load",
+    "torch_model_parameters",
+    "torch_model_print_parameters",
+    "torch_model_save",
+]
 
 
 class torch_model:
@@ -77,24 +92,26 @@ class torch_model:
         with quietly():
             return opened.module() if self._model.format == "pt2" else opened
 
-    def _shared(self) -> LoadedModel:
+    def _cached(self) -> loaded.LoadedModel:
         return cache.load(self._model._archive, self._device)
 
     def _current(self) -> Any:
         """Return the module that a forward would run, to read and not to change."""
-        return self._shared().module if self._own is None else self._own
+        return self._own if self._own is not None else self._cached().module
 
     def _faults(self, inputs: Sequence[torch.Tensor]) -> list[str]:
         """Describe what would go wrong in Fortran, from one trial for each layout of inputs."""
-        key = _portability.layout_key(inputs)
+        # The order of the strides decides whether a view is possible, so batch sizes share a trial.
+        layouts = ((tuple(np.argsort(x.stride())), tuple(n > 1 for n in x.shape)) for x in inputs)
+        key = ("fortran", *layouts)
         if self._own is None:
-            shared = self._shared()
-            return shared.remember(key, lambda: _portability.faults(shared.module, inputs))
+            shared = self._cached()
+            return shared.remember(key, lambda: _fortran_faults(shared.module, inputs))
         if key not in self._own_faults:
             spare = self._open()  # a trial of its own module would move the running statistics
             if self.is_training():
                 spare.train()
-            self._own_faults[key] = _portability.faults(spare, inputs)
+            self._own_faults[key] = _fortran_faults(spare, inputs)
         return self._own_faults[key]
 
 
@@ -188,15 +205,11 @@ def torch_model_forward(
         raise ValueError(f"The model is on {model._device}, but an input is on {elsewhere[0]}.")
     if requires_grad or model._own is not None:
         module, device = model.module, model._device
-        with (
-            torch.set_grad_enabled(requires_grad),
-            arithmetic("native", device),
-            native_kernels(device),
-        ):
-            found, _ = call_module(
-                module, [x.clone(memory_format=torch.contiguous_format) for x in inputs]
-            )
-        results = deliver(model._model.name, found, outputs, requires_grad)
+        with torch.set_grad_enabled(requires_grad), arithmetic("native", device):
+            copies = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+            with loaded.native_kernels(device):
+                found, _ = loaded.call_module(module, copies)
+        results = loaded.deliver(model._model.name, found, outputs, requires_grad)
     else:
         results = model._model.forward(inputs, outputs)
     for handle, result in zip(handles, results, strict=True):
@@ -234,9 +247,8 @@ def torch_model_parameters(
     [[2, 3], [2]]
     """
     weights = list(model.module.parameters())
-    handles = as_handles(
-        [torch_tensor() for _ in weights] if output_tensors is None else output_tensors
-    )
+    given = [torch_tensor() for _ in weights] if output_tensors is None else output_tensors
+    handles = as_handles(given)
     if len(handles) != len(weights):
         raise ValueError(
             f"{model._model.name} has {len(weights)} parameters, but {len(handles)} "
@@ -318,3 +330,102 @@ def torch_model_save(model: torch_model, filename: str | os.PathLike[str]) -> No
             "torch.save(model.module.state_dict(), filename)."
         )
     Location.of(filename).replace(torchscript.write(model._current()))
+
+
+def torch_model_delete(model: torch_model) -> None:
+    """Free a model's handle, and never the cached model. Deleting twice is harmless.
+
+    Parameters
+    ----------
+    model : torch_model
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ftorch_dask import ftorch as ft
+    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
+    >>> ft.torch_model_delete(model)
+    >>> model.is_training()
+    Traceback (most recent call last):
+    RuntimeError: This torch_model has been deleted.
+    """
+    if not isinstance(model, torch_model):
+        raise TypeError(f"Expected a torch_model, not {type(model).__name__}.")
+    model._source = model._own = None
+
+
+def torch_delete(handle: torch_model | torch_tensor | Sequence[torch_tensor]) -> None:
+    """Free a model, a tensor or several tensors.
+
+    Parameters
+    ----------
+    handle : torch_model, torch_tensor or sequence of torch_tensor
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(1, [3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_delete(x)
+    >>> x
+    <torch_tensor that has been deleted>
+    """
+    if isinstance(handle, torch_model):
+        torch_model_delete(handle)
+    else:
+        torch_tensor_delete(handle)
+
+
+def _fortran_faults(module: Any, inputs: Sequence[torch.Tensor]) -> list[str]:
+    """Record a module on copies that keep the inputs' strides, and describe each fault.
+
+    The module must already have run on row-major copies. Recording leaves the random state alone.
+    """
+    found = []
+    program, container, error = _trial(module, inputs)
+    if error and not all(x.is_contiguous() for x in inputs):
+        program, container, _ = _trial(module, [x.contiguous() for x in inputs])
+        if program:  # Otherwise recording fails in any layout, and the strides are not at fault.
+            found.append(
+                f"fails on inputs with strides {[list(x.stride()) for x in inputs]}, so Fortran "
+                "would stop. Here it is given row-major copies. In the model, use .reshape in "
+                f"place of .view, or call .contiguous() first. The error is: {error}"
+            )
+    if container:
+        found.append(
+            f"returns {container}, on which Fortran stops. Return a tensor, or one flat tuple of "
+            "tensors."
+        )
+    if program and program.writes_input:
+        found.append(
+            "writes to its input. Here it is given a copy, but in Fortran it would change the "
+            "caller's tensor, and on the CPU the array too. In the model, clone the input first."
+        )
+    return found
+
+
+def _trial(module: Any, inputs: Sequence[torch.Tensor]) -> tuple[Program | None, str, str]:
+    """Return the recording, the result's container if FTorch refuses it, and any error."""
+    container = ""
+
+    def forward(*tensors: torch.Tensor) -> Any:
+        nonlocal container
+        result = module(*tensors)
+        container = _refused_container(result)
+        return result
+
+    try:
+        with loaded.without_gradients(), quietly():
+            program, _ = record(lambda tensors: loaded.call_module(forward, tensors)[0], inputs)
+    except Exception as error:  # a trial must never fail a call that has worked
+        # TorchScript puts its own traceback before the message.
+        return None, container, str(error).strip().rpartition("\n")[2] or repr(error)
+    return program, container, ""
+
+
+def _refused_container(result: Any) -> str:
+    """Name the container of a model's result if FTorch refuses it, or else give an empty string."""
+    if isinstance(result, tuple):
+        inner = [each for each in result if not torch.is_tensor(each)]
+        kind = "list" if inner and isinstance(inner[0], list) else "tuple"
+        return f"a {kind} inside a tuple" if inner else ""
+    return "" if torch.is_tensor(result) else "a list" if isinstance(result, list) else "a dict"

@@ -1,10 +1,29 @@
-"""Copies, reductions and gradients of tensors."""
+"""The procedures on tensors: copies, reductions, gradients, and the handle's methods."""
 
 import torch
 
 from ftorch_dask._models.devices import arithmetic, without_cudnn
 from ftorch_dask._spec.errors import warn
 from ftorch_dask.ftorch._tensor import require_one_device_type, torch_tensor
+
+__all__ = [
+    "torch_tensor_assign",
+    "torch_tensor_backward",
+    "torch_tensor_get_device_index",
+    "torch_tensor_get_device_type",
+    "torch_tensor_get_dtype",
+    "torch_tensor_get_gradient",
+    "torch_tensor_get_rank",
+    "torch_tensor_get_shape",
+    "torch_tensor_get_stride",
+    "torch_tensor_mean",
+    "torch_tensor_print",
+    "torch_tensor_requires_grad",
+    "torch_tensor_sum",
+    "torch_tensor_to",
+    "torch_tensor_zero",
+    "torch_tensor_zero_grad",
+]
 
 
 def torch_tensor_assign(output: torch_tensor, input: torch_tensor) -> None:
@@ -144,8 +163,7 @@ def torch_tensor_backward(
     [3.0, 12.0]
     """
     if isinstance(external_gradient, bool):
-        retain_graph = external_gradient
-        external_gradient = None
+        retain_graph, external_gradient = external_gradient, None
     y = tensor.tensor
     if not y.requires_grad:
         raise RuntimeError(
@@ -153,7 +171,7 @@ def torch_tensor_backward(
             "requires_grad=True, or call torch_model_forward with requires_grad=True."
         )
     seed = torch.ones_like(y) if external_gradient is None else external_gradient.tensor
-    # On any device, since a CPU tensor's graph may lead to convolutions on a GPU.
+    # cuDNN is left even for a CPU tensor, whose graph may lead to convolutions on a GPU.
     with arithmetic("native", y.device), without_cudnn():
         y.backward(seed.to(y.device), retain_graph=retain_graph)
     if external_gradient is None and tensor.get_shape() not in ([], [1]):
@@ -206,6 +224,214 @@ def torch_tensor_get_gradient(
     _require_shape(gradient, tensor.get_shape(), "gradient")
     gradient._fill(tensor.tensor.grad)
     return gradient
+
+
+def torch_tensor_get_rank(tensor: torch_tensor) -> int:
+    """Return a tensor's number of dims.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        0 for a scalar.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_rank(x)
+    2
+    """
+    return tensor.get_rank()
+
+
+def torch_tensor_get_shape(tensor: torch_tensor) -> list[int]:
+    """Return a tensor's shape.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    list of int
+        The length of each dim.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_shape(x)
+    [2, 3]
+    """
+    return tensor.get_shape()
+
+
+def torch_tensor_get_stride(tensor: torch_tensor) -> list[int]:
+    """Return a tensor's strides.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    list of int
+        The step along each dim, in items.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_stride(x)
+    [3, 1]
+    """
+    return tensor.get_stride()
+
+
+def torch_tensor_get_dtype(tensor: torch_tensor) -> int:
+    """Return a tensor's dtype.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        A constant such as ``torch_kFloat32``.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_dtype(x) == ft.torch_kFloat32
+    True
+    """
+    return tensor.get_dtype()
+
+
+def torch_tensor_get_device_type(tensor: torch_tensor) -> int:
+    """Return the type of device that a tensor is on.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        A constant such as ``torch_kCPU``.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_device_type(x) == ft.torch_kCPU
+    True
+    """
+    return tensor.get_device_type()
+
+
+def torch_tensor_get_device_index(tensor: torch_tensor) -> int:
+    """Return the index of the device that a tensor is on.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        -1 on the CPU.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_device_index(x)
+    -1
+    """
+    return tensor.get_device_index()
+
+
+def torch_tensor_requires_grad(tensor: torch_tensor) -> bool:
+    """Return whether gradients are tracked through a tensor.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    bool
+        True also for a result that depends on such a tensor.
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_requires_grad(x)
+    False
+    """
+    return tensor.requires_grad()
+
+
+def torch_tensor_zero(tensor: torch_tensor) -> None:
+    """Fill a tensor, and the array behind it, with zeros.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ftorch_dask import ftorch as ft
+    >>> array = np.ones(2)
+    >>> ft.torch_tensor_zero(ft.torch_tensor_from_array(array, ft.torch_kCPU))
+    >>> array
+    array([0., 0.])
+    """
+    tensor.zero()
+
+
+def torch_tensor_zero_grad(tensor: torch_tensor) -> None:
+    """Fill a tensor's gradient with zeros, if it has one yet.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> x = ft.torch_tensor_ones(1, [1], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
+    >>> ft.torch_tensor_backward(x + x)
+    >>> ft.torch_tensor_zero_grad(x)
+    >>> ft.torch_tensor_get_gradient(x).print()
+    tensor([0.])
+    """
+    tensor.zero_grad()
+
+
+def torch_tensor_print(tensor: torch_tensor) -> None:
+    """Print a tensor's values, in torch's Python format.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Examples
+    --------
+    >>> from ftorch_dask import ftorch as ft
+    >>> ft.torch_tensor_print(ft.torch_tensor_ones(1, [2], ft.torch_kFloat32, ft.torch_kCPU))
+    tensor([1., 1.])
+    """
+    tensor.print()
 
 
 def _require_shape(tensor: torch_tensor, shape: list[int], role: str) -> None:

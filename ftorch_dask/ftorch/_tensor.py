@@ -1,16 +1,46 @@
-"""The handle to a tensor."""
+"""The handle to a tensor, and FTorch's constants for its device and dtype."""
 
 from __future__ import annotations
 
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 
+from ftorch_dask._models import devices
 from ftorch_dask._spec.errors import warn
-from ftorch_dask.ftorch._constants import DEVICES, DTYPES, to_constant
+
+__all__ = [
+    "torch_kCPU",
+    "torch_kCUDA",
+    "torch_kFloat32",
+    "torch_kFloat64",
+    "torch_kHIP",
+    "torch_kInt8",
+    "torch_kInt16",
+    "torch_kInt32",
+    "torch_kInt64",
+    "torch_kMPS",
+    "torch_kXPU",
+    "torch_tensor",
+]
+
+torch_kCPU, torch_kCUDA, torch_kXPU, torch_kMPS = 0, 1, 12, 13
+torch_kHIP = torch_kCUDA  # torch built for ROCm calls its GPUs "cuda"
+torch_kInt8, torch_kInt16, torch_kInt32, torch_kInt64 = 1, 2, 3, 4
+torch_kFloat32, torch_kFloat64 = 6, 7
+
+_DEVICES = {torch_kCPU: "cpu", torch_kCUDA: "cuda", torch_kXPU: "xpu", torch_kMPS: "mps"}
+DTYPES = {
+    torch_kInt8: torch.int8,
+    torch_kInt16: torch.int16,
+    torch_kInt32: torch.int32,
+    torch_kInt64: torch.int64,
+    torch_kFloat32: torch.float32,
+    torch_kFloat64: torch.float64,
+}
 
 
 class torch_tensor:
@@ -96,7 +126,7 @@ class torch_tensor:
         int
             A constant such as ``torch_kCPU``.
         """
-        return to_constant(DEVICES, self.tensor.device.type)
+        return to_constant(_DEVICES, self.tensor.device.type)
 
     def get_device_index(self) -> int:
         """Return the index of the device that the tensor is on.
@@ -176,9 +206,7 @@ class torch_tensor:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_operand
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refuse_in_place
 
-    def _point_at(
-        self, tensor: torch.Tensor | None, array: torch.Tensor | None = None
-    ) -> torch_tensor:
+    def _point_at(self, tensor: torch.Tensor | None, array: torch.Tensor | None = None) -> Self:
         self._tensor, self._array = tensor, array
         return self
 
@@ -190,12 +218,12 @@ class torch_tensor:
                 "backward pass there can fail or give NaN. Construct the tensor again first."
             )
         self._drop_graph()
-        # Torch cannot tell that two handles lie over one array.
+        # The values are cloned, since torch cannot tell when two handles lie over one array.
         self.tensor.copy_(values.clone(), non_blocking)
         self._write_back()
 
     def _drop_graph(self) -> None:
-        """Forget what made values that are overwritten. A leaf, such as a weight, stays itself."""
+        """Detach a result before it is overwritten. A leaf, such as a weight, has no graph."""
         if not self.tensor.is_leaf:
             self._tensor = self.tensor.detach()
 
@@ -210,11 +238,8 @@ class torch_tensor:
             )
 
     def __repr__(self) -> str:
-        return (
-            f"<torch_tensor that {self._state}>"
-            if self._tensor is None
-            else f"<torch_tensor {self._tensor}>"
-        )
+        shown = f"that {self._state}" if self._tensor is None else f"{self._tensor}"
+        return f"<torch_tensor {shown}>"
 
 
 def as_handles(given: torch_tensor | Sequence[torch_tensor]) -> list[torch_tensor]:
@@ -229,3 +254,23 @@ def require_one_device_type(first: torch_tensor, second: torch_tensor) -> None:
     a, b = first.tensor.device, second.tensor.device
     if a.type != b.type:
         raise ValueError(f"These tensors are on {a} and {b}. Move one with torch_tensor_to.")
+
+
+def to_device(device_type: int, index: int | None) -> torch.device:
+    kind = from_constant(_DEVICES, device_type, "device_type")
+    if kind != "cpu" and index is not None and index < 0:
+        raise ValueError(f"device_index must be 0 or more on a GPU, not {index}.")
+    return devices.resolve(kind if kind == "cpu" else f"{kind}:{index or 0}")
+
+
+def from_constant(table: dict[int, Any], constant: int, role: str) -> Any:
+    if constant not in table:
+        raise ValueError(f"{role} must be one of FTorch's constants, {table}, not {constant!r}.")
+    return table[constant]
+
+
+def to_constant(table: dict[int, Any], meaning: Any) -> int:
+    for constant, each in table.items():
+        if each == meaning:
+            return constant
+    raise TypeError(f"FTorch has no {meaning}. It has {', '.join(map(str, table.values()))}.")

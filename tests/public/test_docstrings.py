@@ -60,3 +60,8 @@ def test_properties_have_a_docstring_or_are_arguments():
 def test_the_reference_lists_every_name():
     reference = (Path(__file__).parents[2] / "docs" / "reference.rst").read_text()
     assert set(fd.__all__) <= set(re.findall(r"^\.\. auto\w+:: (\w+)$", reference, re.M))
+
+
+def test_type_checkers_see_every_name_where_it_is():
+    imports = re.findall(r"^ +from (\S+) import (\w+) as \2$", inspect.getsource(fd), re.M)
+    assert set(imports) == {(getattr(fd, name).__module__, name) for name in fd.__all__}

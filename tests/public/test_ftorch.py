@@ -162,7 +162,9 @@ def ones(*shape, **options):
 
 
 def test_every_public_name_is_listed_and_documents_its_arguments():
-    assert {name for name in vars(ft) if name.startswith("torch_")} == set(ft.__all__)
+    modules = [each for each in vars(ft).values() if inspect.ismodule(each)]
+    defined = {name for module in modules for name in vars(module) if name.startswith("torch_")}
+    assert defined == set(ft.__all__)
     public = [getattr(ft, name) for name in ft.__all__]
     assert [each for each in filter(callable, public) if ">>> " not in each.__doc__] == []
     for function in filter(inspect.isfunction, public):
@@ -534,7 +536,7 @@ def test_batch_sizes_share_one_trial_and_a_failed_recording_is_no_fault(is_train
         recordings.append(tensors[0].is_contiguous())
         raise RuntimeError("this torch cannot record")
 
-    monkeypatch.setattr("ftorch_dask.ftorch._portability.record", refuse)
+    monkeypatch.setattr("ftorch_dask.ftorch._models.record", refuse)
     model = ft.torch_model_load(nn.ReLU(), ft.torch_kCPU, is_training=is_training)
     for rows in (2, 3, 7):
         ft.torch_model_forward(model, [wrap(noise(rows, 5))], [ones(rows, 5)])

@@ -357,6 +357,37 @@ def test_it_is_immutable():
     assert param.sizes == {"k": 4}
 
 
+@pytest.mark.parametrize("copied", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
+def test_its_inputs_and_outputs_are_immutable(copied):
+    profile = xr.DataArray([1.0, 2.0], {"lev": [10, 20]})
+    attrs = {"flags": [1], "valid_range": np.array([0, 1])}
+    inputs = [
+        fd.Var("u", "lev", mean=profile, std=2, training_range=(0, profile)),
+        fd.Concat(fd.Var("v", "lev"), fd.Noise("z"), mean=[1, 2, 3]),
+        fd.Stack(fd.Derived("w", torch.exp, of="p"), "q", std=[2, 3]),
+        fd.Const(np.ones(2)),
+    ]
+    param = copied(fd.Parameterization(None, inputs, fd.Var("y", attrs=attrs)))
+    var, concat, stack, const = param.inputs
+    for each in (*param.inputs, *concat.variables, *stack.variables, param.outputs):
+        for name in ("mean", "variables", "value", "attrs", "other"):
+            with pytest.raises(AttributeError, match="immutable"):
+                setattr(each, name, None)
+            with pytest.raises(AttributeError, match="immutable"):
+                delattr(each, name)
+    arrays = [var.mean, var.std, *var.training_range, var.labels["mean"]["lev"], concat.mean]
+    for array in (*arrays, stack.variables[0].std, const.value, param.outputs.attrs["valid_range"]):
+        with pytest.raises(ValueError, match="read-only"):
+            array[...] = 0
+    for changed in (attrs, param.outputs.attrs):
+        changed["flags"].append(2)
+        changed["units"] = "K"
+    attrs["valid_range"][1] = 5
+    np.testing.assert_equal(param.outputs.attrs, {"flags": [1], "valid_range": [0, 1]})
+    var.labels["mean"].clear()
+    assert list(var.labels["mean"]) == ["lev"]
+
+
 def test_a_call_does_not_change_what_is_saved(tmp_path):
     weighted = Var("u", "lev", transform=lambda u: u.cumsum(1))
     param = fd.Parameterization(script(LONE), weighted, Var("y", "k"))
