@@ -1,7 +1,7 @@
 """The models that this process has loaded."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,11 @@ from ftorch_dask._models.loaded import LoadedModel
 from ftorch_dask._spec.errors import whole_number
 from ftorch_dask._spec.options import setting
 
+_Key = tuple[str, torch.device, bool]  # a model's hash, its device, and whether dropout is on
+_MODELS: OrderedDict[_Key, LoadedModel] = OrderedDict()
+_COUNTS: Counter[str] = Counter()
+_LOCK, _LOADING = threading.Lock(), threading.Lock()  # two, so that a slow load delays no hit
+
 
 class CacheInfo(NamedTuple):
     loads: int
@@ -18,45 +23,32 @@ class CacheInfo(NamedTuple):
     size: int
 
 
-_Key = tuple[str, torch.device, bool]  # a model's hash, its device, and whether dropout is on
-
-
-class _Cache:
-    def __init__(self) -> None:
-        self.models: OrderedDict[_Key, LoadedModel] = OrderedDict()
-        self.loads = self.hits = 0
-        self.lock = threading.Lock()
-        self.loading = threading.Lock()  # apart, so that a slow load delays no hit
-
-    def find(self, key: _Key) -> LoadedModel | None:
-        with self.lock:
-            if key in self.models:
-                self.hits += 1
-                self.models.move_to_end(key)
-            return self.models.get(key)
-
-    def add(self, key: _Key, model: LoadedModel) -> LoadedModel:
+def load(archive: Archive, device: torch.device, keep_dropout: bool = False) -> LoadedModel:
+    """Return the model on `device`. It is loaded once, however many threads ask."""
+    key = (archive.sha256, device, keep_dropout)
+    if found := _find(key):
+        return found
+    # Weights made under a caller's inference_mode could never be differentiated through.
+    with _LOADING, torch.inference_mode(False):
+        if found := _find(key):
+            return found
+        model = LoadedModel(archive, device, keep_dropout)
         limit = whole_number(setting("cache_size"), "ftorch.cache_size")
-        with self.lock:
-            self.loads += 1
-            self.models[key] = model
-            # For each device, since a GPU's model is on the CPU too, for its trials.
-            for old in [each for each in self.models if each[1] == key[1]][:-limit]:
-                del self.models[old]
+        with _LOCK:
+            _COUNTS["loads"] += 1
+            _MODELS[key] = model
+            # The limit is for each device, since a GPU's model is also loaded on the CPU.
+            for old in [each for each in _MODELS if each[1] == device][:-limit]:
+                del _MODELS[old]
         return model
 
 
-_CACHE = _Cache()
-
-
-def load(archive: Archive, device: torch.device, keep_dropout: bool = False) -> LoadedModel:
-    """The model on `device`, loaded once however many threads ask."""
-    key = (archive.sha256, device, keep_dropout)
-    if found := _CACHE.find(key):
-        return found
-    # Weights made under a caller's inference_mode could never be differentiated through.
-    with _CACHE.loading, torch.inference_mode(False):
-        return _CACHE.find(key) or _CACHE.add(key, LoadedModel(archive, device, keep_dropout))
+def _find(key: _Key) -> LoadedModel | None:
+    with _LOCK:
+        if key in _MODELS:
+            _COUNTS["hits"] += 1
+            _MODELS.move_to_end(key)
+        return _MODELS.get(key)
 
 
 def cache_info() -> CacheInfo:
@@ -84,8 +76,8 @@ def cache_info() -> CacheInfo:
     >>> cache_info()
     CacheInfo(loads=1, hits=2, size=1)
     """
-    with _CACHE.lock:
-        return CacheInfo(_CACHE.loads, _CACHE.hits, len(_CACHE.models))
+    with _LOCK:
+        return CacheInfo(_COUNTS["loads"], _COUNTS["hits"], len(_MODELS))
 
 
 def clear_cache() -> None:
@@ -101,6 +93,6 @@ def clear_cache() -> None:
     >>> cache_info()
     CacheInfo(loads=0, hits=0, size=0)
     """
-    with _CACHE.lock:
-        _CACHE.models.clear()
-        _CACHE.loads = _CACHE.hits = 0
+    with _LOCK:
+        _MODELS.clear()
+        _COUNTS.clear()

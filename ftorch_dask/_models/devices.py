@@ -4,11 +4,8 @@ cuDNN's own TF32 switch is never set. It starts in a state that no setter can br
 of the ways to set it make `torch.export` raise in every thread.
 """
 
-from __future__ import annotations
-
 import getpass
 import hashlib
-import itertools
 import os
 import re
 import socket
@@ -16,9 +13,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import torch
@@ -26,10 +22,17 @@ import torch
 from ftorch_dask._spec.errors import ModelError, whole_number
 from ftorch_dask._spec.options import setting
 
+CPU = torch.device("cpu")
+_SLOTS: dict[str, tuple[int, filelock.BaseFileLock]] = {}
+_SLOTS_LOCK = threading.Lock()
+_BACKENDS: Any = torch.backends  # whose switches have no type annotations
+_AUTOCAST = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_WITHOUT_CUDNN: list[bool] = []  # the setting to restore, once for each thread that turned it off
+_CUDNN_LOCK = threading.Lock()
 
-@dataclass(frozen=True)
-class Visible:
-    """What a worker sees. `slot` gives its rank among the workers that share those GPUs."""
+
+class Visible(NamedTuple):
+    """The GPUs that a worker sees. `slot` gives its rank among the workers that share them."""
 
     gpus: int
     override: int | None = None
@@ -38,7 +41,7 @@ class Visible:
 
 
 def choose(request: str, visible: Visible) -> str:
-    """The device for a request of "auto", "cuda" or "cuda:N"."""
+    """Choose the device for a request of "auto", "cuda" or "cuda:N"."""
     if request == "auto" and not visible.gpus:
         return "cpu"
     index = int(request.partition(":")[2]) if ":" in request else visible.override
@@ -55,7 +58,7 @@ def choose(request: str, visible: Visible) -> str:
 
 
 def resolve(request: str, worker: str | None = None, *, dask_cuda: bool = False) -> torch.device:
-    """The device for a request in this process. Outside a `worker`, the first GPU is ours."""
+    """Find this process's device for a request. Outside a `worker`, the default GPU is 0."""
     if request == "auto" or request.startswith("cuda"):
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         override = setting("gpu")
@@ -77,15 +80,17 @@ def out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
-_SLOTS: dict[str, tuple[int, filelock.BaseFileLock]] = {}
-_SLOTS_LOCK = threading.Lock()
-
-
 def _slot(worker: str) -> int:
-    """The lowest rank that no live worker holds. The system frees a dead process's lock."""
+    """Claim the lowest rank that no live worker holds. The system frees a dead process's lock."""
     with _SLOTS_LOCK:
-        if worker not in _SLOTS:
-            _SLOTS[worker] = _claim(_slot_folder())
+        rank = 0
+        while worker not in _SLOTS:
+            lock = filelock.FileLock(_slot_folder() / f"{rank}.lock", thread_local=False)
+            try:
+                lock.acquire(blocking=False)
+                _SLOTS[worker] = rank, lock
+            except filelock.Timeout:
+                rank += 1
         return _SLOTS[worker][0]
 
 
@@ -94,18 +99,6 @@ def release_slot(worker: str) -> None:
     with _SLOTS_LOCK:
         if worker in _SLOTS:
             _SLOTS.pop(worker)[1].release()
-
-
-def _claim(folder: Path) -> tuple[int, filelock.BaseFileLock]:
-    ranks = itertools.count()
-    while True:
-        rank = next(ranks)
-        lock = filelock.FileLock(folder / f"{rank}.lock", thread_local=False)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            continue
-        return rank, lock
 
 
 def _slot_folder() -> Path:
@@ -121,18 +114,13 @@ def _slot_folder() -> Path:
     return folder
 
 
-CPU = torch.device("cpu")
-
-_AUTOCAST = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
 @contextmanager
 def arithmetic(precision: str | None, device: torch.device) -> Iterator[None]:
     """Run in `precision`, whatever the process is set to, and leave it set as it was.
 
     None is "native", unless this thread is in TF32 already.
     """
-    with _GATE.held(precision and ("tf32" if precision == "tf32" else "ieee"), device.type):
+    with _PRECISION.held(precision and ("tf32" if precision == "tf32" else "ieee"), device.type):
         dtype = _AUTOCAST.get(precision or "native")
         # Autocast's cache would hand weights cast on one CUDA stream to another, with no wait.
         with torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False):
@@ -141,18 +129,18 @@ def arithmetic(precision: str | None, device: torch.device) -> Iterator[None]:
 
 def in_tf32() -> bool:
     """Whether a thread that is inside `arithmetic` may use TF32."""
-    return _GATE.mode == "tf32"
+    return _PRECISION.mode == "tf32"
 
 
-class _Gate:
+class _PrecisionLock:
     """Torch's float32 switches are global, so threads that disagree on them take turns."""
 
     def __init__(self) -> None:
         self.mode = ""
         self._changed = threading.Condition()
         self._holders: list[int] = []
-        self._found: list[tuple[Any, str]] = []
-        self._older: str | None = None
+        self._saved: list[tuple[Any, str]] = []
+        self._saved_matmul: str | None = None
 
     @contextmanager
     def held(self, mode: str | None, device_type: str) -> Iterator[None]:
@@ -174,56 +162,50 @@ class _Gate:
                     self._changed.notify_all()
 
     def _set(self, mode: str, device_type: str) -> None:
-        self.mode, backends = mode, _backends()
-        products = [backends.cuda.matmul, backends.mkldnn.matmul]
-        layers = [] if device_type == "cuda" else [backends.mkldnn.conv, backends.mkldnn.rnn]
+        self.mode = mode
+        products = [_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul]
+        layers = [] if device_type == "cuda" else [_BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn]
         if _differs(products[device_type != "cuda"], mode):
-            self._found += [(switch, switch.fp32_precision) for switch in products]
+            self._saved += [(switch, switch.fp32_precision) for switch in products]
             # Torch's older setting must agree with these two, or reading it raises.
             with suppress(RuntimeError):  # as it does already, if the process has set only these
-                self._older = self._older or torch.get_float32_matmul_precision()
+                self._saved_matmul = self._saved_matmul or torch.get_float32_matmul_precision()
                 torch.set_float32_matmul_precision("high" if mode == "tf32" else "highest")
             for switch in products:
                 switch.fp32_precision = mode
         for switch in (each for each in layers if _differs(each, mode)):
-            self._found.append((switch, switch.fp32_precision))
+            self._saved.append((switch, switch.fp32_precision))
             switch.fp32_precision = mode
 
     def _restore(self) -> None:
-        if self._older:
-            torch.set_float32_matmul_precision(self._older)
-        self._older = None
-        while self._found:
-            switch, found = self._found.pop()
+        if self._saved_matmul:
+            torch.set_float32_matmul_precision(self._saved_matmul)
+        self._saved_matmul = None
+        while self._saved:
+            switch, found = self._saved.pop()
             # A switch reads as its parent's value while it inherits, and should go on inheriting.
             switch.fp32_precision = "none"
             if switch.fp32_precision != found:
                 switch.fp32_precision = found
 
 
-def _backends() -> Any:
-    return torch.backends
-
-
 def _differs(switch: Any, mode: str) -> bool:
     return switch.fp32_precision.replace("none", "ieee") != mode
 
 
-_GATE = _Gate()
-_WITHOUT_CUDNN: list[bool] = []  # for each thread that is inside, the setting that the first found
-_LOCK = threading.Lock()
+_PRECISION = _PrecisionLock()
 
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """Use torch's own CUDA kernels, which have every backward pass, and no TF32 of their own."""
-    with _LOCK:
-        _WITHOUT_CUDNN.append(_WITHOUT_CUDNN[0] if _WITHOUT_CUDNN else _backends().cudnn.enabled)
-        _backends().cudnn.enabled = False
+    """Use torch's own CUDA kernels, which have every backward pass and obey our TF32 setting."""
+    with _CUDNN_LOCK:
+        _WITHOUT_CUDNN.append(_WITHOUT_CUDNN[0] if _WITHOUT_CUDNN else _BACKENDS.cudnn.enabled)
+        _BACKENDS.cudnn.enabled = False
     try:
         yield
     finally:
-        with _LOCK:
+        with _CUDNN_LOCK:
             found = _WITHOUT_CUDNN.pop()
             if not _WITHOUT_CUDNN:
-                _backends().cudnn.enabled = found
+                _BACKENDS.cudnn.enabled = found

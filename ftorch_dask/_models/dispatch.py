@@ -3,8 +3,6 @@
 This and the recorder use torch's private dispatch stack. If that fails, a model runs as saved.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading
@@ -19,14 +17,29 @@ from ftorch_dask._models.program import EXACT, flattened, replaced
 from ftorch_dask._spec.errors import UnseedableError
 
 _RAISED = threading.local()  # the latest error that left an interceptor
+# Returns the model's next draw, given its shape and whether it is normal or uniform in [0, 1).
+Supply = Callable[[Sequence[int], bool], Tensor]
+_DRAW_SWITCHES = ("dropout", "dropout_p", "train", "training")
+_NORMAL = ("randn", "normal", "log_normal")
+# How to make each distribution from such a draw and the operator's arguments.
+_DISTRIBUTIONS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
+    "randn": lambda z, args: z,
+    "rand": lambda u, args: u,
+    "normal": lambda z, args: _affine(z, args["std"], args["mean"]),
+    "log_normal": lambda z, args: _affine(z, args["std"], args["mean"]).exp(),
+    "uniform": lambda u, args: _affine(u, args["to"] - args["from"], args["from"]),
+    "bernoulli": lambda u, args: u < args["p" if "p" in args else "self"],
+    "exponential": lambda u, args: -(u + 2.0**-25).clamp(max=1 - 2.0**-24).log() / args["lambd"],
+    "randint": lambda u, args: _integers(u, args.get("low", 0), args["high"]),
+}
 
 
 class Interceptor:
-    """While it is entered, this thread's operations come to `run`.
+    """A context in which each of this thread's operations goes through `run`.
 
-    Random ones draw from a generator of its own, so a trial repeats exactly and leaves the
-    caller's random state alone. It is no TorchDispatchMode, since that imports torch's compiler,
-    which takes seconds, and sets flags that threads share.
+    Random operations use a private generator, so a trial repeats exactly and leaves the caller's
+    random state alone. This is not a TorchDispatchMode, since that imports torch's compiler, which
+    takes seconds, and sets flags that threads share.
     """
 
     def __init__(self) -> None:
@@ -52,17 +65,17 @@ class Interceptor:
             return self.run(operator, defaults | dict(zip(defaults, args, strict=False)) | kwargs)
 
     def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        """Run one operation, with all its arguments by name. Subclasses override this."""
         if not draws(operator, args) or args.get("generator"):
             return operator(**args)
         name = operator.overloadpacket.__name__
         if name == "native_dropout":  # which takes no generator
             x, kept = args["input"], 1 - args["p"]
-            mask = Interceptor.run(
-                self, torch.ops.aten.bernoulli.p, {"self": x, "p": kept, "generator": None}
-            )
+            draw = {"self": x, "p": kept, "generator": None}
+            mask = Interceptor.run(self, torch.ops.aten.bernoulli.p, draw)
             return x * mask * (1 / kept if kept else 0.0), mask.bool()
         if seeded := operator if "generator" in args else overload(operator, name, "generator"):
-            devices = (x.device for x in flattened(args.values(), torch.Tensor))
+            devices = (x.device for x in flattened(args.values(), Tensor))
             device = args.get("device") or next(devices, torch.device("cpu"))
             if device not in self._generators:
                 self._generators[device] = torch.Generator(device).manual_seed(0)
@@ -70,41 +83,10 @@ class Interceptor:
         return operator(**args)
 
 
-@contextlib.contextmanager
-def unintercepted() -> Iterator[None]:
-    """Set aside this thread's interceptors, so that they see nothing of what is done meanwhile."""
-    count = torch._C._len_torch_dispatch_stack()
-    entered = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
-    try:
-        yield
-    finally:
-        for each in reversed(entered):
-            torch._C._push_on_torch_dispatch_stack(each)
-
-
-@contextlib.contextmanager
-def original_errors() -> Iterator[None]:
-    """Restore an error from an interceptor, whose type and text TorchScript drops."""
-    vars(_RAISED).pop("error", None)
-    try:
-        yield
-    except RuntimeError as error:
-        original = vars(_RAISED).pop("error", None)
-        if isinstance(original, UnseedableError):
-            raise original from None
-        if original and (text := str(error).rstrip()).endswith("\nRuntimeError:"):
-            error.args = (f"{text} {original}",)
-        raise
-
-
-def can_intercept() -> bool:
-    return hasattr(torch._C, "_push_on_torch_dispatch_stack")
-
-
-class Convolutions(Interceptor):
+class ConvolutionTF32(Interceptor):
     """Tells each convolution whether it may use `tf32`.
 
-    Tracing bakes that in, as True, and anything else would ask a switch that threads share.
+    Otherwise a traced one would always use it, and others would read a switch that threads share.
     """
 
     supports_higher_order_operators = True
@@ -133,16 +115,16 @@ class Convolutions(Interceptor):
 
 
 class Jitter(Interceptor):
-    """Moves what each inexact operation takes and gives, by a few units in the last place.
+    """Adds a rounding error of a few units in the last place to each inexact operation.
 
-    All move one way, by the `sign`, since a model may be at the edge of a root's domain.
+    All errors have one `sign`, since one direction may take a square root's argument below zero.
     """
 
     def __init__(self, sign: int) -> None:
         super().__init__()
         self._sign, self._noise = sign, torch.Generator().manual_seed(0)
 
-    def _shake(self, x: torch.Tensor) -> torch.Tensor:
+    def _perturb(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
             noise = torch.rand(x.shape, generator=self._noise, dtype=x.dtype)
             noise *= (x != x.round()) | (x.abs() > 1024)  # masks and indices are exact
@@ -154,27 +136,87 @@ class Jitter(Interceptor):
         if operator.is_view or name.removesuffix("_") in EXACT or "unsafe" in name:
             return super().run(operator, args)
         if torch.Tag.pointwise not in operator.tags and not operator._schema.is_mutable:
-            # A sum rounds as its terms do, which may be far larger than it is.
-            args = {
-                k: replaced(x, torch.Tensor, lambda x: self._shake(x.clone()))
-                for k, x in args.items()
-            }
+            # A sum's rounding error follows its terms, which may be far larger than the sum.
+            args = replaced(args, Tensor, lambda x: self._perturb(x.clone()))
         result = super().run(operator, args)
-        if name.startswith("gelu"):  # torch's own cancels in the lower tail
+        if name.startswith("gelu"):  # torch's GELU loses precision for negative arguments
             result += self._sign * 4 * torch.finfo(result.dtype).eps
-        for x in flattened([result], torch.Tensor):
-            self._shake(x)
+        for x in flattened([result], Tensor):
+            self._perturb(x)
         return result
+
+
+class Redraw(Interceptor):
+    """While it is entered, every random operation takes its numbers from `supply`."""
+
+    def __init__(self, supply: Supply) -> None:
+        super().__init__()
+        self._supply = supply
+
+    def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        if not draws(operator, args):
+            return operator(**args)
+        name = operator.overloadpacket.__name__
+        if name == "native_dropout":
+            x, kept = args["input"], 1 - args["p"]
+            mask = self._supply(x.shape, False).to(x.device) < kept
+            return x * mask * (1 / kept if kept else 0.0), mask
+        # Torch's own call gives the result's shape, strides and dtype, and checks the arguments.
+        # It is not given a generator that the model holds, whose state would change.
+        unseeded = args | {"generator": None} if "generator" in args else args
+        result = args["self"] if name.endswith("_") else super().run(operator, unseeded)
+        if name == "multinomial" and (args["replacement"] or args["num_samples"] == 1):
+            edges = args["self"].double().cumsum(-1)
+            picks = self._supply(result.shape, False).to(edges.device) * edges[..., -1:]
+            return result.copy_(torch.searchsorted(edges, picks.contiguous(), right=True))
+        if not isinstance(result, Tensor) or result.is_complex():
+            raise UnseedableError(f"aten.{name} has no seeded form")
+        dtype = torch.float64 if result.dtype == torch.float64 else torch.float32
+
+        def supply(shape: Sequence[int], normal: bool) -> Tensor:
+            return self._supply(shape, normal).to(result.device, dtype)
+
+        return result.copy_(sample(name.removesuffix("_"), args, result.shape, supply))
+
+
+@contextlib.contextmanager
+def unintercepted() -> Iterator[None]:
+    """Suspend this thread's interceptors."""
+    count = torch._C._len_torch_dispatch_stack()
+    entered = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for each in reversed(entered):
+            torch._C._push_on_torch_dispatch_stack(each)
+
+
+@contextlib.contextmanager
+def original_errors() -> Iterator[None]:
+    """Restore an error from an interceptor, whose type and text TorchScript drops."""
+    vars(_RAISED).pop("error", None)
+    try:
+        yield
+    except RuntimeError as error:
+        original = vars(_RAISED).pop("error", None)
+        if isinstance(original, UnseedableError):
+            raise original from None
+        if original and (text := str(error).rstrip()).endswith("\nRuntimeError:"):
+            error.args = (f"{text} {original}",)
+        raise
+
+
+def can_intercept() -> bool:
+    return hasattr(torch._C, "_push_on_torch_dispatch_stack")
 
 
 def draws(operator: Any, args: dict[str, Any]) -> bool:
     """Whether this call draws random numbers. Torch's tag says only that the operator may."""
-    return _may_draw(operator) and all(
-        args.get(name) not in (0, False) for name in ("dropout", "dropout_p", "train", "training")
-    )
+    may_draw = torch.Tag.nondeterministic_seeded in operator.tags
+    return may_draw and all(args.get(name) not in (0, False) for name in _DRAW_SWITCHES)
 
 
-def version(tensor: torch.Tensor) -> int:
+def version(tensor: Tensor) -> int:
     """Count the writes to a tensor, or give 0 if torch will not say."""
     return getattr(tensor, "_version", 0)
 
@@ -192,11 +234,6 @@ def _defaults(operator: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _may_draw(operator: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in operator.tags
-
-
-@functools.cache
 def overload(operator: Any, name: str, *more: str) -> Any:
     """Find the operator of this name that takes `operator`'s arguments and `more`, if any does."""
     packet, wanted = getattr(torch.ops.aten, name, None), {*_defaults(operator), *more}
@@ -204,67 +241,11 @@ def overload(operator: Any, name: str, *more: str) -> Any:
     return next((each for each in overloads if set(_defaults(each)) == wanted), None)
 
 
-# Gives the pass's next draw: of this shape, and standard normal or else uniform in [0, 1).
-Supply = Callable[[Sequence[int], bool], Tensor]
-_NORMAL = ("randn", "normal", "log_normal")
-# Each distribution, from its standard values and the operator's arguments.
-_FORMS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
-    "randn": lambda z, args: z,
-    "rand": lambda u, args: u,
-    "normal": lambda z, args: _affine(z, args["std"], args["mean"]),
-    "log_normal": lambda z, args: _affine(z, args["std"], args["mean"]).exp(),
-    "uniform": lambda u, args: _affine(u, args["to"] - args["from"], args["from"]),
-    "bernoulli": lambda u, args: u < args["p" if "p" in args else "self"],
-    "exponential": lambda u, args: -(u + 2.0**-25).clamp(max=1 - 2.0**-24).log() / args["lambd"],
-    "randint": lambda u, args: _whole(u, args.get("low", 0), args["high"]),
-}
-
-
-def shaped(name: str, args: dict[str, Any], shape: Sequence[int], supply: Supply) -> Tensor:
-    """Give what the operation of this name would draw."""
-    if (name := name.removesuffix("_like")) not in _FORMS:
+def sample(name: str, args: dict[str, Any], shape: Sequence[int], supply: Supply) -> Tensor:
+    """Sample the distribution of the random operation of this name, with numbers from `supply`."""
+    if (name := name.removesuffix("_like")) not in _DISTRIBUTIONS:
         raise UnseedableError(f"aten.{name} has no seeded form")
-    return _FORMS[name](supply(shape, name in _NORMAL), args)
-
-
-class Redraw(Interceptor):
-    """While it is entered, every random operation takes its numbers from `supply`."""
-
-    def __init__(self, supply: Supply) -> None:
-        super().__init__()
-        self._supply = supply
-
-    def run(self, operator: Any, args: dict[str, Any]) -> Any:
-        if not draws(operator, args):
-            return operator(**args)
-        full = operator.overloadpacket.__name__
-        if full == "native_dropout":
-            x, kept = args["input"], 1 - args["p"]
-            mask = self._supply(x.shape, False).to(x.device) < kept
-            return x * mask * (1 / kept if kept else 0.0), mask
-        # Torch's own call gives the result's shape, strides and dtype, and checks the arguments.
-        result = (
-            args["self"] if full.endswith("_") else super().run(operator, args | self._own(args))
-        )
-        if full == "multinomial" and (args["replacement"] or args["num_samples"] == 1):
-            edges = args["self"].double().cumsum(-1)
-            picks = self._supply(result.shape, False).to(edges.device) * edges[..., -1:]
-            return result.copy_(torch.searchsorted(edges, picks.contiguous(), right=True))
-        if not isinstance(result, Tensor) or result.is_complex():
-            raise UnseedableError(f"aten.{full} has no seeded form")
-
-        def supply(shape: Sequence[int], normal: bool) -> Tensor:
-            return self._supply(shape, normal).to(result.device, widened(result.dtype))
-
-        return result.copy_(shaped(full.removesuffix("_"), args, result.shape, supply))
-
-    def _own(self, args: dict[str, Any]) -> dict[str, Any]:
-        """Leave a generator that the model holds as it is, like the caller's."""
-        return {"generator": None} if "generator" in args else {}
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    return _DISTRIBUTIONS[name](supply(shape, name in _NORMAL), args)
 
 
 def _affine(x: Tensor, factor: Any, offset: Any) -> Tensor:
@@ -272,7 +253,7 @@ def _affine(x: Tensor, factor: Any, offset: Any) -> Tensor:
     return x if plain and (factor, offset) == (1, 0) else x * factor + offset
 
 
-def _whole(u: Tensor, low: int, high: int) -> Tensor:
+def _integers(u: Tensor, low: int, high: int) -> Tensor:
     if high - low > 1 << 16:  # past this, 24 random bits would favour some
         raise UnseedableError("aten.randint has no seeded form for over 65,536 values")
     return (u.double() * (high - low)).long() + low

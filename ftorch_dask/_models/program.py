@@ -1,9 +1,7 @@
 """One forward pass as plain data, and the facts that can be read from it."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ EXACT = frozenset(
     "add sub rsub mul div neg abs relu clamp where isnan gt ge lt le eq ne _to_copy clone copy cat "
     "stack index_select masked_fill".split()
 )
+_ATTENTION_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
 
 class Value(NamedTuple):
@@ -55,10 +54,6 @@ class Operation:
         read = {value.storage for value in self.reads}
         return not self.writes and {x.storage in read for x in self.results} == {True}
 
-    def bound(self, find: Callable[[Value], Any]) -> dict[str, Any]:
-        """Return the arguments, with what `find` gives for each Value."""
-        return {name: replaced(arg, Value, find) for name, arg in self.args.items()}
-
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -98,17 +93,16 @@ class Program:
 
     def computing(self) -> list[Operation]:
         """The operations that do work on the data: neither views nor arithmetic on constants."""
-        return [
-            each
-            for each in self.operations
-            if not each.is_view and any(x.storage in self.varying for x in each.reads)
-        ]
+        work = (each for each in self.operations if not each.is_view)
+        return [each for each in work if any(x.storage in self.varying for x in each.reads)]
 
 
 def replaced(arg: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to an argument of this `kind`, or to those in a list."""
+    """Apply `function` to an argument of this `kind`, or to each such item of a list or dict."""
     if isinstance(arg, kind):
         return function(arg)
+    if isinstance(arg, dict):
+        return {name: replaced(each, kind, function) for name, each in arg.items()}
     return [replaced(each, kind, function) for each in arg] if isinstance(arg, list) else arg
 
 
@@ -136,13 +130,13 @@ def needed(
 
 
 def across_samples(program: Program) -> Operation | None:
-    """Find the first operation behind the outputs that works along the batch axis.
+    """Find the first operation that works along the batch axis and leads to an output.
 
     Its effect may cancel, as the batch's maximum does in a softmax. Slices along that axis are not
     followed, so finding none proves nothing.
     """
-    behind = set(needed(program.operations, program.outputs, lambda each: False))
-    found = [each for each in program.computing() if each in behind and _crosses(each, program)]
+    used = set(needed(program.operations, program.outputs, lambda each: False))
+    found = [each for each in program.computing() if each in used and _along_batch(each, program)]
     return next((each for each in found if is_recurrent(each)), found[0] if found else None)
 
 
@@ -151,7 +145,7 @@ def is_recurrent(operation: Operation) -> bool:
     return operation.name == "mkldnn_rnn_layer"
 
 
-def _crosses(operation: Operation, program: Program) -> bool:
+def _along_batch(operation: Operation, program: Program) -> bool:
     axes, args = program.batch_axes, operation.args
     batched = [x for x in operation.reads if axes.get(x) and x.storage in program.varying]
     if not batched or not operation.results:
@@ -164,40 +158,31 @@ def _crosses(operation: Operation, program: Program) -> bool:
     return len(axes.get(operation.results[0], ())) != 1 or not along.isdisjoint(axes[x])
 
 
-_FUSED = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
-
-
 def widest_inside(program: Program) -> int:
-    """Give the bytes of the largest tensor that one operation makes for itself."""
-    sizes = (n * x.results[0].dtype.itemsize for x in program.operations for n in _inside(x))
-    return max(sizes, default=0)
+    """Give the bytes of the largest temporary tensor inside an attention or a recurrent layer."""
+    sizes = [0]
+    for each in program.operations:
+        if scores := _attention_shape(each):
+            wide = each.args["ffn_weight_1"].shape[0] if "ffn_weight_1" in each.args else 0
+            count = max(math.prod(scores), scores[0] * scores[-2] * wide)
+            sizes.append(count * each.results[0].dtype.itemsize)
+        elif is_recurrent(each):  # four gates, of two directions at once
+            sizes.append(8 * each.results[0].nbytes)
+    return max(sizes)
 
 
 def attention_rows(program: Program) -> int:
     """Give the most sequences that any attention takes, each head counted as one."""
-    return max(
-        (math.prod(shape[:2]) for x in program.operations if (shape := _scores(x))), default=0
-    )
+    shapes = filter(None, map(_attention_shape, program.operations))
+    return max((math.prod(shape[:2]) for shape in shapes), default=0)
 
 
-def _inside(operation: Operation) -> Iterator[int]:
-    if scores := _scores(operation):
-        yield math.prod(scores)
-    if operation.name == _FUSED[0]:
-        yield scores[0] * scores[2] * operation.args["ffn_weight_1"].shape[0]
-    if operation.name == "mkldnn_rnn_layer":  # four gates, of two directions at once
-        yield 8 * math.prod(operation.results[0].shape)
-
-
-def _scores(operation: Operation) -> tuple[int, ...]:
+def _attention_shape(operation: Operation) -> tuple[int, ...]:
     """Give the shape of an attention's weights: batch, heads, queries and keys."""
     args = operation.args
     if "scaled_dot_product" in operation.name:
         return (*args["query"].shape[:-1], args["key"].shape[-2])
-    if operation.name in _FUSED:
-        x, heads = (
-            args.get("src", args.get("query")),
-            args.get("num_heads", args.get("num_head", 1)),
-        )
-        return x.shape[0], heads, x.shape[1], x.shape[1]  # type: ignore[union-attr]
+    if operation.name in _ATTENTION_LAYERS:
+        batch, length, *_ = (args.get("src") or args["query"]).shape
+        return batch, args.get("num_heads", args.get("num_head", 1)), length, length
     return ()

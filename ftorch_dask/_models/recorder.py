@@ -1,7 +1,5 @@
 """Recording a TorchScript, exported or live model as a Program, by watching it run."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
@@ -16,7 +14,7 @@ from ftorch_dask._models.dispatch import Interceptor, arguments, draws, overload
 from ftorch_dask._models.program import Operation, Program, Value, flattened, needed, replaced
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-aten = torch.ops.aten
+_aten = torch.ops.aten
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _ESCAPES = ("numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
 
@@ -26,27 +24,50 @@ def record(
 ) -> tuple[Program, Sequence[Tensor]]:
     """Run `function` on copies of `tensors`, and return what it did and its results.
 
-    The `skipped` layers give memory that is never touched, so a large tile is cheap to record.
+    The `skipped` layers are not computed, so that a large tile is cheap to record.
     """
     recorder, tensors = _Recorder(skipped), [x.clone() for x in tensors]
     inputs = tuple(map(recorder.made, tensors))
     recorder.varying.update(value.storage for value in inputs)
-    with _Escapes(recorder), recorder:
+    with _EscapeWatcher(recorder), recorder:
         results = function(tensors)
     outputs = tuple(map(recorder.read, results))
-    roots = (*outputs, *inputs, *recorder.constants)
-    operations = needed(recorder.operations, outputs, functools.partial(_has_effect, set(roots)))
+    visible = {x.storage for x in (*outputs, *inputs, *recorder.constants)}
+
+    def has_effect(each: Operation) -> bool:
+        """Whether it draws, asserts, is a custom operator, or writes to what the caller sees."""
+        custom, written = each.operator.namespace != "aten", (x.storage for x in each.writes)
+        return each.draws or not each.results or custom or not visible.isdisjoint(written)
+
+    operations = needed(recorder.operations, outputs, has_effect)
     used = {*outputs, *flattened([list(each.args.values()) for each in operations], Value)}
     constants = {value: x for value, x in recorder.constants.items() if value in used}
     varying = frozenset(recorder.varying)
     return Program(inputs, operations, outputs, constants, varying, recorder.obstacle), results
 
 
-def _has_effect(roots: set[Value], operation: Operation) -> bool:
-    """Whether it draws, asserts, is a library's own, or writes to what the caller can see."""
-    if operation.draws or not operation.results or operation.operator.namespace != "aten":
-        return True
-    return any(x.storage == root.storage for x in operation.writes for root in roots)
+def generalized(first: Program, second: Program) -> Program:
+    """Return `first` with its batch axes, from a recording of other values and batch size.
+
+    It gains an obstacle if anything but lengths differs between the two.
+    """
+    if [x.operator for x in first.operations] != [x.operator for x in second.operations]:
+        reason = "its operations change with the batch size"
+        return replace(first, obstacle=first.obstacle or reason)
+    obstacle = first.obstacle or second.obstacle
+    pairs = dict(zip(first.inputs, second.inputs, strict=False))
+    for a, b in zip(first.operations, second.operations, strict=True):
+        pairs |= zip(a.results, b.results, strict=False)
+        if _scalar_arguments(a) != _scalar_arguments(b):
+            obstacle = obstacle or f"it gives {a.name} another number at each call or batch size"
+    constants = list(first.constants.values()), list(second.constants.values())
+    if len(constants[0]) != len(constants[1]) or not all(map(_same, *constants)):
+        obstacle = obstacle or "it makes tensors outside torch"
+    axes = {
+        a: tuple(axis for axis, n in enumerate(a.shape) if b.shape[axis : axis + 1] != (n,))
+        for a, b in pairs.items()
+    }
+    return replace(first, obstacle=obstacle, batch_axes=axes)
 
 
 class _Recorder(Interceptor):
@@ -60,18 +81,18 @@ class _Recorder(Interceptor):
         # A weak reference frees a storage's memory, and keeps another from taking its identity.
         self._storages: dict[StorageWeakRef, int] = {}
         self._known: set[Value] = set()
-        self._computed: set[int] = set()
-        self._unfilled: dict[int, Tensor] = {}
+        self._computed: set[int] = set()  # the storages that are not constants
+        self._unfilled: dict[int, Tensor] = {}  # made by `empty`, and not yet read
 
     def value(self, x: Tensor) -> Value:
-        storage = self._storages.setdefault(
-            StorageWeakRef(x.untyped_storage()), len(self._storages)
-        )
+        reference = StorageWeakRef(x.untyped_storage())
+        storage = self._storages.setdefault(reference, len(self._storages))
         if x.is_conj() or x.is_neg() or x.is_quantized:
             self.give_up("it has quantized or lazily conjugated tensors")
         return Value(storage, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
 
     def made(self, x: Tensor) -> Value:
+        """Note a tensor that is an input or an operation's result."""
         count = len(self._storages)
         self._known.add(value := self.value(x))
         if value.storage == count:
@@ -79,11 +100,13 @@ class _Recorder(Interceptor):
         return value
 
     def read(self, x: Tensor) -> Value:
+        """Note a tensor that is read. If no operation made it, it is a constant, like a weight."""
         value = self.value(x)
         if (unfilled := self._unfilled.pop(value.storage, None)) is not None:
             # TorchScript's torch.tensor fills an empty tensor behind the dispatcher's back.
             fill = {"src": unfilled.clone(), "non_blocking": False} if unfilled.any() else {}
-            self.run(aten.copy_.default if fill else aten.zero_.default, {"self": unfilled, **fill})
+            operator = _aten.copy_.default if fill else _aten.zero_.default
+            self.run(operator, {"self": unfilled, **fill})
         if value not in self._known:
             if value.storage in self._computed:
                 self.give_up("it makes a view by no operation")
@@ -97,23 +120,23 @@ class _Recorder(Interceptor):
     def run(self, operator: Any, args: dict[str, Any]) -> Any:
         name, written = _describe(operator)
         if name == "lift_fresh":  # a literal, which is new at each call and may be written to
-            return self.run(aten.clone.default, {"self": args["self"], "memory_format": None})
+            return self.run(_aten.clone.default, {"self": args["self"], "memory_format": None})
         if name == "_convolution":  # tracing's form, with cuDNN's switches baked in
-            plain = {each.name: args[each.name] for each in arguments(aten.convolution.default)}
-            return self.run(aten.convolution.default, plain)
-        recorded = {key: replaced(arg, Tensor, self.read) for key, arg in args.items()}
+            plain = {x.name: args[x.name] for x in arguments(_aten.convolution.default)}
+            return self.run(_aten.convolution.default, plain)
+        recorded = replaced(args, Tensor, self.read)
         template = name.endswith("_like") or name.startswith("new_")
         reads = () if template else tuple(flattened(recorded.values(), Value))
-        if name == "native_batch_norm" and args["training"]:  # which its schema does not say
+        if name == "native_batch_norm" and args["training"]:  # its schema omits these writes
             written = ("running_mean", "running_var")
         writes = tuple(flattened([recorded[key] for key in written], Value))
         varies = any(value.storage in self.varying for value in reads)
         random = draws(operator, args)
         kept = {key: args[key].clone() for key in written if self._is_constant(recorded[key])}
-        blank = name in self._skipped and reads[0].storage in self.varying
-        result = _blank(operator, args) if blank else super().run(operator, args)
+        skip = name in self._skipped and reads[0].storage in self.varying
+        result = _empty_results(operator, args) if skip else super().run(operator, args)
         if kept and not (varies or random) and all(_same(x, args[key]) for key, x in kept.items()):
-            return result  # tracing keeps a literal as edited, and makes the same edit each time
+            return result  # a traced model repeats an edit that its constant already has
         results = tuple(map(self.made, flattened([result], Tensor)))
         if torch.Tag.inplace_view in operator.tags:
             if name in ("resize", "resize_as", "set"):
@@ -123,9 +146,8 @@ class _Recorder(Interceptor):
             self.varying.update(value.storage for value in results + writes)
             self._check_independence(operator, name, recorded, result)
         if results or (result is None and name != "_assert_tensor_metadata"):
-            self.operations.append(
-                Operation(operator, name, recorded, reads, writes, results, random)
-            )
+            operation = Operation(operator, name, recorded, reads, writes, results, random)
+            self.operations.append(operation)
         if name in _EMPTY:
             self._unfilled[results[0].storage] = result.zero_()
         return result
@@ -143,7 +165,7 @@ class _Recorder(Interceptor):
                 self.give_up(f"the shape that {name} gives depends on the data")
 
 
-def _blank(operator: Any, args: dict[str, Any]) -> Any:
+def _empty_results(operator: Any, args: dict[str, Any]) -> Any:
     """Give results of the right shapes for a layer whose first argument is a batch of images."""
     (key, x), *_ = args.items()
     if _describe(operator)[1] or x.ndim != 4 or args.get("training"):
@@ -155,7 +177,7 @@ def _blank(operator: Any, args: dict[str, Any]) -> Any:
     return y if isinstance(small, Tensor) else (y, *small[1:])
 
 
-class _Escapes(TorchFunctionMode):
+class _EscapeWatcher(TorchFunctionMode):
     """Notices values that leave torch by a way that the dispatcher does not see."""
 
     def __init__(self, recorder: _Recorder) -> None:
@@ -175,35 +197,11 @@ def _describe(operator: Any) -> tuple[str, tuple[str, ...]]:
     return operator.overloadpacket.__name__.removesuffix("_"), tuple(written)
 
 
-def generalized(first: Program, second: Program) -> Program:
-    """Return `first` with its batch axes, from a recording of other values and batch size.
-
-    It gains an obstacle if anything but lengths differs between the two.
-    """
-    if [x.operator for x in first.operations] != [x.operator for x in second.operations]:
-        return replace(
-            first, obstacle=first.obstacle or "its operations change with the batch size"
-        )
-    obstacle, pairs = first.obstacle or second.obstacle, dict(zip(first.inputs, second.inputs))  # noqa: B905
-    for a, b in zip(first.operations, second.operations, strict=True):
-        pairs |= zip(a.results, b.results, strict=False)
-        if _numbers(a) != _numbers(b):
-            obstacle = obstacle or f"it gives {a.name} another number at each call or batch size"
-    constants = list(first.constants.values()), list(second.constants.values())
-    if len(constants[0]) != len(constants[1]) or not all(map(_same, *constants)):
-        obstacle = obstacle or "it makes tensors outside torch"
-    axes = {
-        a: tuple(axis for axis, n in enumerate(a.shape) if b.shape[axis : axis + 1] != (n,))
-        for a, b in pairs.items()
-    }
-    return replace(first, obstacle=obstacle, batch_axes=axes)
-
-
-def _numbers(operation: Operation) -> str:
-    """Spell the arguments that take part in the arithmetic, as lengths and indices do not."""
+def _scalar_arguments(operation: Operation) -> str:
+    """Return as text the arguments that take part in the arithmetic, unlike lengths and indices."""
     names = [x.name for x in arguments(operation.operator) if "int" not in str(x.type)]
     names = [name for name in names if (operation.name, name) != ("arange", "end")]
-    args = operation.bound(lambda value: None)
+    args = replaced(operation.args, Value, lambda value: None)
     return repr([args[name] for name in names])
 
 

@@ -1,26 +1,8 @@
-"""Faster ways to run a Program. The model as saved is always there behind them."""
+"""Faster ways to run a Program than the model as saved, which remains the fallback.
 
-from collections.abc import Sequence
-from typing import Protocol
-
-import torch
-
-from ftorch_dask._models.program import Program
-from ftorch_dask._models.recorder import Function
+A backend is made from a Program and the function that it records, and is called in its place.
+"""
 
 
 class UnsupportedError(Exception):
-    """A backend cannot run this Program. The message says which operation is why."""
-
-
-class ProgramRunner(Protocol):
-    """Gives what `function` gives, for any batch size, or raises UnsupportedError when it is made.
-
-    `program` is a recording of `function` with no obstacle, and `summary` says what is tuned.
-    """
-
-    summary: str
-
-    def __init__(self, program: Program, function: Function) -> None: ...
-
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]: ...
+    """A backend cannot run this Program. The message names the operation at fault."""

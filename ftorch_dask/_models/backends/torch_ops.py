@@ -1,10 +1,8 @@
-"""A Program as torch operations, with its convolutions and products in faster kernels.
+"""Running a Program as torch operations, with faster kernels for convolutions and products.
 
-Those are our own for stacks of convolutions, and otherwise oneDNN's, which are private API. If
-they fail, the model runs as saved.
+Stacks of convolutions use our own kernel, and the rest use oneDNN's, which are private API. If they
+fail, the model runs as saved.
 """
-
-from __future__ import annotations
 
 import functools
 import threading
@@ -17,16 +15,18 @@ import torch
 from torch import Tensor
 
 from ftorch_dask._models.backends import UnsupportedError
-from ftorch_dask._models.backends.fused import ir
-from ftorch_dask._models.backends.fused.convolutions import ACTIVATIONS, Stack, fits, pays
+from ftorch_dask._models.backends.fused import convolutions, ir
+from ftorch_dask._models.backends.fused.convolutions import ACTIVATIONS
 from ftorch_dask._models.dispatch import unintercepted
-from ftorch_dask._models.program import Operation, Program, Value, flattened
+from ftorch_dask._models.program import Operation, Program, Value, flattened, replaced
 from ftorch_dask._models.recorder import Function, record
 
+_PLAIN: Any = "none", [], ""  # asks for no fused activation, since oneDNN's ReLU turns NaN into 0
 _MOST_OPERATIONS = 500  # past this, Python's cost for each outweighs what tuning saves
 _NORMS = {"native_batch_norm", "_native_batch_norm_legit_no_training"}
-# Anything else gets tensors as they lay when recorded: channels-last group_norm, for one, loses the
-# variance of a field with a large mean.
+_SKIPPED = {"convolution", *_NORMS, *ACTIVATIONS}  # a recording needs only their shapes
+# Other operations get their tensors in the recorded layout. Channels-last group_norm, for one,
+# loses the variance of a field with a large mean.
 _ANY_LAYOUT = set(
     "convolution cat slice select constant_pad_nd reflection_pad2d replication_pad2d copy fill "
     "zero avg_pool2d max_pool2d_with_indices upsample_nearest2d upsample_bilinear2d".split()
@@ -34,15 +34,15 @@ _ANY_LAYOUT = set(
 
 
 class TorchOps:
-    """Replays a recording of each shape that it meets, so that no length is guessed.
+    """Records the model at each new input shape, and replays that with the faster kernels.
 
-    `widest` is the bytes in the largest of the Program's tensors that it ever holds whole.
+    `widest` is the bytes in the largest tensor that it holds whole.
     """
 
     def __init__(self, program: Program, function: Function) -> None:
         stacks = _stacks(program)
         stacked = {each for stack in stacks for each in stack}
-        rules = ((_rule(each, program), each in stacked) for each in program.operations)
+        rules = ((_tuned_kernel(x, program), x in stacked) for x in program.operations)
         counts = Counter("fused convolutions" if fused else rule for rule, fused in rules if rule)
         if not counts:
             raise UnsupportedError("it has no float32 layer to tune")
@@ -64,12 +64,10 @@ class TorchOps:
         with self._lock:
             if key not in self._replays:
                 with unintercepted():  # or it would take a seeded batch's random numbers
-                    program, _ = record(
-                        self._function, tensors, {"convolution", *_NORMS, *ACTIVATIONS}
-                    )
+                    program, _ = record(self._function, tensors, _SKIPPED)
                 if program.obstacle or program.written & {x.storage for x in program.constants}:
                     raise UnsupportedError(program.obstacle or "it writes to its weights")
-                self._replays = dict(list(self._replays.items())[-15:])
+                self._replays = dict(list(self._replays.items())[-15:])  # drops the oldest
                 self._replays[key] = _Replay(program, self._pack)
             replay = self._replays[key]
         return replay(tensors)
@@ -82,17 +80,13 @@ class TorchOps:
         return self._packed[key][1]
 
 
-def _rule(operation: Operation, program: Program) -> str | None:
+def _tuned_kernel(operation: Operation, program: Program) -> str | None:
     """Name the tuned kernel for an operation, if it has one."""
     args, weights = operation.args, {value.storage for value in program.constants}
     weight = args.get("mat2", args.get("weight"))
-    if not (
-        isinstance(weight, Value)
-        and weight.storage in weights
-        and weight.dtype == torch.float32
-        and not operation.writes
-        and torch.backends.mkldnn.is_available()
-    ):
+    if not isinstance(weight, Value) or weight.storage not in weights or operation.writes:
+        return None
+    if weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return None
     if operation.name == "convolution" and len(weight.shape) == 4 and not args["transposed"]:
         return "channels-last convolutions"
@@ -120,12 +114,11 @@ def _stacks(program: Program) -> list[list[Operation]]:
 
     def belongs(each: Operation) -> bool:
         if each.name == "convolution":
-            known = _rule(each, program) and fits(each)
+            known = _tuned_kernel(each, program) and convolutions.fits(each)
         else:
             known = each.name in ACTIVATIONS | _NORMS and "out" not in each.args
-        return bool(known and not each.args.get("training")) and fixed >= {
-            x.storage for x in each.reads[1:]
-        }
+        constant = fixed.issuperset(x.storage for x in each.reads[1:])
+        return bool(known and constant and not each.args.get("training"))
 
     stacks, taken = [], set()
     for first in (x for x in program.operations if x.name == "convolution" and belongs(x)):
@@ -134,15 +127,14 @@ def _stacks(program: Program) -> list[list[Operation]]:
             y = stack[-1].results[0]
             later = [each for each in readers[y.storage] if each not in stack]
             # An activation in place comes before the other readers, which see only its result.
-            after = (
-                later[0] if later and (len(later) == 1 or (later[0] and later[0].writes)) else None
-            )
-            if not (after and belongs(after) and after.reads[0] == y):
+            after = later[0] if later else None
+            alone = after and (len(later) == 1 or after.writes)
+            if after and alone and belongs(after) and after.reads[0] == y:
+                stack.append(after)
+            else:
                 stacks.append(stack)
                 taken.update(stack)
-            else:
-                stack.append(after)
-    return list(filter(pays, stacks))
+    return list(filter(convolutions.pays, stacks))
 
 
 def _any_layout(operation: Operation) -> bool:
@@ -156,14 +148,9 @@ def _any_layout(operation: Operation) -> bool:
 def _needs_aliases(program: Program) -> bool:
     """Whether the result relies on shared memory that a change of layout would turn into a copy."""
     viewed = {x.storage for each in program.operations if each.is_view for x in each.results}
-    aliased, strict = (
-        viewed & program.written,
-        [x for x in program.operations if not _any_layout(x)],
-    )
-    return any(
-        each.name == "as_strided" or not aliased.isdisjoint(x.storage for x in each.results)
-        for each in strict
-    )
+    strict = [each for each in program.operations if not _any_layout(each)]
+    copied = {x.storage for each in strict for x in each.results}
+    return bool(viewed & program.written & copied) or any(x.name == "as_strided" for x in strict)
 
 
 class _Replay:
@@ -186,20 +173,19 @@ class _Replay:
                 self._steps.append((each, *self._kernel(each, dead), dead))
             elif each is stack[0]:
                 whole = replace(each, args={"x": each.reads[0]}, results=stack[-1].results[:1])
-                self._steps.append(
-                    (whole, Stack(stack, lambda x: self._real(x).numpy()), True, dead)
-                )
+                kernel = convolutions.ConvolutionStack(stack, lambda x: self._constant(x).numpy())
+                self._steps.append((whole, kernel, True, dead))
 
-    def _real(self, value: Value) -> Tensor:
+    def _constant(self, value: Value) -> Tensor:
         constants = self._program.constants.items()
         return value.view(next(x for each, x in constants if each.storage == value.storage))
 
     def _kernel(self, operation: Operation, dead: set[int]) -> tuple[Callable[..., Any], bool]:
         """Choose the function for an operation, and say whether it takes any layout."""
-        rule, args = _rule(operation, self._program), operation.args
+        rule, args = _tuned_kernel(operation, self._program), operation.args
         if rule:
             make = _convolution if operation.name == "convolution" else _linear
-            return make(self._real(args.get("mat2") or args["weight"]), args, self._pack), True
+            return make(self._constant(args.get("mat2") or args["weight"]), args, self._pack), True
         if operation.name in ACTIVATIONS - {"softplus"} and operation.reads[0].storage in dead:
             x, (y,) = operation.reads[0], operation.results
             if x[1:] == y[1:] and not operation.writes:  # so none of its elements is repeated
@@ -210,7 +196,7 @@ class _Replay:
         found = self._program.constants | dict(zip(self._program.inputs, tensors, strict=True))
         for operation, function, any_layout, dead in self._steps:
             find = found.__getitem__ if any_layout else functools.partial(_as_recorded, found)
-            results = flattened([function(**operation.bound(find))], Tensor)
+            results = flattened([function(**replaced(operation.args, Value, find))], Tensor)
             found.update(zip(operation.results, results, strict=True))
             if dead:
                 found = {value: x for value, x in found.items() if value.storage not in dead}
@@ -218,6 +204,7 @@ class _Replay:
 
 
 def _as_recorded(found: dict[Value, Tensor], value: Value) -> Tensor:
+    """Look up a tensor, and copy it into the recorded layout if it has another."""
     x = found[value]
     if all(a == b or n == 1 for a, b, n in zip(x.stride(), value.strides, x.shape, strict=True)):
         return x
@@ -234,10 +221,7 @@ def _convolution(weight: Tensor, args: dict[str, Any], pack: Callable[..., Tenso
 
     def convolve(input: Tensor, bias: Tensor | None, groups: int, **rest: Any) -> Tensor:
         x = input.contiguous(memory_format=torch.channels_last)
-        # No fused activation: oneDNN's ReLU turns NaN into 0.
-        return torch.ops.mkldnn._convolution_pointwise(
-            x, packed, bias, *how, groups, "none", [], ""
-        )
+        return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *how, groups, *_PLAIN)
 
     packed = pack(weight, reorder, how)
     return convolve
@@ -246,7 +230,7 @@ def _convolution(weight: Tensor, args: dict[str, Any], pack: Callable[..., Tenso
 def _linear(weight: Tensor, args: dict[str, Any], pack: Callable[..., Tensor]) -> Any:
     def multiply(**given: Any) -> Tensor:
         x, bias = (given["mat1"], given["self"]) if "mat1" in given else (given["self"], None)
-        return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, packed, bias, *_PLAIN)
 
     packed = pack(weight, lambda x: torch.ops.mkldnn._reorder_linear_weight(x.T.contiguous(), 1024))
     return multiply

@@ -17,21 +17,30 @@ import torch
 
 from ftorch_dask._models.devices import out_of_memory
 from ftorch_dask._models.formats import dropout, exported, live, torchscript
-from ftorch_dask._models.formats.live import write
 from ftorch_dask._spec.errors import LoadError, quietly
 
 Format = Literal["torchscript", "pt2", "pickle"]
 SPEC_MEMBER = "extra/ftorch_dask.json"
-# What a compressed file may inflate to, beyond 20 times its own size: the spec, and all of it.
+# The spec and the whole file may unzip to this many bytes more than 20 times the file's size.
 _MOST_SPEC_BYTES, _MOST_BYTES = 1 << 22, 1 << 28
+_TOO_OLD = (
+    "Every process that runs the model needs a torch at least as new as the one that saved it, and "
+    "any library whose operators or classes it uses."
+)
+_ON_GPU = "A device is baked into this file: it was exported on a GPU. Export it on the CPU."
+_NOT_A_MODEL = "is not a TorchScript or torch.export (.pt2) file."
+_CHECKPOINT = (
+    "is a checkpoint from torch.save, not a TorchScript or .pt2 file. Load it into your "
+    "nn.Module, and pass that."
+)
 
 
 @dataclass(frozen=True)
 class Archive:
     """A model's bytes. Two archives are equal when their bytes are.
 
-    One that was compiled from a live module has a pickle of that `original`, in this process only.
-    One that a cluster holds has the `persisted` key there, in this process only too.
+    `original` is a pickle of the live module that it was compiled from, and `persisted` is its key
+    on a cluster. Neither is sent to other processes.
     """
 
     sha256: str
@@ -62,25 +71,22 @@ class Archive:
                 return _from_module(source)
         if isinstance(source, torch.export.ExportedProgram):
             return cls.of(exported.write(source), "model", "pt2")
+        hint = " Load a state_dict into your nn.Module, and pass that." * isinstance(source, dict)
         raise TypeError(
             "A model is a path, a URL, bytes, a ScriptModule, an nn.Module or an ExportedProgram, "
-            f"not {type(source).__name__}."
-            + " Load a state_dict into your nn.Module, and pass that."
-            * isinstance(source, dict)
+            f"not {type(source).__name__}.{hint}"
         )
 
     def open(self, device: torch.device, keep_dropout: bool = False) -> Any:
         """Load a new ScriptModule, ExportedProgram or nn.Module on `device`."""
-        readers = {"torchscript": torchscript, "pt2": exported, "pickle": live}
+        reader = {"torchscript": torchscript, "pt2": exported, "pickle": live}[self.format]
         try:
             if not keep_dropout:
-                return readers[self.format].read(self.data, device)
+                return reader.read(self.data, device)
             if self.format == "torchscript":
-                return dropout.in_layers(
-                    torchscript.read(dropout.in_torchscript(self.data), device)
-                )
-            switch: Any = dropout.in_export if self.format == "pt2" else dropout.InPython
-            return switch(readers[self.format].read(self.data, device))
+                return dropout.in_layers(reader.read(dropout.in_torchscript(self.data), device))
+            switch_on: Any = dropout.in_export if self.format == "pt2" else dropout.InPython
+            return switch_on(reader.read(self.data, device))
         except torchscript.UnavailableError as error:
             raise LoadError(f"{self.name} is a TorchScript file, but {error}") from None
         except Exception as error:
@@ -105,10 +111,10 @@ class Archive:
 def _from_module(module: torch.nn.Module) -> Archive:
     name, module = type(module).__name__, live.frozen_copy(module)
     if (data := live.as_torchscript(module)) is None:
-        return Archive.of(write(module), name, "pickle")
+        return Archive.of(live.write(module), name, "pickle")
     compiled = Archive.of(data, name, "torchscript")
     try:
-        return replace(compiled, original=Archive.of(write(module), name, "pickle"))
+        return replace(compiled, original=Archive.of(live.write(module), name, "pickle"))
     except Exception:  # it holds something that only TorchScript can save, or that it leaves out
         return compiled
 
@@ -116,7 +122,10 @@ def _from_module(module: torch.nn.Module) -> Archive:
 def _identify(data: bytes, name: str) -> Format:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            _refuse_inflation(archive.infolist(), len(data))
+            for ending, most in ((SPEC_MEMBER, _MOST_SPEC_BYTES), ("", _MOST_BYTES)):
+                total = sum(x.file_size for x in archive.infolist() if x.filename.endswith(ending))
+                if total > most + 20 * len(data):
+                    raise ValueError(f"it inflates to {total:,}, past the limit for its size")
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             inside = {path.partition("/")[2] for path in archive.namelist()}
@@ -127,25 +136,6 @@ def _identify(data: bytes, name: str) -> Format:
     if "constants.pkl" in inside:
         return "torchscript"
     raise ValueError(f"{name} {_CHECKPOINT if 'data.pkl' in inside else _NOT_A_MODEL}")
-
-
-def _refuse_inflation(members: list[zipfile.ZipInfo], size: int) -> None:
-    spec = sum(each.file_size for each in members if each.filename.endswith(SPEC_MEMBER))
-    for total, most in ((spec, _MOST_SPEC_BYTES), (sum(x.file_size for x in members), _MOST_BYTES)):
-        if total > most + 20 * size:
-            raise zipfile.BadZipFile(f"it inflates to {total:,}, past the limit for its size")
-
-
-_TOO_OLD = (
-    "Every process that runs the model needs a torch at least as new as the one that saved it, and "
-    "any library whose operators or classes it uses."
-)
-_ON_GPU = "A device is baked into this file: it was exported on a GPU. Export it on the CPU."
-_NOT_A_MODEL = "is not a TorchScript or torch.export (.pt2) file."
-_CHECKPOINT = (
-    "is a checkpoint from torch.save, not a TorchScript or .pt2 file. Load it into your "
-    "nn.Module, and pass that."
-)
 
 
 def _diagnosis(data: bytes, error: Exception) -> str:

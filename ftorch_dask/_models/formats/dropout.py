@@ -1,7 +1,5 @@
 """Switching a model's dropout on, while all else stays in evaluation mode."""
 
-from __future__ import annotations
-
 import io
 import re
 import zipfile
@@ -10,16 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-# These hand their own flag to a kernel that has the dropout inside it, and use it for nothing else.
-_LAYERS = {
-    "RNN",
-    "LSTM",
-    "GRU",
-    "MultiheadAttention",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-}
-# All of a call up to its flag for training: of dropout, or of a traced recurrent layer.
+# These layers have dropout built in, and use their `training` flag for nothing else.
+_LAYERS = set("RNN LSTM GRU MultiheadAttention TransformerEncoder TransformerEncoderLayer".split())
+# Matches a call of dropout or of a traced recurrent layer, up to its `training` argument.
 _CALL = re.compile(
     rb"(torch\.(?:feature_)?(?:alpha_)?dropout_?\(.*?), (?:False|training\w*)(?=\))"
     rb"|(torch\.(?:lstm|gru|rnn_tanh|rnn_relu)\(.*, (?:True|False), \d+, [\d.e+-]+), False"
@@ -31,14 +22,13 @@ def in_torchscript(data: bytes) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(buffer, "w") as new:
         for name in (name for name in old.namelist() if not name.endswith(".debug_pkl")):
-            content = old.read(name)
-            new.writestr(
-                name, _CALL.sub(rb"\1\2, True", content) if name.endswith(".py") else content
-            )
+            content, is_code = old.read(name), name.endswith(".py")
+            new.writestr(name, _CALL.sub(rb"\1\2, True", content) if is_code else content)
     return buffer.getvalue()
 
 
 def in_layers(module: Any) -> Any:
+    """Switch on the dropout inside recurrent and attention layers."""
     for each in module.modules():
         kinds = {getattr(each, "original_name", ""), *(x.__name__ for x in type(each).__mro__)}
         if kinds & _LAYERS:

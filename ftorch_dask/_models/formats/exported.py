@@ -1,7 +1,5 @@
 """torch.export's programs: making them, and reading what they state."""
 
-from __future__ import annotations
-
 import io
 import sys
 from typing import Any
@@ -32,11 +30,19 @@ def scriptable(program: torch.export.ExportedProgram) -> fx.GraphModule:
     """Rewrite a program to take and give flat tuples of tensors, without its guards on shapes."""
     module, graph = program.module(), fx.Graph()
     graph.output(tuple(_copy(module, module.graph, graph, {})))
+    node: Any
     for node in reversed(graph.nodes):
         if node.op == "call_module" or _name(node).startswith(_SHAPE_CHECKS):
             graph.erase_node(node)
         elif node.op == "call_function":
-            _respell(node)
+            # TorchScript picks overloads itself, has integers for sizes, and reads devices as text.
+            target = getattr(node.target, "overloadpacket", node.target)
+            node.target = torch.ops.aten.size if target is torch.ops.aten.sym_size else target
+            if target is torch.ops.aten._assert_async:  # which TorchScript would drop
+                node.target = _require
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda x: str(x) if isinstance(x, torch.device) else x
+            )
         node.type = None
     inputs = zip(graph.find_nodes(op="placeholder"), examples(program).values(), strict=True)
     for node in (node for node, x in inputs if not isinstance(x, torch.Tensor)):
@@ -72,22 +78,8 @@ def operators(program: torch.export.ExportedProgram) -> set[str]:
     return {_name(node).partition(".")[0] for graph in graphs for node in graph.nodes}
 
 
-def _respell(node: fx.Node) -> None:
-    # TorchScript picks overloads itself, has plain integers for sizes, and reads devices as text.
-    target: Any = getattr(node.target, "overloadpacket", node.target)
-    node.target = torch.ops.aten.size if target is torch.ops.aten.sym_size else target
-    if target is torch.ops.aten._assert_async:  # which TorchScript would drop
-        node.target = _require
-    arguments: Any = fx.node.map_aggregate((node.args, node.kwargs), _plain)
-    node.args, node.kwargs = arguments
-
-
 def _require(condition: torch.Tensor, message: str = "An assertion failed.") -> None:
     assert bool(condition), message
-
-
-def _plain(argument: Any) -> Any:
-    return str(argument) if isinstance(argument, torch.device) else argument
 
 
 def examples(program: torch.export.ExportedProgram) -> dict[str, Any]:
@@ -99,7 +91,7 @@ def examples(program: torch.export.ExportedProgram) -> dict[str, Any]:
 
 
 def bounds(program: torch.export.ExportedProgram, length: Any) -> tuple[int, int]:
-    """Give the least and the most that an axis was exported for."""
+    """Give the shortest and longest length that an axis was exported for."""
     if str(length).isdigit():  # a symbol may have turned out to be a constant
         return int(length), int(length)
     ranges = {str(symbol): each for symbol, each in program.range_constraints.items()}

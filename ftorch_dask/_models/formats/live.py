@@ -4,8 +4,6 @@ cloudpickle tags a notebook's class, and loading it again overwrites the methods
 that tag. That would freeze the globals of the user's class, and change those of a loaded model.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import inspect
@@ -34,31 +32,30 @@ def frozen_copy(module: nn.Module) -> nn.Module:
     # deepcopy refuses tensors that have a history, and compressed sparse ones.
     awkward = (x for x in tensors if not x.is_leaf or x.layout != torch.strided)
     result = copy.deepcopy(module, {id(x): x.detach().clone() for x in awkward}).eval()
-    for each in list(result.modules()):
-        _fix_weights(each)
+    layer: Any
+    for layer in list(result.modules()):
+        if parametrize.is_parametrized(layer):
+            # Removing one edits the layer's class, which the copy still shares with the caller's.
+            shared = type(layer)
+            layer.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
+            for name in list(layer.parametrizations):
+                parametrize.remove_parametrizations(layer, name)
+        for remove in (nn.utils.remove_weight_norm, nn.utils.remove_spectral_norm):
+            with contextlib.suppress(ValueError):  # it has none
+                remove(layer)
+        for name, _ in list(layer.named_buffers(recurse=False)):
+            with contextlib.suppress(ValueError):  # it is not a pruning's mask
+                prune.remove(layer, name.removesuffix("_mask"))
     return result
-
-
-def _fix_weights(module: Any) -> None:
-    if parametrize.is_parametrized(module):
-        # Removing one edits the module's class, which the copy still shares with the caller's.
-        shared = type(module)
-        module.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
-        for name in list(module.parametrizations):
-            parametrize.remove_parametrizations(module, name)
-    for remove in (nn.utils.remove_weight_norm, nn.utils.remove_spectral_norm):
-        with contextlib.suppress(ValueError):  # it has none
-            remove(module)
-    for name, _ in list(module.named_buffers(recurse=False)):
-        with contextlib.suppress(ValueError):  # it is not a pruning's mask
-            prune.remove(module, name.removesuffix("_mask"))
 
 
 def as_torchscript(module: nn.Module) -> bytes | None:
     """Compile and write a module, unless that fails or might compute something else."""
-    if any(map(_called_otherwise, module.modules())):
-        return None
-    if not _as_first_seen({type(each) for each in module.modules()}):
+    for each in module.modules():  # only the `forward` of each one's class would be compiled
+        replaced = "forward" in vars(each) and not torchscript.is_compiled(each)
+        if replaced or type(each).__call__ is not nn.Module.__call__:
+            return None
+    if not _code_is_unchanged({type(each) for each in module.modules()}):
         return None
     try:
         result = torchscript.script(module)
@@ -68,46 +65,43 @@ def as_torchscript(module: nn.Module) -> bytes | None:
         return None
 
 
-def _called_otherwise(module: nn.Module) -> bool:
-    """Whether a call runs something other than its class's `forward`, all that is compiled."""
-    replaced = "forward" in vars(module) and not torchscript.is_compiled(module)
-    return replaced or type(module).__call__ is not nn.Module.__call__
+def _code_is_unchanged(classes: set[type]) -> bool:
+    """Whether these classes, and all that they use, are as they were when we first saw them.
 
-
-def _as_first_seen(kinds: set[type]) -> bool:
-    """TorchScript compiles a class once, so it would miss a helper that a notebook redefines."""
-    members = (each for kind in kinds for base in kind.__mro__ for each in vars(base).values())
-    codes = (each.__code__ for each in members if _is_users(each))
+    TorchScript compiles a class only once, so it would miss a function that a notebook redefines.
+    """
+    members = (each for cls in classes for base in cls.__mro__ for each in vars(base).values())
+    codes = (each.__code__ for each in members if _is_user_function(each))
     called = {"forward"}.union(*map(_names, codes)) - {"__init__"}
     same = True
-    for kind, name in itertools.product(kinds, called):
+    for cls, name in itertools.product(classes, called):
         used: set[Any] = set()
-        _collect([getattr(kind, name, None)], kind, used)
-        same &= _FIRST_SEEN.setdefault(kind, {}).setdefault(name, used) == used
+        _collect([getattr(cls, name, None)], cls, used)
+        same &= _FIRST_SEEN.setdefault(cls, {}).setdefault(name, used) == used
     return same
 
 
-def _is_users(value: Any) -> bool:
+def _is_user_function(value: Any) -> bool:
     return inspect.isfunction(value) and (value.__module__ or "").partition(".")[0] != "torch"
 
 
-def _collect(candidates: Iterable[Any], kind: type, found: set[Any]) -> None:
+def _collect(candidates: Iterable[Any], cls: type, found: set[Any]) -> None:
     """Add the code of the user's functions among `candidates`, and what those name in turn."""
-    for each in filter(_is_users, candidates):
+    for each in filter(_is_user_function, candidates):
         if each.__code__ not in found:
-            named = _named(each, kind)
+            named = _referenced(each, cls)
             found.add(each.__code__)
             found.update((each.__code__, name, _identity(value)) for name, value in named.items())
-            _collect(named.values(), kind, found)
+            _collect(named.values(), cls, found)
 
 
-def _named(function: Any, kind: type) -> dict[str, Any]:
-    """What a function may read of its globals, of the modules among them, and of `kind`."""
+def _referenced(function: Any, cls: type) -> dict[str, Any]:
+    """Collect what a function may read from its globals, the modules among them, and `cls`."""
     names = _names(function.__code__)
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     scopes = [(name, vars(each)) for name, each in found.items() if inspect.ismodule(each)]
     found |= {f"{m}.{name}": has[name] for m, has in scopes for name in names if name in has}
-    return found | {f"self.{name}": getattr(kind, name, None) for name in names}
+    return found | {f"self.{name}": getattr(cls, name, None) for name in names}
 
 
 def _names(code: Any) -> set[str]:
@@ -115,7 +109,7 @@ def _names(code: Any) -> set[str]:
 
 
 def _identity(value: Any) -> Any:
-    """What TorchScript would bake in: a constant, or which function it is."""
+    """Return what TorchScript would compile in: a constant's value, or a function's code."""
     if isinstance(value, int | float | str | tuple | list):
         return repr(value)
     return getattr(value, "__code__", value) if inspect.isroutine(value) else None
@@ -133,6 +127,8 @@ def write(module: torch.nn.Module) -> bytes:
 
 
 class Pickler(cloudpickle.Pickler):
+    """Pickles classes without cloudpickle's tag. `torch.save` looks for it by this name."""
+
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented or not reduced[0].__name__.startswith("_make_skeleton_"):

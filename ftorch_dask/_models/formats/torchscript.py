@@ -4,8 +4,6 @@ torch 2.16 took these out of its public API, and kept them in private modules. W
 too, only this format is lost.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import io
@@ -17,7 +15,7 @@ import torch
 
 from ftorch_dask._spec.errors import quietly
 
-_HOMES = {"load": "_serialization", "save": "_serialization", "script": "_script"}
+_PRIVATE_MODULES = {"load": "_serialization", "save": "_serialization", "script": "_script"}
 
 
 class UnavailableError(RuntimeError):
@@ -26,7 +24,7 @@ class UnavailableError(RuntimeError):
 
 def _function(name: str) -> Any:
     try:
-        private = f"torch.jit.{_HOMES[name]}"
+        private = f"torch.jit.{_PRIVATE_MODULES[name]}"
         return getattr(torch.jit, name, None) or getattr(importlib.import_module(private), name)
     except (ImportError, AttributeError):
         raise UnavailableError(
@@ -79,7 +77,7 @@ def interpreted() -> Iterator[None]:
     """Run TorchScript without its profiling executor, which is slow to start and changes kernels.
 
     A signal that is handled while the interpreter calls Python comes out as a RuntimeError. It
-    must stop the work, and not pass for a fault that another path could avoid.
+    is raised again as itself, or we would take it for a backend's fault and carry on.
     """
     try:
         with getattr(torch.jit, "optimized_execution", contextlib.nullcontext)(False):
@@ -93,7 +91,7 @@ def interpreted() -> Iterator[None]:
 
 
 class Source:
-    """What a module's code holds that a recording of one pass cannot show."""
+    """Facts from a module's code, including branches that a recording would not take."""
 
     def __init__(self, module: Any) -> None:
         text = str(module.inlined_graph)

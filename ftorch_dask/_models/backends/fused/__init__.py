@@ -1,5 +1,11 @@
-"""Machine code for a model, compiled with llvmlite: `columns` whole, and `convolutions` in stacks.
+"""The fused kernel: machine code for a model, compiled with llvmlite.
 
-Both are lists of two kinds of step, elementwise and product, on a tile of SIMD vectors. `steps`
-writes their code with `ir` and `functions`, and `records` lays out the tables that it reads.
+`columns` compiles a whole column model, and `convolutions` a stack of 2-D convolutions. Each is a
+list of steps, elementwise or matrix products, that run on a tile of samples, one in each SIMD lane.
+
+To add an operation, give its ATen name an entry in one table:
+
+- `functions.FUNCTIONS`, if it is elementwise. Write it with the operators of `ir.Term`.
+- `layers.RULES`, if it can be built from elementwise functions and products, as a norm can.
+- `lowering._MOVES`, if it only rearranges elements.
 """

@@ -1,11 +1,9 @@
 """A column model as one compiled function, from the chunk to the result.
 
 Each SIMD lane holds one sample, and a tile of samples goes through every layer while it is in the
-cache. `lowering` turns a Program into a `graph` of steps, `schedule` merges them and places their
-cells, and `driver` is the loop around them.
+cache. `lowering` turns a Program into a `graph` of steps, `steps` writes the machine code for each,
+and `driver` is the loop around them.
 """
-
-from __future__ import annotations
 
 import ctypes
 import functools
@@ -17,19 +15,19 @@ import numpy as np
 import torch
 
 from ftorch_dask._models.backends import UnsupportedError
-from ftorch_dask._models.backends.fused import driver, ir, schedule, steps
-from ftorch_dask._models.backends.fused.graph import Graph, Step
+from ftorch_dask._models.backends.fused import driver, ir, steps
+from ftorch_dask._models.backends.fused.graph import Graph, Step, allocate, simplify
 from ftorch_dask._models.backends.fused.lowering import Draw, Lowering
-from ftorch_dask._models.backends.fused.records import Column, Records, aligned
-from ftorch_dask._models.dispatch import Supply, shaped
+from ftorch_dask._models.backends.fused.steps import Column, Records, aligned
+from ftorch_dask._models.dispatch import Supply, sample
 from ftorch_dask._models.program import Program
 from ftorch_dask._models.recorder import Function
 
 _MOST_SAMPLE_BYTES = 1 << 19  # in one tensor. A tile of more would not stay near the processor
 _MOST_CELL_BYTES = 1 << 26  # in all that a tile holds at once
 _MOST_WEIGHT_BYTES = 1 << 25  # each tile reads them all, so they must fit in the last cache
-_BLOCK_BYTES, _MOST_TILES = 1 << 17, 6
-_RUN_FLOPS, _RUN_BYTES = 1 << 33, 1 << 24
+_BLOCK_BYTES, _MOST_TILES = 1 << 17, 6  # in a block, which is read and written at once
+_RUN_FLOPS, _RUN_BYTES = 1 << 33, 1 << 24  # in one call from Python
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6, *[ctypes.c_int64] * 5)
 
 
@@ -45,17 +43,15 @@ class Fused:
     """Runs a Program whose inputs and outputs each have the batch as their first axis."""
 
     def __init__(self, program: Program, function: Function) -> None:
-        rows, moved = (
-            program.inputs[0].shape[0],
-            sum(x.nbytes for x in program.inputs + program.outputs),
-        )
+        rows = program.inputs[0].shape[0]
+        moved = sum(x.nbytes for x in program.inputs + program.outputs)
         if max(program.widest, 8 * moved) > _MOST_SAMPLE_BYTES * rows:
             raise UnsupportedError("one sample is too large")
         if sum({x.storage: x.nbytes for x in program.constants}.values()) > _MOST_WEIGHT_BYTES:
             raise UnsupportedError("its weights are too large")
         self._target, self._outputs, lowered = ir.host(), program.outputs, Lowering(program)
         graph, ends, self.draws = lowered.graph, lowered.inputs + lowered.outputs, lowered.draws
-        work = schedule.simplify(graph, lowered.outputs)
+        work = simplify(graph, lowered.outputs)
         products = [step for step in work if step.weights is not None]
         self._lanes = self._target.width // max([4, *(ir.BYTES[step.kind] for step in products)])
         self._flops = sum(32 * step.cells.size for step in work)
@@ -70,7 +66,7 @@ class Fused:
         for step, start in zip(ends, self._rows, strict=False):
             pitch = self._block * ir.BYTES[step.kind]
             addresses[step.cells[:, 0]] = start + pitch * np.arange(len(step.cells))
-        in_rows, cells = addresses >= 0, schedule.allocate(graph, work, addresses, tile)
+        in_rows, cells = addresses >= 0, allocate(graph, work, addresses, tile)
         if cells > _MOST_CELL_BYTES:
             raise UnsupportedError("one sample is too large")
         room = driver.room(self._block, self._lanes, self._bytes // 4)
@@ -86,19 +82,12 @@ class Fused:
     def _add(self, step: Step, graph: Graph, addresses: np.ndarray, in_rows: np.ndarray) -> None:
         def column(cells: np.ndarray) -> Column:
             if cells[0] > 0:
-                return (
-                    "row" if in_rows[cells[0]] else "cell",
-                    graph.maker(cells[0]).kind,
-                    addresses[cells],
-                )
-            values = torch.tensor(
-                [graph.constants[i] for i in (-cells).tolist()], dtype=torch.float64
-            )
-            return (
-                "constant",
-                "float" if values.float().double().equal(values) else "double",
-                values.numpy(),
-            )
+                place = "row" if in_rows[cells[0]] else "cell"
+                return place, graph.maker(cells[0]).kind, addresses[cells]
+            numbers = [graph.constants[i] for i in (-cells).tolist()]
+            values = torch.tensor(numbers, dtype=torch.float64)
+            kind = "float" if values.float().double().equal(values) else "double"
+            return "constant", kind, values.numpy()
 
         if step.weights is not None:
             offsets = addresses[step.operands], addresses[step.cells]
@@ -141,25 +130,21 @@ class Fused:
         self.bound([*sources, *drawn], targets, scratch, skip)(samples)
 
     def bound(
-        self,
-        sources: Sequence[Strided],
-        targets: Sequence[Strided],
-        scratch: np.ndarray,
-        skip: bool,
+        self, sources: Sequence[Strided], targets: Sequence[Strided], memory: np.ndarray, skip: bool
     ) -> Callable[[range], None]:
-        """Give what runs any samples of these arrays, which the caller must keep alive."""
+        """Return a function that runs any samples of these arrays. Keep them alive meanwhile."""
         inputs = self._link(sources, 0, "read", "scan" if skip else "read")
         outputs = self._link(targets, len(sources), "write", "blank" if skip else "write")
         pointers = [each.ctypes.data for each in (inputs[0], outputs[0], self._table)]
-        pointers += [scratch.ctypes.data + start for start in self._memory[:-1]]
+        pointers += [memory.ctypes.data + start for start in self._memory[:-1]]
 
-        def run(samples: range, alive: object = (inputs, outputs, scratch)) -> None:
+        def run(samples: range, alive: object = (inputs, outputs, memory)) -> None:
             self._run(*pointers, len(self._table), self._block, samples.start, samples.stop, skip)
 
         return run
 
     def _link(self, arrays: Sequence[Strided], start: int, *actions: str) -> list[np.ndarray]:
-        """Make the driver's linked list of arrays: its head, and then all that this points at."""
+        """Make the driver's linked list of arrays. Return its head, and all that it points to."""
         records: list[np.ndarray] = []
         for end, (array, axes, first) in reversed(list(enumerate(arrays, start))):
             kind, lanes = self._kinds[end], self._lanes
@@ -185,7 +170,7 @@ def _draw(draw: Draw, samples: range, supply: Supply | None) -> Strided:
     value, axis, distribution, parameters = draw
     shape = [len(samples) if i == axis else n for i, n in enumerate(value.shape)]
     if supply:
-        drawn = shaped(distribution, parameters, shape, lambda *x: supply(*x).to(value.dtype))
+        drawn = sample(distribution, parameters, shape, lambda *x: supply(*x).to(value.dtype))
     else:
         order = sorted(range(len(shape)), key=lambda i: -value.strides[i])
         drawn = torch.empty_permuted(shape, order, dtype=value.dtype)

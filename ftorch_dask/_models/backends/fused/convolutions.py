@@ -6,8 +6,6 @@ Unlike its larger forms, these compute a row from that row's own three or five a
 reaches further than it does in the saved model.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
@@ -20,48 +18,32 @@ import torch
 from ftorch_dask._models.backends import UnsupportedError
 from ftorch_dask._models.backends.fused import ir, steps
 from ftorch_dask._models.backends.fused.graph import Expression, Operand
-from ftorch_dask._models.backends.fused.records import Column, Records, aligned
+from ftorch_dask._models.backends.fused.steps import Column, Records, aligned
 from ftorch_dask._models.program import Operation, Value
 
 ACTIVATIONS = set("relu leaky_relu elu celu gelu silu mish tanh sigmoid hardtanh softplus".split())
-# Where the polynomials are evaluated, besides infinity. These round least, of those tried.
+# Winograd's evaluation points besides infinity, by kernel height. These round least of those tried.
 _POINTS = {3: (0, 1, -1), 5: (0, 1, -1, 0.5, -2)}
 _LEAST_DENSITY = 24  # products for each channel read or written, below which mixing costs too much
 _LEAST_WEIGHTS = 8192  # in the average layer
 _LARGEST = 1e25  # past this, mixing could overflow, and it turns infinity into NaN
 _BAND = 12  # rows, for each thread
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 6)
-Group = Sequence[Operation]
-Real = Callable[[Value], np.ndarray]
-Shape = tuple[int, int, int]
+_Group = Sequence[Operation]
+_Lookup = Callable[[Value], np.ndarray]  # looks up a constant
+_Shape = tuple[int, int, int]
 
 
-def fits(operation: Operation) -> bool:
-    """Whether this convolution can be a layer. A narrow image would leave most lanes idle."""
-    args, kernel = operation.args, operation.args["weight"].shape
-    plain = {*args["stride"], args["groups"]} == {1} and max(args["padding"]) < max(
-        kernel[2:]
-    ) * max(args["dilation"])
-    return plain and operation.results[0].shape[3] >= 30 and args["dilation"][-1] * kernel[3] <= 13
+class ConvolutionStack:
+    """Runs convolutions in a row, each followed by any activations and batch norms."""
 
-
-def pays(operations: Group) -> bool:
-    """Whether a stack's work on each band hides the Python around it."""
-    weights = [x.args["weight"].nbytes // 4 for x in operations if x.name == "convolution"]
-    images, _, height, width = operations[-1].results[0].shape
-    return sum(weights) >= _LEAST_WEIGHTS * len(weights) and (images < 4 or height * width > 4096)
-
-
-class Stack:
-    """`operations` are convolutions, each followed by any activations and batch norms."""
-
-    def __init__(self, operations: Group, real: Real) -> None:
+    def __init__(self, operations: _Group, real: _Lookup) -> None:
         starts = [i for i, each in enumerate(operations) if each.name == "convolution"]
         self._groups = [operations[i:j] for i, j in zip(starts, [*starts[1:], None], strict=True)]
         self._real, self._shape = real, operations[-1].results[0].shape
         self._layers = functools.cache(self._build)
 
-    def _build(self, winograd: bool, threads: int) -> list[_Layer]:
+    def _build(self, winograd: bool, threads: int) -> list["_Layer"]:
         """Make the layers, last first, since each writes into the rows that the next one keeps."""
         # At the image's end, each layer adds its padding and the row that had no pair to a band.
         extra = np.cumsum([2 * group[0].args["padding"][0] + 1 for group in self._groups]).tolist()
@@ -83,7 +65,22 @@ class Stack:
         return result
 
 
-def _run(layers: list[_Layer], image: Any, out: Any, threads: int, each: Any) -> None:
+def fits(operation: Operation) -> bool:
+    """Whether this convolution can be a layer. A narrow image would leave most lanes idle."""
+    args, kernel = operation.args, operation.args["weight"].shape
+    plain = {*args["stride"], args["groups"]} == {1}
+    plain &= max(args["padding"]) < max(kernel[2:]) * max(args["dilation"])
+    return plain and operation.results[0].shape[3] >= 30 and args["dilation"][-1] * kernel[3] <= 13
+
+
+def pays(operations: _Group) -> bool:
+    """Whether a stack has enough work in each band to outweigh the cost of Python."""
+    weights = [x.args["weight"].nbytes // 4 for x in operations if x.name == "convolution"]
+    images, _, height, width = operations[-1].results[0].shape
+    return sum(weights) >= _LEAST_WEIGHTS * len(weights) and (images < 4 or height * width > 4096)
+
+
+def _run(layers: list["_Layer"], image: Any, out: Any, threads: int, each: Any) -> None:
     """Take one image through the layers. Layer i has `counts[i]` rows waiting in `kept[i]`."""
     shapes = [layer.shape for layer in layers] + [layers[-1].target]
     kept = [aligned(4 * np.prod(shape)).view("f4").reshape(shape) for shape in shapes]
@@ -103,7 +100,7 @@ def _run(layers: list[_Layer], image: Any, out: Any, threads: int, each: Any) ->
             firsts = range(0, ready, share)
             views = ([x[:, first:] for first in firsts] for x in (source, target))
             list(each(layer.run, *views, cells, [min(share, ready - first) for first in firsts]))
-            if pads[i + 1][1]:  # which the last vector has run over
+            if pads[i + 1][1]:  # the last vector has overwritten the padding
                 target[:, :ready, layer.width :] = 0
             counts[i], counts[i + 1] = max(counts[i] - ready, 0), counts[i + 1] + ready
             source[:, : counts[i]] = source[:, ready : ready + counts[i]]
@@ -117,37 +114,35 @@ def _pitch(width: int) -> int:
 
 
 class _Layer:
-    """The steps for one tile of a pair of rows: mix those that they read, multiply, and unmix.
+    """One convolution, for a pair of rows: transform (mix) the rows read, multiply, and unmix.
 
     It reads from rows of this `shape`, (channel, row, x), and writes into those of `target`.
     """
 
-    def __init__(self, group: Group, real: Real, rows: int, target: Shape, winograd: bool) -> None:
+    def __init__(
+        self, group: _Group, real: _Lookup, rows: int, target: _Shape, winograd: bool
+    ) -> None:
         args, self._group, self._real = group[0].args, group, real
         weights, self._lanes = real(args["weight"]), ir.host().width // 4
-        made, taken, height, breadth = weights.shape
-        self._tall, self._shifts = args["dilation"][0], args["dilation"][-1] * np.arange(breadth)
-        self.padding, self.span = (
-            (args["padding"][0], args["padding"][-1]),
-            self._tall * (height - 1),
-        )
+        n_out, n_in, height, breadth = weights.shape
+        self._row_step = args["dilation"][0]
+        self._shifts = args["dilation"][-1] * np.arange(breadth)
+        self.padding = args["padding"][0], args["padding"][-1]
+        self.span = self._row_step * (height - 1)
         self.width, self.target = group[0].results[0].shape[3], target
-        self.shape = (taken, rows + self.span, _pitch(self.width + self._shifts[-1]))
-        dense = weights[:, :, 0].size >= _LEAST_DENSITY * (made + taken)
-        if winograd and dense and self._tall == 1 and height in _POINTS:
-            self._mixing, spread, self._unmixing = _mixtures(height)
+        self.shape = (n_in, rows + self.span, _pitch(self.width + self._shifts[-1]))
+        dense = weights[:, :, 0].size >= _LEAST_DENSITY * (n_out + n_in)
+        if winograd and dense and self._row_step == 1 and height in _POINTS:
+            self._mixing, spread, self._unmixing = _winograd_matrices(height)
             matrices = np.einsum("ik,ockw->iocw", spread, weights)
         else:
             self._mixing, self._unmixing = np.eye(self.span + 2), np.eye(2)
             matrices = np.stack([weights.swapaxes(1, 2)] * 2)
-        bias = np.zeros(made) if args["bias"] is None else real(args["bias"])
+        bias = np.zeros(n_out) if args["bias"] is None else real(args["bias"])
         # Both rows take the product at the point 1 once, so that one has the bias.
-        self._weights = [
-            np.column_stack([bias * (i == 1 or len(matrices) == 2), x.reshape(made, -1)]).astype(
-                "f4"
-            )
-            for i, x in enumerate(matrices)
-        ]
+        biases = [bias * (i == 1 or len(matrices) == 2) for i in range(len(matrices))]
+        pairs = zip(biases, matrices, strict=True)
+        self._weights = [np.column_stack([b, x.reshape(n_out, -1)]).astype("f4") for b, x in pairs]
         self._records, self.cell_bytes = Records(ir.host(), self._lanes), 0
         whole, rest = divmod(self.width, steps.VECTORS * self._lanes)
         strips = (steps.VECTORS, 0, whole), (-(-rest // self._lanes), self.width - rest, rest > 0)
@@ -155,12 +150,12 @@ class _Layer:
         self._code = _SIGNATURE(ir.compiled(ir.host(), _driver, steps.VECTORS * self._lanes))
 
     def _steps(self, vectors: int) -> np.ndarray:
-        records, taken, made = self._records, self.shape[0], self.target[0]
+        records, n_in, n_out = self._records, self.shape[0], self.target[0]
         # A cell is a tile, and as many more vectors as the kernel's shifts need.
         wider = vectors + -(-self._shifts[-1] // self._lanes)
-        count = len(self._mixing) * taken
-        offsets = 4 * self._lanes * wider * np.arange(count + len(self._weights) * made + 1)
-        cells, sums = offsets[:count].reshape(-1, taken), offsets[count:-1].reshape(-1, made)
+        count = len(self._mixing) * n_in
+        offsets = 4 * self._lanes * wider * np.arange(count + len(self._weights) * n_out + 1)
+        cells, sums = offsets[:count].reshape(-1, n_in), offsets[count:-1].reshape(-1, n_out)
         self.cell_bytes = max(self.cell_bytes, offsets[-1])
         sources = 4 * np.arange(np.prod(self.shape), step=self.shape[2]).reshape(self.shape[:2]).T
         for factors, results in zip(self._mixing, cells, strict=True):
@@ -168,28 +163,27 @@ class _Layer:
             records.map(terms, [*columns, ("cell", "float", results)], int(wider))
         shifted = cells[:, :, None] + 4 * self._shifts
         for i, weights in enumerate(self._weights):
-            operands = shifted[i : i + self.span + 1 : self._tall] if len(sums) == 2 else shifted[i]
+            rows = slice(i, i + self.span + 1, self._row_step)
+            operands = shifted[rows if len(sums) == 2 else i]
             records.product(weights, operands.reshape(1, -1), sums[i : i + 1], vectors)
         for row, factors in enumerate(self._unmixing):
             terms, columns = _sum(factors, [("cell", "float", x) for x in sums])
             for operation in self._group[1:]:
-                terms = _then(terms, operation, columns, self._real)
-            targets = 4 * self.target[2] * (row + self.target[1] * np.arange(made))
+                terms = _applied(terms, operation, columns, self._real)
+            targets = 4 * self.target[2] * (row + self.target[1] * np.arange(n_out))
             records.map(terms, [*columns, ("row", "float", targets)], vectors)
         return records.take()
 
     def run(self, source: np.ndarray, target: np.ndarray, cells: np.ndarray, rows: int) -> None:
         for table, x, count in self._strips:
-            pointers = (
-                each.ctypes.data for each in (table, cells, source[..., x:], target[..., x:])
-            )
+            pointers = (a.ctypes.data for a in (table, cells, source[..., x:], target[..., x:]))
             sizes = table.size, len(self._mixing) * steps.RECORD, rows, count
             self._code(*pointers, *sizes, self.shape[2], self.target[2])
 
 
-def _driver(tile: int) -> ir.Function:
+def _driver(tile: int) -> ir.Routine:
     """Go down each strip of tiles. The first records read the source, and the rest the target."""
-    code = ir.Function(*["ptr"] * 4, *["i64"] * 6)
+    code = ir.Routine(*["ptr"] * 4, *["i64"] * 6)
     table, cells, source, target, length, reads, rows, strips, *pitches = code.arguments
     queue = table.at(3, "i64")  # an elementwise record ends in zeros, which make an empty one
     with (
@@ -202,19 +196,15 @@ def _driver(tile: int) -> ir.Function:
     return code
 
 
-def _mixtures(height: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give how the image's rows and the kernel's are mixed for each product, and those unmixed."""
+def _winograd_matrices(height: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give Winograd's three transforms: of the image's rows, the kernel's, and the products."""
     points = _POINTS[height]
     others = [np.poly([q for q in points if q != p]) for p in points]
     mixing = [*(np.append(each[::-1], 0) for each in others), np.poly(points)[::-1]]
-    spread = [
-        p ** np.arange(height) / np.polyval(x, p) for p, x in zip(points, others, strict=True)
-    ]
-    return (
-        np.array(mixing),
-        np.array([*spread, np.eye(height)[-1]]),
-        np.array([[*[1] * height, 0], [*points, 1]]),
-    )
+    pairs = zip(points, others, strict=True)
+    spread = [p ** np.arange(height) / np.polyval(x, p) for p, x in pairs]
+    unmixing = [[*[1] * height, 0], [*points, 1]]
+    return np.array(mixing), np.array([*spread, np.eye(height)[-1]]), np.array(unmixing)
 
 
 def _sum(factors: np.ndarray, columns: Sequence[Column]) -> tuple[Expression, list[Column]]:
@@ -226,7 +216,7 @@ def _sum(factors: np.ndarray, columns: Sequence[Column]) -> tuple[Expression, li
     return total, [columns[i] for i in used]
 
 
-def _then(x: Expression, operation: Operation, columns: list[Column], real: Any) -> Expression:
+def _applied(x: Expression, operation: Operation, columns: list[Column], real: Any) -> Expression:
     """Apply an activation, or a batch norm, whose constants join `columns`."""
     args = operation.args
     if operation.name in ACTIVATIONS:

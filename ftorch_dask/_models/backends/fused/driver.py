@@ -1,22 +1,80 @@
-"""The machine code that takes samples from arrays of any layout, through the steps, into others.
+"""The loop around the steps: it reads samples from arrays of any layout, and writes the results.
 
 It works on a block of a few tiles at a time, so that each array is read in long runs. A block is a
-list of sample numbers, which is all that it takes to leave out land or to end raggedly. Its last
-tile repeats the last sample.
-
-An array's record has these numbers, and then a length and a stride for each axis that samples
-count through, fastest first.
+list of sample numbers, so it can leave out land. Its last tile is filled with its last sample.
 """
-
-from __future__ import annotations
 
 import math
 
-from ftorch_dask._models.backends.fused.ir import BYTES, Function, Term, Variable, where
+from ftorch_dask._models.backends.fused.ir import BYTES, Local, Routine, Term, where
 from ftorch_dask._models.backends.fused.steps import RECORD, VECTORS
 
-MOVE, MOVE_MISSING, NEXT, ADDRESS, FIRST_SAMPLE, ROWS, FEATURES, OFFSETS, AXES = range(9)
+# An array's record has these fields, then a length and stride for each batch axis, fastest first.
+_MOVE, _MOVE_MISSING, _NEXT, _ADDRESS, _FIRST_SAMPLE, _ROWS, _FEATURES, _OFFSETS, _AXES = range(9)
 _MAGIC = 1.5 * 2.0**52  # adding this leaves a whole number in a double's lowest bits
+
+
+def driver(lanes: int) -> Routine:
+    """Write the routine that runs the samples from `start` to `stop`.
+
+    `inputs` and `outputs` are linked lists of arrays. `size` is the samples in a block.
+    """
+    code = Routine(*["ptr"] * 6, *["i64"] * 5)
+    inputs, outputs, steps, cells, rows, lists, step_count, size, start, stop, skip = code.arguments
+    numbers, land, places, flags, queue = (lists.at(size * i, "i64") for i in (0, 3, 4, 6, 7))
+    tile, zero = VECTORS * lanes, code.literal("i64", 0)
+
+    def move(arrays: Term, which: int, samples: Term, count: Term, block: Term) -> None:
+        array, top = Local(arrays), code.label()
+        with code.when(array.get() != "null", top):
+            each = array.get()
+            code.call(each.load("ptr", which), each, samples, count, block, size, places, queue)
+            array.set(each.load("ptr", _NEXT))
+
+    def pad(samples: Term, count: Term) -> Term:
+        """Repeat the last sample to the end of its tile, and give the new count."""
+        padded = (count + (tile - 1)) / tile * tile
+        with code.loop(padded - count) as i:
+            samples.store(samples.load("double", count - 1), count + i)
+        return padded
+
+    def clear_queue() -> None:
+        queue.store(code.literal("i64", 2, 2))
+
+    clear_queue()
+    following, waiting = Local(start), Local(zero)
+    top = code.label()
+    with code.when((following.get() < stop) | (waiting.get() > 0), top):
+        refill = code.label()
+        with code.when((following.get() < stop) & (waiting.get() < size), refill):
+            first, fresh = following.get(), numbers.at(waiting.get(), "double")
+            count = where(stop - first < size, stop - first, size)
+            with code.loop(count, lanes) as i:
+                number = (first + i).convert("sitofp", "double")
+                fresh.store(_iota(code, "double", lanes) + number, i)
+                flags.store(code.literal("i8", 0, lanes), i)
+            kept = Local(count)
+            with code.when(skip != 0):
+                move(inputs, _MOVE_MISSING, fresh, pad(fresh, count), flags)
+                kept.set(zero)
+                with code.loop(count) as i:
+                    number = fresh.load("double", i)
+                    fresh.store(number, kept.get())
+                    land.store(number, i - kept.get())
+                    kept.set(kept.get() + (flags.load("i8", i) ^ 1).convert("zext", "i64"))
+                move(outputs, _MOVE_MISSING, land, pad(land, count - kept.get()), rows)
+            waiting.set(waiting.get() + kept.get())
+            following.set(first + count)
+        count = where(waiting.get() < size, waiting.get(), size)
+        move(inputs, _MOVE, numbers, padded := pad(numbers, count), rows)
+        with code.loop(padded, tile) as first, code.loop(step_count * RECORD, RECORD) as at:
+            code.call(steps.load("ptr", at), steps.at(at, "i64"), cells, rows, first, queue)
+        clear_queue()
+        move(outputs, _MOVE, numbers, padded, rows)
+        waiting.set(waiting.get() - count)
+        with code.loop(waiting.get()) as i:
+            numbers.store(numbers.load("double", size + i), i)
+    return code
 
 
 def room(block: int, lanes: int, features: int) -> int:
@@ -24,16 +82,14 @@ def room(block: int, lanes: int, features: int) -> int:
     return 8 * (7 * block + 2 + features * block // lanes)
 
 
-def _iota(code: Function, kind: str, lanes: int, step: int = 1) -> Term:
+def _iota(code: Routine, kind: str, lanes: int, step: int = 1) -> Term:
     items = ", ".join(str(code.literal(kind, i * step)) for i in range(lanes))
     return Term(code, kind, lanes, f"<{items}>")
 
 
 def _all(condition: Term) -> Term:
-    mask = condition.code.emit(
-        f"i{condition.lanes}", 0, f"bitcast {condition} to i{condition.lanes}"
-    )
-    return mask == -1
+    kind = f"i{condition.lanes}"
+    return condition.code.emit(kind, 0, f"bitcast {condition} to {kind}") == -1
 
 
 def _locate(array: Term, numbers: Term) -> Term:
@@ -43,25 +99,25 @@ def _locate(array: Term, numbers: Term) -> Term:
     def read(index: Term | int) -> Term:
         return numbers.like(array.load("i64", index).convert("sitofp", "double"))
 
-    left, offsets = Variable(numbers - read(FIRST_SAMPLE)), Variable(numbers.like(_MAGIC))
-    last = 2 * array.load("i64", AXES) - 2
+    left, offsets = Local(numbers - read(_FIRST_SAMPLE)), Local(numbers.like(_MAGIC))
+    last = 2 * array.load("i64", _AXES) - 2
     with code.loop(last, 2) as axis:
-        length = read(axis + AXES + 1)
+        length = read(axis + _AXES + 1)
         outer = ((left.get() + 0.5) / length).call("floor")
-        offsets.set(offsets.get() + (left.get() - outer * length) * read(axis + AXES + 2))
+        offsets.set(offsets.get() + (left.get() - outer * length) * read(axis + _AXES + 2))
         left.set(outer)
-    total = (offsets.get() + left.get() * read(last + AXES + 2)).convert("bitcast", "i64")
+    total = (offsets.get() + left.get() * read(last + _AXES + 2)).convert("bitcast", "i64")
     return total - numbers.like(_MAGIC).convert("bitcast", "i64")
 
 
-def mover(action: str, kind: str, lanes: int) -> Function:
-    """Make the function that will "read", "write", "scan" for NaN or "blank" some samples.
+def mover(action: str, kind: str, lanes: int) -> Routine:
+    """Write the routine that will "read", "write", "scan" for NaN or "blank" some samples.
 
     It takes an array's record, the samples' numbers and count, the block's rows or a scan's flags,
-    the length of a row, room for the offsets, and the prefetch queue. That is its head, its tail,
-    and addresses, to which a read or a write adds those that the next block is likely to have.
+    the length of a row, room for the offsets, and the prefetch queue. The queue is a head, a tail
+    and addresses. A read or a write adds the addresses that the next block is likely to use.
     """
-    code = Function("ptr", "ptr", "i64", "ptr", "i64", "ptr", "ptr")
+    code = Routine("ptr", "ptr", "i64", "ptr", "i64", "ptr", "ptr")
     array, numbers, count, block, pitch, places, queue = code.arguments
     with code.loop(count, lanes) as i:
         places.store(offsets := _locate(array, numbers.load("double", i, lanes)), i)
@@ -82,10 +138,10 @@ def mover(action: str, kind: str, lanes: int) -> Function:
 
     with code.when(count > 0):
         span = (places.load("i64", count - 1) - places.load("i64")) * count / (count - 1)
-        address, rows = array.load("ptr", ADDRESS), block.at(array.load("i64", ROWS))
-        tail = Variable(queue.load("i64", 1))
-        with code.loop(features := array.load("i64", FEATURES)) as feature:
-            base = address.at(array.load("ptr", OFFSETS).load("i64", feature))
+        address, rows = array.load("ptr", _ADDRESS), block.at(array.load("i64", _ROWS))
+        tail = Local(queue.load("i64", 1))
+        with code.loop(features := array.load("i64", _FEATURES)) as feature:
+            base = address.at(array.load("ptr", _OFFSETS).load("i64", feature))
             row, lane = rows.at(feature * pitch, kind), feature * lanes / features
             with code.loop(count, lanes) as i:
                 if action in ("read", "write"):
@@ -101,67 +157,4 @@ def mover(action: str, kind: str, lanes: int) -> Function:
                         for each in range(lanes):
                             move(base, row, i + each, 0)
         queue.store(tail.get(), 1)
-    return code
-
-
-def driver(lanes: int) -> Function:
-    """Make the function that runs the samples from `start` to `stop`.
-
-    `inputs` and `outputs` are linked lists of arrays. `size` is the samples in a block.
-    """
-    code = Function(*["ptr"] * 6, *["i64"] * 5)
-    inputs, outputs, steps, cells, rows, lists, step_count, size, start, stop, skip = code.arguments
-    numbers, land, places, flags, queue = (lists.at(size * i, "i64") for i in (0, 3, 4, 6, 7))
-    tile, zero = VECTORS * lanes, code.literal("i64", 0)
-
-    def move(arrays: Term, which: int, samples: Term, count: Term, block: Term) -> None:
-        array, top = Variable(arrays), code.label()
-        with code.when(array.get() != "null", top):
-            each = array.get()
-            code.call(each.load("ptr", which), each, samples, count, block, size, places, queue)
-            array.set(each.load("ptr", NEXT))
-
-    def pad(samples: Term, count: Term) -> Term:
-        """Repeat the last sample to the end of its tile, and give the new count."""
-        padded = (count + (tile - 1)) / tile * tile
-        with code.loop(padded - count) as i:
-            samples.store(samples.load("double", count - 1), count + i)
-        return padded
-
-    def clear_queue() -> None:
-        queue.store(code.literal("i64", 2, 2))
-
-    clear_queue()
-    following, waiting = Variable(start), Variable(zero)
-    top = code.label()
-    with code.when((following.get() < stop) | (waiting.get() > 0), top):
-        refill = code.label()
-        with code.when((following.get() < stop) & (waiting.get() < size), refill):
-            first, fresh = following.get(), numbers.at(waiting.get(), "double")
-            count = where(stop - first < size, stop - first, size)
-            with code.loop(count, lanes) as i:
-                number = (first + i).convert("sitofp", "double")
-                fresh.store(_iota(code, "double", lanes) + number, i)
-                flags.store(code.literal("i8", 0, lanes), i)
-            kept = Variable(count)
-            with code.when(skip != 0):
-                move(inputs, MOVE_MISSING, fresh, pad(fresh, count), flags)
-                kept.set(zero)
-                with code.loop(count) as i:
-                    number = fresh.load("double", i)
-                    fresh.store(number, kept.get())
-                    land.store(number, i - kept.get())
-                    kept.set(kept.get() + (flags.load("i8", i) ^ 1).convert("zext", "i64"))
-                move(outputs, MOVE_MISSING, land, pad(land, count - kept.get()), rows)
-            waiting.set(waiting.get() + kept.get())
-            following.set(first + count)
-        count = where(waiting.get() < size, waiting.get(), size)
-        move(inputs, MOVE, numbers, padded := pad(numbers, count), rows)
-        with code.loop(padded, tile) as first, code.loop(step_count * RECORD, RECORD) as at:
-            code.call(steps.load("ptr", at), steps.at(at, "i64"), cells, rows, first, queue)
-        clear_queue()
-        move(outputs, MOVE, numbers, padded, rows)
-        waiting.set(waiting.get() - count)
-        with code.loop(waiting.get()) as i:
-            numbers.store(numbers.load("double", size + i), i)
     return code

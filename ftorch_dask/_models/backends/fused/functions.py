@@ -4,8 +4,6 @@ They are built from exactly rounded steps alone, so their bits depend on no libr
 width. Each is within a few units in the last place, and treats NaN, infinity and -0 as torch does.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ftorch_dask._models.backends.fused.ir import Term, Variable, where
+from ftorch_dask._models.backends.fused.ir import Local, Term, where
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
@@ -32,6 +30,7 @@ _ERFC = {
 
 
 def _pick(x: Term, single: Any, double: Any) -> Any:
+    """Choose between two constants by the precision of `x`."""
     return single if x.kind == "float" else double
 
 
@@ -46,7 +45,7 @@ def _bits(x: Term) -> Term:
 
 
 def _magic(x: Term) -> Term:
-    """Adding this rounds to a whole number, which then stands in the lowest bits."""
+    """Give the number whose addition rounds to an integer, and leaves that in the lowest bits."""
     return x.like(1.5 * 2.0 ** _pick(x, 23, 52))
 
 
@@ -216,8 +215,8 @@ def _sine(x: Term, quarters: int) -> Term:
     cos, sin = near_zero(r, _pick(x, 12, 20))
     y = where((turn & 1) == 0, sin, cos)
     y = where((turn & 2) == 0, y, -y)
-    result = Variable(y if quarters else where(wide == 0, wide, y))
-    # So large an angle is no angle, and only the system's library has the digits of pi for it.
+    result = Local(y if quarters else where(wide == 0, wide, y))
+    # Only the system's library has enough digits of pi to reduce so large an angle.
     far = _abs(wide) > 2.0**40
     with x.code.when(x.code.call("@llvm.vector.reduce.or", far, like=x.code.literal("i1", 0))):
         result.set(where(far, wide.call("cos" if quarters else "sin"), result.get()))
@@ -234,13 +233,9 @@ def _nan_to_num(x: Term, nan: Any, high: Any, low: Any) -> Term:
     return where(x != x, nan or 0, where(x == math.inf, most if high is None else high, bounded))
 
 
-def _intrinsic(name: str) -> Callable[[Term], Term]:
-    return lambda x: x.call(name)
-
-
 FUNCTIONS: dict[str, Callable[..., Term]] = {
     **{name: getattr(operator, name) for name in "mul neg lt le gt ge eq ne".split()},
-    **{name: _intrinsic(name) for name in "sqrt floor ceil trunc".split()},
+    **{name: operator.methodcaller("call", name) for name in "sqrt floor ceil trunc".split()},
     **{each.__name__: each for each in (exp, expm1, log, log1p, tanh, sigmoid, erf, gelu, clamp)},
     **dict.fromkeys(["hardtanh", "clamp_min", "maximum"], clamp),
     **dict.fromkeys(["clamp_max", "minimum"], lambda x, high: clamp(x, None, high)),
@@ -258,7 +253,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "addcmul": lambda x, a, b, value: x + value * a * b,
     "addcdiv": lambda x, a, b, value: x + value * a / b,
     "abs": _abs,
-    "round": _intrinsic("roundeven"),
+    "round": lambda x: x.call("roundeven"),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.call("sqrt"),
     "pow": power,

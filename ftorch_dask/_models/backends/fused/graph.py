@@ -1,22 +1,23 @@
-"""What one sample goes through, as steps over numbered cells.
+"""The steps that one sample goes through: building them, merging them and giving them memory.
 
-A tensor is an array of ids, one for each element. An id of 0 or less is a constant, and any other
-is a cell of one sample. Views and joins only rearrange ids, so they cost nothing at run time, and
-an operation that would mix samples shows at once, wherever the batch axis is.
+A cell holds one number for each sample. A tensor is an array of ids, one for each element: an id of
+0 or less is a constant, and any other names a cell and a sample. Views and joins only rearrange
+ids, so they cost nothing at run time, and an operation that mixes samples shows at once.
 """
 
-from __future__ import annotations
-
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ftorch_dask._models.backends import UnsupportedError
+from ftorch_dask._models.backends.fused.ir import BYTES
 
 Ids = np.ndarray
 _MOST_OPERANDS = 1 << 24  # in all steps, each of which is an address to be read for every tile
+_MOST_MERGED = 12  # operands in one expression, which should stay in registers
 
 
 class Operand(NamedTuple):
@@ -34,10 +35,10 @@ class Expression(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """Makes `cells` of `kind` from `operands`, a row of each at a time. Constants are 0 or less.
+    """Computes each row of `cells` from that row of `operands`, where 0 or less is a constant.
 
-    A product has `weights`, with the bias as their first column, and may end in an `expression`.
-    A step with neither is an input.
+    A product has `weights`, with the bias as their first column, and may end in an `expression`. A
+    step with neither is an input.
     """
 
     kind: str
@@ -55,7 +56,7 @@ class Graph:
     def __init__(self, samples: int) -> None:
         self.steps: list[Step] = []
         self.count, self.constants = 1, [0.0]
-        self._shared = samples  # the label of a cell that is the same for every sample
+        self._shared = samples  # the sample number in an id that is the same for all samples
         self._starts: list[int] = []
         self._numbers = {0: 0}  # of the constants, by their bits
         self._weights: dict[Any, np.ndarray] = {}
@@ -69,6 +70,7 @@ class Graph:
         return -np.array([self._numbers[each] for each in bits.tolist()], "i8")[places]
 
     def maker(self, cell: int) -> Step:
+        """Find the step that computes a cell."""
         return self.steps[bisect.bisect(self._starts, cell) - 1]
 
     def input(self, shape: tuple[int, ...], kind: str) -> tuple[Step, Ids]:
@@ -100,7 +102,7 @@ class Graph:
         return (step.cells[places, 0] * (self._shared + 1) + samples).reshape(arrays[0].shape)
 
     def product(self, kind: str, x: Ids, weights: np.ndarray, bias: np.ndarray | None) -> Ids:
-        """Multiply the last axis of `x` by `weights`, which are (made, taken)."""
+        """Multiply the last axis of `x` by `weights`, which are (outputs, inputs)."""
         rows, places, samples = self._distinct(x.reshape(-1, x.shape[-1]), "a product")
         step = self._add(kind, self._as_cells(rows, kind), len(weights))
         joined = np.column_stack([np.zeros_like(weights[:, 0]) if bias is None else bias, weights])
@@ -139,3 +141,92 @@ class Graph:
         if constant.any():
             cells[constant] = self._decode(self.map("identity", kind, cells[constant]))[0]
         return cells
+
+
+def simplify(graph: Graph, outputs: Sequence[Step]) -> list[Step]:
+    """Drop what no output needs, and merge each step into the only one that reads it."""
+    uses = np.zeros(graph.count, "i8")
+    for step in outputs:
+        uses[step.cells] = -1  # read from outside, and so by no step
+    steps = []
+    for step in reversed(graph.steps):
+        needed = uses[step.cells].any(1)
+        if step.computes and needed.any():
+            step.operands, step.cells = step.operands[needed], step.cells[needed]
+            np.add.at(uses, step.operands[step.operands > 0], 1)
+            steps.append(step)
+    for step in reversed(steps):
+        if step.expression:
+            _merge(graph, step, uses)
+            _merge_activation(graph, step, uses)
+    return [step for step in reversed(steps) if step.computes and uses[step.cells].any()]
+
+
+def _source(graph: Graph, cells: np.ndarray, uses: np.ndarray) -> tuple[Step, np.ndarray] | None:
+    """Find the step that makes `cells` and their places in it, if nothing else reads them."""
+    if cells[0] <= 0 or (uses[cells] != 1).any():
+        return None
+    maker = graph.maker(cells[0])
+    places = np.searchsorted(maker.cells.ravel(), cells).clip(max=maker.cells.size - 1)
+    return (maker, places) if (maker.cells.ravel()[places] == cells).all() else None
+
+
+def _merge(graph: Graph, step: Step, uses: np.ndarray) -> None:
+    """Replace each operand by the expression that computes it, if nothing else reads it."""
+    columns: list[np.ndarray] = []
+    terms = []
+    for number, cells in enumerate(step.operands.T):
+        maker, places = _source(graph, cells, uses) or (step, ())
+        room = _MOST_MERGED - len(columns) - (step.operands.shape[1] - number - 1)
+        elementwise = maker.expression and maker.weights is None
+        if len(places) and elementwise and maker.operands.shape[1] <= room:
+            fresh = [Operand(len(columns) + i) for i in range(maker.operands.shape[1])]
+            terms.append(_substituted(maker.expression, fresh))
+            columns += list(maker.operands[places].T)
+            uses[cells] = 0
+        else:
+            terms.append(Operand(len(columns)))
+            columns.append(cells)
+    step.expression, step.operands = _substituted(step.expression, terms), np.stack(columns, 1)
+
+
+def _substituted(term: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(term, Expression):
+        return term._replace(args=tuple(_substituted(each, operands) for each in term.args))
+    return operands[term.column] if isinstance(term, Operand) else term
+
+
+def _merge_activation(graph: Graph, step: Step, uses: np.ndarray) -> None:
+    """Let a product apply a cheap activation itself, while its sums are still in registers."""
+    assert step.expression
+    if step.expression.name in ("relu", "leaky_relu") and step.expression.args[0] == Operand(0):
+        maker, places = _source(graph, step.operands[:, 0], uses) or (step, ())
+        if maker.weights is not None and not maker.expression and maker.cells.size == len(places):
+            maker.cells = step.cells[np.argsort(places)].reshape(maker.cells.shape)
+            maker.expression, step.expression = step.expression, None
+
+
+def allocate(graph: Graph, steps: Sequence[Step], fixed: np.ndarray, samples: int) -> int:
+    """Give an address to each cell that has -1 in `fixed`, and return the bytes that they span.
+
+    A cell is `samples` numbers. Its memory is reused after the last step that reads it.
+    """
+    last = np.zeros(graph.count, "i8")
+    for number, step in enumerate(steps):
+        last[step.cells] = number
+        last[step.operands[step.operands > 0]] = number
+    free = {kind: np.empty(0, "i8") for kind in ("float", "double")}
+    dying: list[list[tuple[str, np.ndarray]]] = [[] for _ in steps]
+    size = 0
+    for number, step in enumerate(steps):
+        cells, pitch = step.cells[fixed[step.cells] < 0], samples * BYTES[step.kind]
+        new = max(0, len(cells) - len(free[step.kind]))
+        stack = np.concatenate([size + pitch * np.arange(new), free[step.kind]])
+        size += pitch * new
+        free[step.kind], taken = np.split(stack, [len(stack) - len(cells)])
+        fixed[cells] = np.sort(taken)
+        for end in np.unique(last[cells]):
+            dying[end].append((step.kind, fixed[cells[last[cells] == end]]))
+        for kind, addresses in dying[number]:
+            free[kind] = np.concatenate([free[kind], addresses])
+    return size

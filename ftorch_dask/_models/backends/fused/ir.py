@@ -66,8 +66,8 @@ def optimized(text: str, target: Target) -> tuple[Any, Any]:
 
 
 @functools.cache
-def compiled(target: Target, write: Callable[..., Function], *args: Any) -> int:
-    """Give the address of what `write` writes. All models share it, for the life of the process."""
+def compiled(target: Target, write: Callable[..., Routine], *args: Any) -> int:
+    """Compile `write(*args)` and return its address. All models in the process share the code."""
     import llvmlite.binding as llvm
 
     with _LOCK:
@@ -86,9 +86,12 @@ def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Any:
 
 
 class Term:
-    """A scalar, or a vector of `lanes`. No operator reorders or contracts floating-point steps."""
+    """A scalar, or a vector of `lanes`, whose `kind` is an LLVM type such as "float".
 
-    def __init__(self, code: Function, kind: str, lanes: int, name: str) -> None:
+    Each operator writes one instruction. None reorders or contracts floating-point arithmetic.
+    """
+
+    def __init__(self, code: Routine, kind: str, lanes: int, name: str) -> None:
         self.code, self.kind, self.lanes, self.name = code, kind, lanes, name
         self.type = f"<{lanes} x {kind}>" if lanes else kind
 
@@ -149,9 +152,8 @@ class Term:
 
     def prefetch(self, cache: int) -> None:
         """Ask for the line at this address, into the cache of this level. Any address is safe."""
-        self.code.call(
-            "@llvm.prefetch", self, *(self.code.literal("i32", n) for n in (0, 4 - cache, 1))
-        )
+        options = (self.code.literal("i32", n) for n in (0, 4 - cache, 1))
+        self.code.call("@llvm.prefetch", self, *options)
 
     def store(self, value: Term, index: Any = 0) -> None:
         self.code.lines.append(f"store {value}, {self.at(index, value.kind)}, align 1")
@@ -162,8 +164,8 @@ def where(condition: Term, a: Any, b: Any) -> Term:
     return x.code.emit(x.kind, x.lanes, f"select {condition}, {x.like(a)}, {x.like(b)}")
 
 
-class Variable:
-    """A local that loops may change. It ends up in a register."""
+class Local:
+    """A variable that a loop may change. It ends up in a register."""
 
     def __init__(self, first: Term) -> None:
         self._first, self._name = first, f"%local{len(first.code.locals)}"
@@ -178,7 +180,7 @@ class Variable:
         value.code.lines.append(f"store {value}, ptr {self._name}")
 
 
-class Function:
+class Routine:
     """The text of one function, whose `arguments` are of the given kinds."""
 
     def __init__(self, *kinds: str) -> None:
@@ -209,10 +211,9 @@ class Function:
         """Call an intrinsic or an address. The result, if any, has the type of `like`."""
         result = like.type if like else "void"
         if isinstance(name, str):
-            name += f".{hashlib.md5(repr([x.type for x in arguments]).encode()).hexdigest()[:6]}"
-            self._declared[f"declare {result} {name}({', '.join(x.type for x in arguments)})"] = (
-                None
-            )
+            types = [x.type for x in arguments]
+            name += f".{hashlib.md5(repr(types).encode()).hexdigest()[:6]}"
+            self._declared[f"declare {result} {name}({', '.join(types)})"] = None
         text = f"call {result} {getattr(name, 'name', name)}({', '.join(map(str, arguments))})"
         return self.emit(like.kind, like.lanes, text) if like else self.lines.append(text)
 
@@ -231,7 +232,7 @@ class Function:
 
     @contextmanager
     def loop(self, stop: Any, step: int = 1) -> Iterator[Term]:
-        counter, top = Variable(self.literal("i64", 0)), self.label()
+        counter, top = Local(self.literal("i64", 0)), self.label()
         with self.when((index := counter.get()) < stop, top):
             yield index
             counter.set(index + step)

@@ -3,8 +3,6 @@
 Each rule takes an operation's arguments by name, and gives the ids of its results.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ftorch_dask._models.backends import UnsupportedError
 from ftorch_dask._models.backends.fused.graph import Ids
 
-Args = dict[str, Any]
+_Args = dict[str, Any]
 
 
 class Arithmetic:
@@ -50,17 +48,16 @@ class Arithmetic:
         x = self("sub", x, self.mean(x, dims))
         return self("mul", x, self("rsqrt", self("add", self.mean(self("pow", x, 2), dims), eps)))
 
-    def affine(self, x: Ids, args: Args, shape: Any) -> Ids:
+    def affine(self, x: Ids, args: _Args, shape: Any) -> Ids:
         for name, key in (("mul", "weight"), ("add", "bias")):
             x = x if args[key] is None else self(name, x, self.ids(args[key]).reshape(shape))
         return x
 
 
-def _matmul(do: Arithmetic, args: Args) -> Ids:
+def _matmul(do: Arithmetic, args: _Args) -> Ids:
     """Lower mm, bmm, mv and their forms with a bias, where one side is constant."""
-    *bias, left, right = (
-        args[key] for key in ("self", "mat1", "mat2", "vec", "batch1", "batch2") if key in args
-    )
+    keys = ("self", "mat1", "mat2", "vec", "batch1", "batch2")
+    *bias, left, right = (args[key] for key in keys if key in args)
     if args.get("alpha", 1) != 1 or args.get("beta", 1) != 1:
         raise UnsupportedError("its factors have no fused form")
     flip = not do.is_real(right)
@@ -78,7 +75,7 @@ def _matmul(do: Arithmetic, args: Args) -> Ids:
     return do("add", y, do.ids(bias[0])) if bias else y
 
 
-def _convolution(do: Arithmetic, args: Args) -> Ids:
+def _convolution(do: Arithmetic, args: _Args) -> Ids:
     weights, bias, groups = do.real(args["weight"]), do.real(args["bias"]), args["groups"]
     if weights.ndim != 3:
         raise UnsupportedError("only those in one dim are fused")
@@ -94,16 +91,14 @@ def _convolution(do: Arithmetic, args: Args) -> Ids:
         x = np.pad(x, [(0, 0), (0, 0), (padding, padding)])  # the id of 0 is 0
     x = sliding_window_view(x, span + 1, 2)[:, :, ::stride, ::dilation]
     biases = [None] * groups if bias is None else np.split(bias, groups)
-    parts = [
-        do.product(part.swapaxes(1, 2).reshape(len(x), x.shape[2], -1), w.reshape(len(w), -1), b)
-        for part, w, b in zip(
-            np.split(x, groups, 1), np.split(weights, groups), biases, strict=True
-        )
-    ]
+    parts = []
+    for part, w, b in zip(np.split(x, groups, 1), np.split(weights, groups), biases, strict=True):
+        windows = part.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+        parts.append(do.product(windows, w.reshape(len(w), -1), b))
     return np.concatenate(parts, 2).swapaxes(1, 2)
 
 
-def _pool(do: Arithmetic, args: Args) -> Ids:
+def _pool(do: Arithmetic, args: _Args) -> Ids:
     """Lower the average or the maximum over whole windows. Torch's 1-D pools are 2-D ones."""
     plain = not (args["ceil_mode"] or any(args["padding"]) or args.get("divisor_override"))
     if not plain or max(args.get("dilation", [1])) > 1:
@@ -114,23 +109,22 @@ def _pool(do: Arithmetic, args: Args) -> Ids:
     return do.reduce("maximum", x, [-2, -1]) if "dilation" in args else do.mean(x, [-2, -1])
 
 
-def _lstm(do: Arithmetic, args: Args) -> tuple[Ids, Ids, Ids]:
+def _lstm(do: Arithmetic, args: _Args) -> tuple[Ids, Ids, Ids]:
     """Lower oneDNN's layer. Other recurrent layers are recorded as products and gates."""
     x, hidden, cell = (do.ids(args[key]) for key in ("input", "hx_", "cx_"))
     weights = np.hstack([do.real(args["weight0"]), do.real(args["weight1"])])
     bias = do.real(args["weight2"]) + do.real(args["weight3"]) if args["has_biases"] else None
     y = np.empty((len(x), *hidden.shape), "i8")
     for level in range(len(x))[:: -1 if args["reverse"] else 1]:
-        take, keep, new, show = np.split(
-            do.product(np.hstack([x[level], hidden]), weights, bias), 4, 1
-        )
-        added = do("mul", do("sigmoid", take), do("tanh", new))
-        cell = do("addcmul", added, do("sigmoid", keep), cell, 1)
-        hidden = y[level] = do("mul", do("sigmoid", show), do("tanh", cell))
+        gates = do.product(np.hstack([x[level], hidden]), weights, bias)
+        input_gate, forget_gate, candidate, output_gate = np.split(gates, 4, 1)
+        added = do("mul", do("sigmoid", input_gate), do("tanh", candidate))
+        cell = do("addcmul", added, do("sigmoid", forget_gate), cell, 1)
+        hidden = y[level] = do("mul", do("sigmoid", output_gate), do("tanh", cell))
     return y, hidden, cell
 
 
-def _batch_norm(do: Arithmetic, args: Args) -> Ids:
+def _batch_norm(do: Arithmetic, args: _Args) -> Ids:
     x = do.ids(args["input"])
     shape = (-1, *(1,) * (x.ndim - 2))
     if args.get("training"):  # an instance norm
@@ -140,31 +134,31 @@ def _batch_norm(do: Arithmetic, args: Args) -> Ids:
     return do.affine(do("mul", x, do.ids(factor).reshape(shape)), args, shape)
 
 
-def _layer_norm(do: Arithmetic, args: Args) -> Ids:
+def _layer_norm(do: Arithmetic, args: _Args) -> Ids:
     shape = args["normalized_shape"]
     x = do.standardize(do.ids(args["input"]), range(-len(shape), 0), args["eps"])
     return do.affine(x, args, shape)
 
 
-def _group_norm(do: Arithmetic, args: Args) -> Ids:
+def _group_norm(do: Arithmetic, args: _Args) -> Ids:
     x = do.standardize(do.ids(args["input"]).reshape(args["N"], args["group"], -1), 2, args["eps"])
     return do.affine(x.reshape(args["N"], args["C"], -1), args, (-1, 1))
 
 
-def _softmax(do: Arithmetic, args: Args, log: bool = False) -> Ids:
+def _softmax(do: Arithmetic, args: _Args, log: bool = False) -> Ids:
     x = do.ids(args["self"])
     x = do("sub", x, do.reduce("maximum", x, args["dim"]))
     total = do.reduce("add", powers := do("exp", x), args["dim"])
     return do("sub", x, do("log", total)) if log else do("div", powers, total)
 
 
-def _variance(do: Arithmetic, args: Args) -> Ids:
+def _variance(do: Arithmetic, args: _Args) -> Ids:
     x, dims, correction = do.ids(args["self"]), args.get("dim"), args.get("correction")
     squares = do("pow", do("sub", x, do.mean(x, dims)), 2)
     return do.mean(squares, dims, args.get("unbiased", 1) if correction is None else correction)
 
 
-def _norm(do: Arithmetic, args: Args) -> Ids:
+def _norm(do: Arithmetic, args: _Args) -> Ids:
     x, order = do("abs", do.ids(args["self"])), args["ord"]
     if not 0 < order < math.inf:
         raise UnsupportedError("this order has no fused form")
@@ -173,8 +167,8 @@ def _norm(do: Arithmetic, args: Args) -> Ids:
     return do("pow", do.reduce("add", do("pow", x, order), args["dim"]), 1 / order)
 
 
-def _reduction(name: str) -> Callable[[Arithmetic, Args], Ids]:
-    def rule(do: Arithmetic, args: Args) -> Ids:
+def _reduction(name: str) -> Callable[[Arithmetic, _Args], Ids]:
+    def rule(do: Arithmetic, args: _Args) -> Ids:
         x = do.ids(args["self"])
         if name.startswith("logical") and args["self"].dtype.is_floating_point:
             x = do.graph.map("ne", "double", x, 0, result="float")
@@ -184,7 +178,7 @@ def _reduction(name: str) -> Callable[[Arithmetic, Args], Ids]:
     return rule
 
 
-def _running(name: str, do: Arithmetic, args: Args) -> Ids:
+def _cumulative(name: str, do: Arithmetic, args: _Args) -> Ids:
     """Lower cumsum or cumprod, which torch accumulates in float64."""
     x = np.moveaxis(do.ids(args["self"]), args["dim"], 0).copy()
     total = do.ids(float(name == "mul"))
@@ -193,12 +187,12 @@ def _running(name: str, do: Arithmetic, args: Args) -> Ids:
     return np.moveaxis(do("identity", x), 0, args["dim"])
 
 
-def _glu(do: Arithmetic, args: Args) -> Ids:
+def _glu(do: Arithmetic, args: _Args) -> Ids:
     x, gate = np.split(do.ids(args["self"]), 2, args["dim"])
     return do("mul", x, do("sigmoid", gate))
 
 
-RULES: dict[str, Callable[[Arithmetic, Args], Any]] = {
+RULES: dict[str, Callable[[Arithmetic, _Args], Any]] = {
     **dict.fromkeys("mm addmm bmm baddbmm mv".split(), _matmul),
     **dict.fromkeys(["native_batch_norm", "_native_batch_norm_legit_no_training"], _batch_norm),
     **dict.fromkeys(["amax", "max"], _reduction("maximum")),
@@ -218,7 +212,7 @@ RULES: dict[str, Callable[[Arithmetic, Args], Any]] = {
     "var": _variance,
     "std": lambda do, args: do("sqrt", _variance(do, args)),
     "linalg_vector_norm": _norm,
-    "cumsum": functools.partial(_running, "add"),
-    "cumprod": functools.partial(_running, "mul"),
+    "cumsum": functools.partial(_cumulative, "add"),
+    "cumprod": functools.partial(_cumulative, "mul"),
     "glu": _glu,
 }

@@ -1,6 +1,4 @@
-"""A Program's ATen operations as steps of a Graph."""
-
-from __future__ import annotations
+"""Turning a Program's ATen operations into the steps of a Graph."""
 
 import math
 from collections import defaultdict
@@ -22,7 +20,7 @@ _MOVES = set(
     "slice_scatter select_scatter constant_pad_nd reflection_pad1d replication_pad1d "
     "upsample_nearest1d".split()
 )
-_MOVED = ("self", "src", "tensors", "values", "value", "out")
+_MOVED = ("self", "src", "tensors", "values", "value", "out")  # their arguments that hold data
 _NORMAL, _UNIFORM = ("normal", {"mean": 0, "std": 1}), ("uniform", {"from": 0, "to": 1})
 _DRAWS: dict[str, tuple[str, dict[str, Any]]] = {"bernoulli": ("bernoulli", {"p": 0.5})}
 _DRAWS |= {"randn": _NORMAL, "normal": _NORMAL, "rand": _UNIFORM, "uniform": _UNIFORM}
@@ -38,7 +36,7 @@ class Draw(NamedTuple):
 
 
 class Lowering:
-    """`inputs` has a step for each of the Program's and then each of `draws`; `outputs` likewise.
+    """Builds the `graph`, with `inputs` for the Program's inputs and `draws`, and its `outputs`.
 
     A storage is a real tensor until it depends on the data, and from then on a tensor of ids.
     """
@@ -99,38 +97,32 @@ class Lowering:
         self._store(value, np.moveaxis(ids, 0, axis))
 
     def _lower(self, operation: Operation) -> None:
-        name, results = operation.name, operation.results
+        name, args, results = operation.name, operation.args, operation.results
         if operation.draws:
             self._draw(operation)
         elif operation.is_view:
             if results[0].dtype != operation.reads[0].dtype:
                 raise UnsupportedError("it reads bits as another dtype")
         elif all(map(self.is_real, operation.reads)) and operation.operator.namespace == "aten":
-            found = operation.operator(**operation.bound(self._stand_in))
-            self._real |= zip(
-                (x.storage for x in results), flattened([found], torch.Tensor), strict=True
-            )
+            found = operation.operator(**replaced(args, Value, self._stand_in))
+            tensors = flattened([found], torch.Tensor)
+            self._real |= zip((x.storage for x in results), tensors, strict=True)
         elif not results or operation.operator.namespace != "aten":
             raise UnsupportedError("it has no fused form")
         elif not math.prod(results[0].shape):
             self._storage(results[0])
-        elif name == "index_put" and not all(
-            map(self.is_real, flattened(operation.args["indices"], Value))
-        ):
-            self._store(results[0], self._masked_write(operation.args))
-        elif name in _MOVES and not operation.args.get("accumulate"):
+        elif name == "index_put" and not all(map(self.is_real, flattened(args["indices"], Value))):
+            self._store(results[0], self._masked_write(args))
+        elif name in _MOVES and not args.get("accumulate"):
             self._move(operation)
         elif name == "_to_copy":
-            self._store(results[0], self._cast(operation.args["self"], results[0].dtype))
+            self._store(results[0], self._cast(args["self"], results[0].dtype))
         elif name in FUNCTIONS:
             self._store(results[0], self._elementwise(operation))
         elif name in layers.RULES:
-            found = layers.RULES[name](
-                layers.Arithmetic(self, _kind(results[0].dtype)), operation.args
-            )
-            for value, ids in zip(
-                results, found if isinstance(found, tuple) else [found], strict=False
-            ):
+            found = layers.RULES[name](layers.Arithmetic(self, _kind(results[0].dtype)), args)
+            made = found if isinstance(found, tuple) else [found]
+            for value, ids in zip(results, made, strict=False):
                 self._store(value, ids)
         else:
             raise UnsupportedError("it has no fused form")
@@ -183,12 +175,8 @@ class Lowering:
     def _masked_write(self, args: dict[str, Any]) -> Ids:
         """Lower ``x[mask] = number``."""
         x, (index, *others), number = args["self"], args["indices"], args["values"]
-        if (
-            others
-            or args["accumulate"]
-            or index.dtype != torch.bool
-            or math.prod(number.shape) != 1
-        ):
+        one_mask = not others and index.dtype == torch.bool
+        if not one_mask or args["accumulate"] or math.prod(number.shape) != 1:
             raise UnsupportedError("it has no fused form")
         mask = self.ids(index).reshape(*index.shape, *(1,) * (len(x.shape) - len(index.shape)))
         filling = self.ids(number).reshape(())

@@ -4,8 +4,6 @@ The key is the seed. The counter is a sample's 64-bit identity, the number of th
 four of its values are wanted. The rounds are written once, for NumPy's arrays and for LLVM's terms.
 """
 
-from __future__ import annotations
-
 import ctypes
 import math
 from collections.abc import Sequence
@@ -61,7 +59,7 @@ def _words(seed: Any, draw: Any, identity: Any, block: Any) -> list[Any]:
 
 
 def _values(words: list[Any], normal: bool, floats: Any, polar: Any) -> list[Any]:
-    """`floats` converts integers, and `polar` is Box and Muller's transform."""
+    """Turn random words into floats. `floats` casts integers, and `polar` is Box-Muller."""
     uniform = [floats(word >> 8) * 2.0**-24 for word in words]
     if not normal:
         return uniform
@@ -77,9 +75,8 @@ def _in_numpy(
         radius, angle = np.sqrt(-2 * np.log(u)), 2 * np.pi * turns.astype("float64")
         return [radius * np.cos(angle), radius * np.sin(angle)]
 
-    identity, block, draws = np.broadcast_arrays(
-        identities, np.arange(blocks)[:, None], np.int64(draw)
-    )
+    numbers = np.arange(blocks)[:, None]
+    identity, block, draws = np.broadcast_arrays(identities, numbers, np.int64(draw))
     values = _values(_words(seed, draws, identity, block), normal, np.float32, polar)
     return np.stack(values, 1, dtype="float32").reshape(4 * blocks, len(identities))
 
@@ -93,11 +90,11 @@ def _polar(u: ir.Term, turns: ir.Term) -> list[ir.Term]:
     return [radius * ir.where(odd, -sin, cos), radius * ir.where(odd, cos, sin)]
 
 
-def _kernel(lanes: int, normal: bool) -> ir.Function:
+def _kernel(lanes: int, normal: bool) -> ir.Routine:
     def floats(x: ir.Term) -> ir.Term:
         return x.convert("trunc", "i32").convert("sitofp", "float")
 
-    code = ir.Function("ptr", "ptr", *["i64"] * 4)
+    code = ir.Routine("ptr", "ptr", *["i64"] * 4)
     identities, values, samples, blocks, seed, draw = code.arguments
     with code.loop(blocks) as block, code.loop(samples, lanes) as i:
         identity = identities.load("i64", i, lanes)
