@@ -1,15 +1,12 @@
 """Timing a user's own model and data at several worker counts."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +25,8 @@ from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.worker import current_client
 from ftorch_dask._spec.errors import one_of, whole_number
 from ftorch_dask.parameterization import Data, Parameterization
+
+_WATCHES: dict[str, "_Watch"] = {}  # by worker, since several may share a process
 
 
 def benchmark(
@@ -88,7 +87,7 @@ def benchmark(
     """
     plan = enforce(param._plan(data, **call_options))
     shares = _shares(plan, workers, scaling)
-    draw = None if plot is None else _plotter(plot)
+    figure = None if plot is None else _empty_figure(Path(plot))
     rows = {}
     with _connected(cluster) as (cluster, client):
         param = param.replace(model=param.model.persist())  # so that no timing includes sending it
@@ -101,24 +100,21 @@ def benchmark(
             out = param(share, **call_options)
             rows[len(addresses)] = (samples, *_timed(client, addresses, out))
     result = _table(rows).assign_attrs(model=param.name, scaling=scaling)
-    if draw:
-        draw(result)
+    if figure:
+        _draw(result, figure).savefig(plot)
     return result
 
 
 def _shares(plan: Plan, workers: Sequence[int], scaling: str) -> dict[int, xr.Dataset]:
-    """The data to run at each count."""
+    """Give the data to run at each worker count."""
     counts = sorted({whole_number(count, "Each of workers") for count in workers})
     if not counts or not any(isinstance(array, da.Array) for array in plan.arrays):
         raise ValueError("benchmark needs a worker count, and chunked data: call .chunk() on it.")
     if one_of(scaling, ("strong", "weak"), "scaling") == "strong":
         return dict.fromkeys(counts, plan.data)
     chunks, most = common_chunks(plan.job, plan.arrays, plan.sizes), counts[-1]
-    dim = max(
-        (x for x in plan.job.batch if x not in plan.job.grid.dims),
-        key=lambda dim: len(chunks[dim]),
-        default=None,
-    )
+    batch = [dim for dim in plan.job.batch if dim not in plan.job.grid.dims]
+    dim = max(batch, key=lambda dim: len(chunks[dim]), default=None)
     if dim is None or len(chunks[dim]) < most:
         raise ValueError(f"Weak scaling to {most} workers needs {most} chunks along a batch dim.")
     each = len(chunks[dim]) // most
@@ -143,7 +139,7 @@ def _connected(cluster: Any) -> Iterator[tuple[Any, distributed.Client]]:
 
 
 def _scaled(cluster: Any, client: distributed.Client, count: int, timeout: float) -> list[str]:
-    """The workers' addresses. A cluster whose jobs hold several workers may round `count` up."""
+    """Scale the cluster, and give its workers' addresses. A job queue may round `count` up."""
     cluster.scale(count)
     wanted, deadline = max(count, len(getattr(cluster, "plan", ()))), time.monotonic() + timeout
     while len(addresses := list(client.nthreads())) != wanted:
@@ -161,8 +157,8 @@ def _warm(client: distributed.Client, cold: list[str], sample: Plan, timeout: fl
     assert sample.archive
     persisted, deadline = sample.archive.persisted, time.monotonic() + timeout
     task = functools.partial(_run_once, sample.job, sample.arrays, sample.sizes)
-    # A task that is tied to a dead worker would wait for ever. So these are loosely tied, and one
-    # for a worker that is not yet ready may run on another.
+    # A task that only a dead worker may run would wait for ever. So any worker may take these, and
+    # they are sent again until each worker has run one.
     submit = functools.partial(client.submit, task, pure=False, allow_other_workers=True)
     while cold:
         if time.monotonic() > deadline:
@@ -181,15 +177,18 @@ def _dropped(block: Any) -> np.ndarray:
 
 
 def _timed(client: distributed.Client, addresses: list[str], out: xr.Dataset) -> tuple[float, int]:
-    """The seconds that `out` takes, and the fullest worker's peak memory."""
+    """Compute `out`, and give the seconds taken and the fullest worker's peak memory."""
     ends = [
         x.data.map_blocks(_dropped, chunks=(1,) * x.ndim, meta=np.empty((0,) * x.ndim, bool))
         for x in out.data_vars.values()
     ]
-    with _peak_memory(client) as peaks:
+    client.run(_start_watch)
+    try:
         start = time.perf_counter()
         da.compute(*ends, scheduler=client)
         seconds = time.perf_counter() - start
+    finally:
+        peaks = client.run(_stop_watch, on_error="ignore")
     if set(peaks) != set(addresses):
         raise RuntimeError(
             f"Workers came or went during the run on {len(addresses)}, so its time means nothing. "
@@ -210,19 +209,8 @@ def _table(rows: dict[int, tuple[int, float, int]]) -> xr.Dataset:
     )
 
 
-@contextmanager
-def _peak_memory(client: distributed.Client) -> Iterator[dict[str, int]]:
-    """Gives a dict that, on leaving, has each worker's peak resident bytes by its address."""
-    peaks: dict[str, int] = {}
-    client.run(_start)
-    try:
-        yield peaks
-    finally:
-        peaks.update(client.run(_stop, on_error="ignore"))
-
-
 class _Watch(threading.Thread):
-    """Dask's own monitor looks twice a second, which misses most chunks."""
+    """Tracks a process's peak memory. Dask's own monitor is too slow to catch most chunks."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
@@ -234,30 +222,27 @@ class _Watch(threading.Thread):
             self.peak = max(self.peak, process.memory_info().rss)
 
 
-_WATCHES: dict[str, _Watch] = {}
-
-
-def _start(dask_worker: distributed.Worker) -> None:
+def _start_watch(dask_worker: distributed.Worker) -> None:
     _WATCHES[dask_worker.id] = _Watch()
     _WATCHES[dask_worker.id].start()
 
 
-def _stop(dask_worker: distributed.Worker) -> int:
+def _stop_watch(dask_worker: distributed.Worker) -> int:
     watch = _WATCHES.pop(dask_worker.id, None) or _Watch()  # a restarted worker has none
     watch.done.set()
     return watch.peak
 
 
-def _plotter(path: str | os.PathLike[str]) -> Callable[[xr.Dataset], None]:
-    """A function that saves a result's plot. A bad path is raised now, before any timing."""
+def _empty_figure(file: Path) -> Any:
+    """Make a figure, and refuse a path that it cannot be saved to before any time is spent."""
     from matplotlib.figure import Figure
 
-    figure, file = Figure(figsize=(8, 3.2), layout="constrained"), Path(path)
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
     if not file.parent.is_dir():
         raise FileNotFoundError(f"The plot's folder, {str(file.parent)!r}, does not exist.")
     if file.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"The plot's name, {file.name!r}, needs an ending such as .png or .pdf.")
-    return lambda result: _draw(result, figure).savefig(file)
+    return figure
 
 
 def _draw(result: xr.Dataset, figure: Any) -> Any:

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ftorch_dask._checks import grids, halos, labels, models, resources, values
+from ftorch_dask._checks import grids, halos, labels, models, values
 from ftorch_dask._checks.findings import CannotCheckError, Finding, Report
 from ftorch_dask._engine import dummy
 from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_members, plan_outputs
@@ -20,7 +20,7 @@ from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 
 
-class Check(NamedTuple):
+class _Check(NamedTuple):
     """What a check `finds`, and which of the "spec", "labels", "model" and "values" it `needs`.
 
     `run` takes a plan, and with "values" also a plan for a small sample of the data. It yields
@@ -32,31 +32,31 @@ class Check(NamedTuple):
     run: Callable[..., Iterable[Finding] | None]
 
 
-CHECKS = (
-    Check("names and options that clash", "spec labels", labels.check_clashes),
-    Check("a state that every step would share", "spec labels", labels.check_state_dims),
-    Check("half levels that run the other way", "spec labels", labels.check_half_levels),
-    Check("an inverse that is wrong", "spec", labels.check_inverses),
-    Check("a constant boundary far from the mean", "spec", grids.check_constants),
-    Check("unlikely inputs", "values", values.check_inputs),
-    Check("ghost cells, and periodic ends that do not meet", "values", grids.check_periodic),
-    Check("a wrong fold, pole or face", "values", grids.check_joins),
-    Check("a module that compiles to something else", "model", models.check_compiled),
-    Check("mixing of samples", "model", models.check_mixing),
-    Check("dropout that is wrongly on or off", "model", models.check_dropout),
-    Check("draws that do not suit the seed or members", "model", models.check_draws),
-    Check("gradients that are incomplete", "model", models.check_gradients),
-    Check("a halo that is too short", "model", halos.check_reach),
-    Check("faults on real rows", "model values", models.check_real_rows),
-    Check("seams between tiles", "model values", halos.check_seams),
-    Check("outputs that are not finite", "model values", values.check_outputs),
-    Check("copies", "model values", resources.check_copies),
-    Check("rechunking and memory", "model values", resources.check_memory),
+_CHECKS = (
+    _Check("names and options that clash", "spec labels", labels.check_clashes),
+    _Check("a state that every step would share", "spec labels", labels.check_state_dims),
+    _Check("half levels that run the other way", "spec labels", labels.check_half_levels),
+    _Check("an inverse that is wrong", "spec", labels.check_inverses),
+    _Check("a constant boundary far from the mean", "spec", grids.check_constants),
+    _Check("unlikely inputs", "values", values.check_inputs),
+    _Check("ghost cells, and periodic ends that do not meet", "values", grids.check_periodic),
+    _Check("a wrong fold, pole or face", "values", grids.check_joins),
+    _Check("a module that compiles to something else", "model", models.check_compiled),
+    _Check("mixing of samples", "model", models.check_mixing),
+    _Check("dropout that is wrongly on or off", "model", models.check_dropout),
+    _Check("draws that do not suit the seed or members", "model", models.check_draws),
+    _Check("gradients that are incomplete", "model", models.check_gradients),
+    _Check("a halo that is too short", "model", halos.check_reach),
+    _Check("faults on real rows", "model values", models.check_real_rows),
+    _Check("seams between tiles", "model values", halos.check_seams),
+    _Check("outputs that are not finite", "model values", values.check_outputs),
+    _Check("copies", "model values", models.check_copies),
+    _Check("rechunking and memory", "model values", models.check_memory),
 )
 
 
 def enforce(plan: Plan) -> Plan:
-    """Give back a plan that has no problem, as far as that shows without the data's values."""
+    """Run the checks that need no values of the data. Raise the first problem, or return `plan`."""
     for finding in _findings(plan, None, ()):
         if finding.level == "problem":
             raise ValueError(finding.text)
@@ -88,11 +88,11 @@ def _findings(
 ) -> Iterator[Finding]:
     """Run the checks that have what they need. Errors of the `reported` types become problems."""
     left_out: dict[str, list[str]] = {}
-    for check in CHECKS:
+    for check in _CHECKS:
         given = (plan, sample) if "values" in check.needs else (plan,)
         try:
             if "model" in check.needs and not plan.archive:
-                if sample:  # without one, this is a spec that is still to be trained
+                if sample:  # only `report` has one; for `enforce`, the model is yet to be trained
                     raise CannotCheckError("The model does not fit the spec.")
             elif all(given):
                 with dummy.unobserved() if "model" in check.needs else nullcontext():
@@ -103,6 +103,5 @@ def _findings(
         except reported as error:
             yield Finding("problem", str(error))
     for reason, names in left_out.items():
-        yield Finding(
-            "warning", f"{plan.spec.name} was not checked for {'; '.join(names)}. {reason}"
-        )
+        skipped = "; ".join(names)
+        yield Finding("warning", f"{plan.spec.name} was not checked for {skipped}. {reason}")

@@ -1,7 +1,5 @@
 """What the checks find."""
 
-from __future__ import annotations
-
 import textwrap
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """Checks that a model reads no further than its halo, so that tiles leave no seams."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +12,7 @@ import dask.array as da
 import torch
 
 from ftorch_dask._checks.findings import CannotCheckError, Finding
-from ftorch_dask._checks.models import tried
+from ftorch_dask._checks.models import require_inspection
 from ftorch_dask._engine import dummy, shapes
 from ftorch_dask._engine.graph.layers import compute
 from ftorch_dask._engine.inspection import inspect
@@ -30,7 +28,7 @@ def check_reach(plan: Plan) -> Iterator[Finding]:
     for axis, halo in enumerate(job.halos):
         if halo.width is None:
             continue
-        inspection = tried(plan)
+        inspection = require_inspection(plan)
         if inspection.random == "yes" and not inspection.draws:
             raise CannotCheckError("It takes random numbers from outside torch.")
         halos = [(x.width, x.padding, x.align, x.scale) for x in job.halos]
@@ -82,13 +80,14 @@ def _reach(job: Job, model: LoadedModel, axis: int) -> int | None:
         windows = list(dummy.windows(job, 8))
         windows[axis] = Window(-halo.padding, 0, length, length + halo.padding, halo.scale)
         # A model that pools reads further from some cells of a block than from others.
-        furthest = max(_spread(job, model, windows, axis, half + i) for i in range(halo.stride))
+        furthest = max(_reach_from(job, model, windows, axis, half + i) for i in range(halo.stride))
         if furthest < half - halo.stride - 1:
             return furthest
     return None
 
 
-def _spread(job: Job, model: LoadedModel, windows: list[Window], axis: int, cell: int) -> int:
+def _reach_from(job: Job, model: LoadedModel, windows: list[Window], axis: int, cell: int) -> int:
+    """Change one input cell, and measure how far away the furthest changed result is."""
     rows, along = job.fixed_batch or 1, axis - len(windows)
     runs, draws = [], inspect(job, model).draws
 
@@ -106,15 +105,10 @@ def _spread(job: Job, model: LoadedModel, windows: list[Window], axis: int, cell
             runs.append(results)
         elif jump == 0:  # the model may refuse either change, and then the other will do
             raise CannotCheckError("It does not run on a window wider than its halo.")
-    changed = [
-        _changed(a, b, along) for each in runs[1:] for a, b in zip(runs[0], each, strict=True)
-    ]
+    pairs = (pair for each in runs[1:] for pair in zip(runs[0], each, strict=True))
+    moved = (differing(before, after, 1e-6).movedim(along, 0) for before, after in pairs)
+    changed = [i for x in moved for i in x.flatten(1).any(1).nonzero().flatten().tolist()]
     # The first and last of the input's cells that each result covers.
     scale = Fraction(windows[axis].scale)
-    spans = ((i // scale, math.ceil((i + 1) / scale) - 1) for indices in changed for i in indices)
+    spans = ((i // scale, math.ceil((i + 1) / scale) - 1) for i in changed)
     return max((max(first - cell, cell - last, 0) for first, last in spans), default=0)
-
-
-def _changed(before: torch.Tensor, after: torch.Tensor, along: int) -> list[int]:
-    moved = differing(before, after, 1e-6).movedim(along, 0)
-    return moved.flatten(1).any(1).nonzero().flatten().tolist()

@@ -1,20 +1,28 @@
-"""Checks of the model, which run it on dummy values or on a few real rows."""
+"""Checks that run the model on dummy values or a few real rows, and say what a call will cost."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import dask.array as da
+import numpy as np
 import torch
+from dask.utils import format_bytes
 
 from ftorch_dask._checks.findings import CannotCheckError, Finding
 from ftorch_dask._engine import dummy
 from ftorch_dask._engine.backend import backend_for, require_independent
 from ftorch_dask._engine.backward import GradientPass, Tape
 from ftorch_dask._engine.forward import Tensors
+from ftorch_dask._engine.graph.chunks import chunk_bytes, chunks_of, common_chunks
 from ftorch_dask._engine.inspection import Inspection, inspect, inspect_here, saved_pass
 from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.kernel import sizing
+from ftorch_dask._engine.kernel.batches import why_copied
 from ftorch_dask._engine.kernel.chunk import Chunk
-from ftorch_dask._engine.kernel.run import verify_on_real_rows
+from ftorch_dask._engine.kernel.run import verify_on_real_rows, why_packed
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.geometry import Window
 from ftorch_dask._models.compare import agree, attempt, differing
@@ -26,8 +34,8 @@ from ftorch_dask._spec.errors import LoadError, first_line
 _DROPOUT = ("aten.bernoulli_.float", "aten.native_dropout.default")
 
 
-def tried(plan: Plan) -> Inspection:
-    """Give the inspection of a model that runs on dummy values here, as most checks need it to."""
+def require_inspection(plan: Plan) -> Inspection:
+    """Give the model's inspection, or skip the check if it cannot run on dummy values here."""
     assert plan.archive
     inspection = inspect_here(plan.job, plan.archive)
     if not inspection.trials:
@@ -39,7 +47,7 @@ def check_compiled(plan: Plan) -> None:
     """Refuse a live module whose TorchScript computes something other than its Python does."""
     if not (plan.archive and (original := plan.archive.original)):
         return
-    job, trial, model = plan.job, tried(plan).trials[-1], plan.model
+    job, trial, model = plan.job, require_inspection(plan).trials[-1], plan.model
 
     def is_faithful() -> bool:
         try:
@@ -59,7 +67,7 @@ def check_compiled(plan: Plan) -> None:
 def gives_the_same(
     job: Job, model: LoadedModel, other: Any, rows: int, windows: Sequence[Window]
 ) -> bool:
-    """Whether the module `other` gives what `model` does, on the dummy values that both take."""
+    """Tell whether the module `other` gives what `model` does, on dummy values that both take."""
     tensors, draws = dummy.tensors(job, model, rows, windows), inspect(job, model).draws
     ours, theirs = (
         lambda given, each=each: call_module(each, given, job.signature)[0]
@@ -78,18 +86,18 @@ def gives_the_same(
 
 def check_mixing(plan: Plan) -> None:
     """Refuse a model that mixes dummy samples. Each worker tests some real ones too."""
-    inspection, backend = tried(plan), backend_for(plan.job, plan.model)
+    inspection, backend = require_inspection(plan), backend_for(plan.job, plan.model)
 
-    def test() -> None:
+    def try_dummy_samples() -> None:
         trial = inspection.trials[-1 if plan.job.halos else 0]
         data = dummy.variables(backend.saved, trial.rows, trial.windows)
         require_independent(backend.saved, inspection, data, trial.windows)
 
-    plan.model.remember(("mixing", backend), test)
+    plan.model.remember(("mixing", backend), try_dummy_samples)
 
 
 def check_dropout(plan: Plan) -> Iterator[Finding]:
-    job, program = plan.job, tried(plan).program
+    job, program = plan.job, require_inspection(plan).program
     if program is None:
         raise CannotCheckError("Its operations cannot be recorded.")
     if job.keep_dropout and not program.draws:
@@ -129,9 +137,8 @@ def check_real_rows(plan: Plan, sample: Plan) -> Iterator[Finding]:
     backend = backend_for(plan.job, plan.model)
     backend.tune()
     chunk = Chunk(sample.job, sample.arrays, sample.place)
-    verify_on_real_rows(
-        chunk, backend, saved_pass(sample.job, plan.model, "the sample"), again=True
-    )
+    saved = saved_pass(sample.job, plan.model, "the sample")
+    verify_on_real_rows(chunk, backend, saved, again=True)
     yield Finding("warning" if backend.fallbacks else "ok", f"On a CPU the model runs {backend}.")
     program = backend.inspection.program
     if program and program.writes_input:
@@ -158,17 +165,12 @@ def check_gradients(plan: Plan) -> Iterator[Finding]:
     """Refuse a model that cannot be differentiated as asked, and warn if it can be only in part."""
     if not (asked := plan.job.derivative):
         return
-    job, inspection, model = plan.job, tried(plan), plan.model
+    job, inspection, model = plan.job, require_inspection(plan), plan.model
     gradient, trial = saved_pass(job, model), inspection.trials[-1]
     assert isinstance(gradient, GradientPass)
     gradient(dummy.variables(gradient, trial.rows, trial.windows), trial.windows)
-    key = (
-        "differences",
-        backend_for(job, model),
-        *gradient.varied,
-        asked.of,
-        bool(asked.cotangents),
-    )
+    wanted = *gradient.varied, asked.of, bool(asked.cotangents)
+    key = ("differences", backend_for(job, model), *wanted)
     if missed := model.remember(key, lambda: _missed_outputs(gradient, inspection, asked.of)):
         names = ", ".join(repr(job.output_variables[number].name) for number in missed)
         yield Finding(
@@ -205,15 +207,15 @@ def _share_missed(
     def slopes(given: Tensors) -> Tensors:
         tape = Tape(gradient, given, windows, gradient.varied)
         gradients = tape.backward({output: weights.to(tape.results[output].dtype)})
-        return [sum((_by_sample(2 * x * moves[i]) for i, x in gradients.items()), torch.zeros(()))]
+        return [sum((_row_sums(2 * x * moves[i]) for i, x in gradients.items()), torch.zeros(()))]
 
     ends = [moved(by) for by in (1, -1, 0.25, -0.25)]
     if not all(ends):
         return 0
     far, back, near, near_back = (each[0].double() for each in ends if each)
     weights = (far - back).sign().nan_to_num(0)  # so that nothing cancels in the sums
-    wide, narrow = _by_sample((far - back) * weights), 4 * _by_sample((near - near_back) * weights)
-    rounding = 8 * torch.finfo(torch.float32).eps * _by_sample(far.abs())
+    wide, narrow = _row_sums((far - back) * weights), 4 * _row_sums((near - near_back) * weights)
+    rounding = 8 * torch.finfo(torch.float32).eps * _row_sums(far.abs())
     smooth = ~differing(wide, narrow, 0.05) & (wide > 10 * rounding)
     for slope in attempt(slopes, data, draws) or ():
         wrong = slope.isfinite() & differing(narrow, slope, 0, 0.2 * wide)
@@ -221,5 +223,51 @@ def _share_missed(
     return 0
 
 
-def _by_sample(x: torch.Tensor) -> torch.Tensor:
+def _row_sums(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(len(x), -1).sum(1)
+
+
+def check_copies(plan: Plan, sample: Plan) -> Iterator[Finding]:
+    job, place, backend = plan.job, _largest_chunk(plan), backend_for(plan.job, plan.model)
+    size = sizing.size(job, plan.model, backend, place)
+    arrays = []
+    for source, array in zip(job.sources, plan.arrays, strict=True):
+        cut = array[(*(slice(len(place[d]) if d in place else None) for d in source.dims), ...)]
+        # An empty array in C order stands for a lazy chunk. Untouched, it takes no memory.
+        arrays.append(np.empty(cut.shape, cut.dtype) if isinstance(cut, da.Array) else cut)
+    for index, layout in enumerate(job.inputs):
+        names = ", ".join(repr(variable.name) for variable in layout.variables)
+        if not (reason := why_packed(saved_pass(job, plan.model), backend, index)):
+            chunk = Chunk(replace(job, outputs=()), arrays, place)
+            reason = why_copied(chunk, layout.variables[0], size)
+        how = f"copied a batch at a time, because {reason}" if reason else "zero-copy"
+        yield Finding("ok", f"The tensor of {names} is {how}.")
+
+
+def check_memory(plan: Plan, sample: Plan) -> Iterator[Finding]:
+    job, chunks = plan.job, common_chunks(plan.job, plan.arrays, plan.sizes)
+    for source, array in zip(job.sources, plan.arrays, strict=True):
+        own = chunks_of(job, source, chunks)
+        largest = job.core_sizes | {dim: max(x) for dim, x in own.items()}
+        wanted = tuple(largest[dim] for dim in source.dims)
+        if isinstance(array, da.Array) and array.chunksize != wanted:
+            change = f"from {array.chunksize} to {wanted} over {source.dims}"
+            yield Finding("warning", f"{source.name!r} will be rechunked {change}.")
+    backend = backend_for(job, plan.model)
+    size = sizing.size(job, plan.model, backend, _largest_chunk(plan))
+    fused = backend.fused and (job.options.batch_size or backend.fused.batch(1))
+    tiles = f", in tiles of up to {' x '.join(map(str, size.sides))}" if size.sides else ""
+    read, written = (
+        format_bytes(chunk_bytes(job, each, chunks)) for each in (job.sources, job.output_variables)
+    )
+    count = math.prod(map(len, chunks.values()))
+    yield Finding(
+        "ok",
+        f"{count:,} chunk{'s' * (count > 1)}. Each thread needs memory for {read} of "
+        f"input and {written} of output, and for one batch of {fused or size.rows:,}{tiles}.",
+    )
+
+
+def _largest_chunk(plan: Plan) -> dict[Hashable, range]:
+    chunks = common_chunks(plan.job, plan.arrays, plan.sizes)
+    return {dim: range(max(sizes)) for dim, sizes in chunks.items()}

@@ -1,7 +1,5 @@
 """The boundary that a user gives, joined with the model's halo to make a Grid."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -10,14 +8,25 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._grids.geometry import FOLDS, MIRRORS, Grid, Halo, Link, Placement, Rule, Topology
+from ftorch_dask._grids.geometry import (
+    FOLDS,
+    MIRRORS,
+    RULES,
+    WALLS,
+    Grid,
+    Halo,
+    Link,
+    Rule,
+    Topology,
+)
 from ftorch_dask._grids.labels import goes_round, pole_at
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.horizontal import by_dim, ratio
 from ftorch_dask._spec.spec import Spec
 
-Connections = dict[int, dict[str, tuple[Any, Any]]]
-_FORM = (
+_Connections = dict[int, dict[str, tuple[Any, Any]]]
+_CHOICES = f"{', '.join(map(repr, RULES))}, a number, or a pair of those for the two ends"
+_FACES_USAGE = (
     "Faces takes 'fv3', or xgcm's face_connections, as in "
     "{'face': {0: {'X': (None, (1, 'X', False))}, 1: {'X': ((0, 'X', False), None)}}}"
 )
@@ -50,9 +59,9 @@ class Faces:
         self._name = connections if isinstance(connections, str) else None
         try:
             given = _fv3() if self._name == "fv3" else connections.get(dim, connections)
-            self.connections = _checked({int(face): axes for face, axes in given.items()})
+            self.connections = _parse_connections({int(face): axes for face, axes in given.items()})
         except (AttributeError, TypeError, ValueError, KeyError) as error:
-            raise ValueError(f"{_FORM}, for its dim {dim!r}: {error}.") from error
+            raise ValueError(f"{_FACES_USAGE}, for its dim {dim!r}: {error}.") from error
 
     def links(self, axes: str, count: int) -> tuple[tuple[tuple[Link | None, ...], ...], ...]:
         """Give the links by face, axis and end. `axes` is "YX" or "XY", in the halo's order."""
@@ -71,43 +80,7 @@ class Faces:
         return f"Faces({self.dim!r}, {shown}{outside})"
 
 
-def _fv3() -> Connections:
-    def ends(tile: int, *neighbours: tuple[int, str]) -> Any:
-        return tuple(((tile + step) % 6, axis, False) for step, axis in neighbours)
-
-    even = {
-        t: {"X": ends(t, (-2, "Y"), (1, "X")), "Y": ends(t, (-1, "Y"), (2, "X"))} for t in (0, 2, 4)
-    }
-    odd = {
-        t: {"X": ends(t, (-1, "X"), (2, "Y")), "Y": ends(t, (-2, "X"), (1, "Y"))} for t in (1, 3, 5)
-    }
-    return even | odd
-
-
-def _checked(given: Mapping[int, Mapping[str, Any]]) -> Connections:
-    def link(end: Any) -> Any:
-        face, axis, reverse = end or (0, "", False)
-        return (int(face), axis.upper(), bool(reverse)) if end else None
-
-    found = {
-        face: {axis.upper(): (link(low), link(high)) for axis, (low, high) in axes.items()}
-        for face, axes in sorted(given.items())
-    }
-    if min(found) < 0 or {axis for axes in found.values() for axis in axes} - {"X", "Y"}:
-        raise ValueError("faces count from 0, and the axes are X and Y")
-    for face, axis, end in ((f, a, end) for f in found for a in found[f] for end in (0, 1)):
-        if found[face][axis][end]:
-            other, along, reverse = found[face][axis][end]
-            back = found.get(other, {}).get(along, (None, None))[end if reverse else 1 - end]
-            if back != (face, axis, reverse):
-                raise ValueError(f"face {face} meets face {other}, which does not meet it there")
-    return found
-
-
 Boundary = Mapping[str, Rule | tuple[Rule, Rule]] | Rule | tuple[Rule, Rule] | Faces | None
-_WALLS = ("edge", "reflect", "symmetric")
-_RULES = ("periodic", *_WALLS, *FOLDS, "pole", "valid", "none")
-_CHOICES = f"{', '.join(map(repr, _RULES))}, a number, or a pair of those for the two ends"
 
 
 def make_grid(
@@ -117,7 +90,11 @@ def make_grid(
     reordered: Mapping[str, Any],
     leads: Iterable[str],
 ) -> Grid:
-    """The model takes the `reordered` dims another way round. Some output `leads` along others."""
+    """Check a boundary against the spec and the data, and make the grid that it describes.
+
+    `reordered` has an index for each halo dim that the model takes in another order. Along the dims
+    in `leads`, some output has a point before the first cell.
+    """
     if boundary is not None and not spec.halo:
         raise ValueError(f"{spec.name} has no halo, so it takes no boundary.")
     plane = tuple(list(spec.halo).index(spec.axes[axis]) for axis in "yx" if axis in spec.axes)
@@ -128,21 +105,16 @@ def make_grid(
     given = dict(boundary) if isinstance(boundary, Mapping) else dict.fromkeys(spec.halo, boundary)
     if unknown := [dim for dim in given if dim not in spec.halo]:
         raise ValueError(f"boundary has {unknown}, but the halo's dims here are {list(spec.halo)}.")
-    stated = {dim: _ends(dim, rule) for dim, rule in given.items() if rule is not None}
+    stated = {dim: _parse_rules(dim, rule) for dim, rule in given.items() if rule is not None}
     if mirrored := [dim for dim, ends in stated.items() if MIRRORS.keys() & set(ends)]:
-        y, x = _plane(spec, stated, mirrored[0])
-        stated |= {y: _at_poles(stated[y], data, y, x), x: ("periodic", "periodic")}
+        y, x = _fold_dims(spec, stated, mirrored[0])
+        stated |= {y: _resolve_poles(stated[y], data, y, x), x: ("periodic", "periodic")}
         plane = (list(spec.halo).index(y), list(spec.halo).index(x))
+    folded = any(rule in FOLDS for ends in stated.values() for rule in ends)
+    staggered = {*spec.staggered, *(dim for x in spec.variables for dim in spec.between(x.at))}
     for dim, order in reordered.items():
-        ends = stated.get(dim, ())
-        flipped = isinstance(order, slice)
-        folded = any(rule in FOLDS for each in stated.values() for rule in each)
-        if (
-            faces
-            or folded
-            or dim in spec.staggered
-            or any(dim in spec.between(x.at) for x in spec.variables)
-        ):
+        ends, flipped = stated.get(dim, ()), isinstance(order, slice)
+        if faces or folded or dim in staggered:
             raise ValueError(
                 f"coords would reorder {dim!r}, which a fold, faces or staggered points rule out. "
                 "Give the model the data's order."
@@ -162,14 +134,10 @@ def make_grid(
     return grid
 
 
-def _ends(dim: str, given: Any) -> tuple[Rule, Rule]:
+def _parse_rules(dim: str, given: Any) -> tuple[Rule, Rule]:
     ends = tuple(given) if isinstance(given, tuple | list) else (given, given)
-    known = (
-        x in _RULES
-        if isinstance(x, str)
-        else isinstance(x, numbers.Real) and not isinstance(x, bool)
-        for x in ends
-    )
+    numeric = (isinstance(x, numbers.Real) and not isinstance(x, bool) for x in ends)
+    known = (ok or (isinstance(x, str) and x in RULES) for x, ok in zip(ends, numeric, strict=True))
     if len(ends) != 2 or not all(known):
         raise ValueError(f"The boundary along {dim!r} is {given!r}. Use {_CHOICES}.")
     low, high = (x if isinstance(x, str) else float(x) for x in ends)
@@ -183,7 +151,7 @@ def _ends(dim: str, given: Any) -> tuple[Rule, Rule]:
     return low, high
 
 
-def _plane(spec: Spec, stated: Mapping[str, tuple[Rule, Rule]], y: str) -> tuple[str, str]:
+def _fold_dims(spec: Spec, stated: Mapping[str, tuple[Rule, Rule]], y: str) -> tuple[str, str]:
     """Give the dim that ends in a fold or pole, and the one that goes round it."""
     others = [dim for dim in spec.axes.values() if dim != y]
     staggered = any(var.at != "T" for var in spec.variables)
@@ -197,8 +165,8 @@ def _plane(spec: Spec, stated: Mapping[str, tuple[Rule, Rule]], y: str) -> tuple
     return y, others[0]
 
 
-def _at_poles(ends: tuple[Rule, Rule], data: xr.Dataset, y: str, x: str) -> tuple[Rule, Rule]:
-    """Tell from the labels whether a row lies on each pole."""
+def _resolve_poles(ends: tuple[Rule, Rule], data: xr.Dataset, y: str, x: str) -> tuple[Rule, Rule]:
+    """Tell from the latitudes whether each "pole" end has a row on the pole itself."""
     if "pole" not in ends:
         return ends
     if data.sizes[x] % 2:
@@ -233,8 +201,8 @@ def _topology(spec: Spec, faces: Faces, data: xr.Dataset, plane: tuple[int, ...]
     labels = data.indexes.get(faces.dim)
     if labels is not None and labels.dtype.kind in "iuf" and not labels.is_monotonic_increasing:
         raise ValueError(f"Faces are counted by position, so sort the data by {faces.dim!r}.")
-    if isinstance(faces.outside, str) and faces.outside not in _WALLS:
-        raise ValueError(f"Past an edge that meets no face lies a number, or one of {_WALLS}.")
+    if isinstance(faces.outside, str) and faces.outside not in WALLS:
+        raise ValueError(f"Past an edge that meets no face lies a number, or one of {WALLS}.")
     count = data.sizes[faces.dim]
     links = faces.links("YX" if plane == (0, 1) else "XY", count)
     turns = any(x and x.axis != i for face in links for i, ends in enumerate(face) for x in ends)
@@ -272,33 +240,37 @@ def _halo(spec: Spec, dim: str, rules: tuple[Rule, Rule] | None, stored: int, le
             f"there, {dim!r} needs a boundary other than 'none', and a halo other than None. Or "
             f"drop that point, with isel({face}=slice(1, None))."
         )
-    return Halo(
-        dim, width, rules, align, (0, size), int(scale) if scale >= 1 else scale, int(leads)
-    )
+    step = int(scale) if scale >= 1 else scale
+    return Halo(dim, width, rules, align, (0, size), step, int(leads))
 
 
-def require_cells(grid: Grid, name: str, source: Placement) -> None:
-    """Refuse an array that lacks cells which the model would read."""
-    for halo, points in zip(grid.halos, source.points, strict=True):
-        if points.between and "row on the pole" in halo.rules:
-            raise ValueError(
-                f"{name!r} lies between rows that end on a pole, which is not supported."
-            )
-    for axis, halo in enumerate(grid.halos):
-        if source.extent != "window" or {*MIRRORS, "valid", "none"}.isdisjoint(halo.rules):
-            continue
-        low, high = (0 if rule == "none" else halo.width or 0 for rule in halo.rules)
-        spans = [range(1)] * len(grid.halos)
-        spans[axis] = range(-halo.lead - low, halo.size + high)
-        if halo.dim in source.dims and any(
-            x.lacking for x in grid.regions(source.points, 0, spans)
-        ):
-            staggered = source.points[axis].between or halo.lead
-            cause = (
-                "Staggered points need their last row on a fold, both rows on the poles, and to "
-                "start east or north of the first cell for 'valid' or 'none'."
-            )
-            raise ValueError(
-                f"{name!r} lacks cells along {halo.dim!r} that the boundary {halo.rules} "
-                f"needs. {cause if staggered else 'The halo is wider than the grid.'}"
-            )
+def _fv3() -> _Connections:
+    # The west, east, south and north neighbours of an even and an odd tile, as (step, its axis).
+    even, odd = zip((-2, 1, -1, 2), "YXYX", strict=True), zip((-1, 2, -2, 1), "XYXY", strict=True)
+    found = {}
+    for tile, neighbours in enumerate([list(even), list(odd)] * 3):
+        west, east, south, north = (((tile + step) % 6, axis, False) for step, axis in neighbours)
+        found[tile] = {"X": (west, east), "Y": (south, north)}
+    return found
+
+
+def _parse_connections(given: Mapping[int, Mapping[str, Any]]) -> _Connections:
+    """Normalize xgcm's connections, and check that each link has its link back."""
+
+    def link(end: Any) -> Any:
+        face, axis, reverse = end or (0, "", False)
+        return (int(face), axis.upper(), bool(reverse)) if end else None
+
+    found = {
+        face: {axis.upper(): (link(low), link(high)) for axis, (low, high) in axes.items()}
+        for face, axes in sorted(given.items())
+    }
+    if min(found) < 0 or {axis for axes in found.values() for axis in axes} - {"X", "Y"}:
+        raise ValueError("faces count from 0, and the axes are X and Y")
+    for face, axis, end in ((f, a, end) for f in found for a in found[f] for end in (0, 1)):
+        if found[face][axis][end]:
+            other, along, reverse = found[face][axis][end]
+            back = found.get(other, {}).get(along, (None, None))[end if reverse else 1 - end]
+            if back != (face, axis, reverse):
+                raise ValueError(f"face {face} meets face {other}, which does not meet it there")
+    return found

@@ -1,28 +1,57 @@
-"""What lies at each position of a window: the one mechanism under every boundary.
+"""Boundary rules, and where in the data each cell of a padded window comes from.
 
-Everything is counted in positions, where 0 is the first cell that has a result. A point on a cell's
-east or north face has that cell's position.
+A position counts cells from the first that has a result. A point on a cell's east or north face has
+that cell's position. Positions past an end of the data are moved by that end's rule, again and
+again, until they lie on stored cells or on a constant.
 
-A block of positions that is past an end of the data is carried over that end by its rule, until it
-lies on stored cells or on a constant. A fold, a pole and a face's edge move both horizontal axes.
+The command's --help imports this module, so it must not import torch.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Rule = str | float
+Rule = str | float  # a name from the table below, or a constant
+
+
+class _NamedRule(NamedTuple):
+    """A boundary rule. `source` takes indices along `n` cells to those that numpy.pad repeats.
+
+    A fold or pole mirrors the grid instead, and then moves it by a `shift` in columns and rows.
+    """
+
+    kind: Literal["periodic", "wall", "fold", "pole", "unpadded"]
+    source: Callable[[np.ndarray, int], np.ndarray] = lambda i, n: i.clip(0, n - 1)
+    shift: tuple[int, int] | None = None
+
+
+_TABLE = {
+    "periodic": _NamedRule("periodic", lambda i, n: i % n),
+    "edge": _NamedRule("wall"),
+    "reflect": _NamedRule("wall", lambda i, n: n - 1 - abs(i % max(2 * n - 2, 1) - (n - 1))),
+    "symmetric": _NamedRule("wall", lambda i, n: np.minimum(i % (2 * n), (-1 - i) % (2 * n))),
+    "fold-T": _NamedRule("fold", shift=(1, 1)),
+    "fold-F": _NamedRule("fold", shift=(0, 0)),
+    "pole": _NamedRule("pole", shift=(0, 0)),
+    "row on the pole": _NamedRule("pole", shift=(0, 1)),  # what the latitudes may make of "pole"
+    "valid": _NamedRule("unpadded"),
+    "none": _NamedRule("unpadded"),
+}
+RULES = tuple(name for name in _TABLE if name != "row on the pole")  # those that users may give
+WALLS = tuple(name for name, rule in _TABLE.items() if rule.kind == "wall")
+FOLDS = tuple(name for name, rule in _TABLE.items() if rule.kind == "fold")
+MIRRORS = {name: rule.shift for name, rule in _TABLE.items() if rule.shift}
 
 
 class Window(NamedTuple):
-    """The model reads the positions [low, high) to give [start, stop), `scale` times as fine."""
+    """The model reads the positions [low, high) and gives results for [start, stop)."""
 
     low: int
     start: int
@@ -36,7 +65,7 @@ class Window(NamedTuple):
 
     @property
     def cells(self) -> int:
-        """How many results it gives."""
+        """The number of results, which lie on a grid that is `scale` times as fine."""
         return int((self.stop - self.start) * self.scale)
 
     def moved(self, by: int) -> Window:
@@ -44,7 +73,7 @@ class Window(NamedTuple):
 
 
 def inner_cells(windows: Sequence[Window]) -> Any:
-    """Give the index of a tile's own cells, in an input over its windows."""
+    """Give the index that cuts the halo off an array that covers these windows."""
     return (..., *(slice(each.start - each.low, each.stop - each.low) for each in windows))
 
 
@@ -62,10 +91,10 @@ class Points(NamedTuple):
 
 @dataclass(frozen=True)
 class Halo:
-    """`rules` are for the low and high ends, and `edges` are those of the dim's chunks.
+    """One horizontal dim, with the `rules` at its low and high ends and its chunks' `edges`.
 
-    A `width` of None keeps the dim whole. With a `lead` of 1, some output starts on the west or
-    south face of the first cell, at position -1.
+    A `width` of None keeps the dim whole. `lead` is 1 if some output starts on the west or south
+    face of the first cell, at position -1, and otherwise 0.
     """
 
     dim: str
@@ -87,10 +116,11 @@ class Halo:
 
     @property
     def stride(self) -> int:
-        """Windows that are this far apart are alike to the model."""
+        """The smallest shift of a window that leaves pooled and coarsened blocks in place."""
         return math.lcm(self.align, self.scale.denominator)
 
     def window(self, start: int, stop: int) -> Window:
+        """Widen [start, stop) by the halo, and then to whole blocks of `align` cells."""
         reach, (bare_low, bare_high) = self.width or 0, (x == "none" for x in self.rules)
         origin, align = 0 if bare_low else -reach, self.align if self.padding else self.stride
         stop += -stop % self.scale.denominator
@@ -100,22 +130,17 @@ class Halo:
         return Window(low, start, stop, high, self.scale)
 
     def computed(self, cells: range) -> range:
-        """Give the positions that a chunk computes. It stores each array's points by index."""
+        """Give the positions that a chunk computes, with any face before its first cell."""
         return range(cells.start - self.lead, cells.stop)
 
     def stored(self, points: Points, cells: range) -> range:
-        """Give the indices of an array that lie in a chunk. The last has all that are left."""
+        """Give an array's indices in a chunk. The last chunk takes any extra face."""
         stop = points.length if cells.stop == self.size else int(cells.stop * points.scale)
         return range(int(cells.start * points.scale), stop)
 
 
-FOLDS = ("fold-T", "fold-F")
-# How far the point opposite to a cell is from that cell's mirror image, in columns and rows.
-MIRRORS = {"fold-F": (0, 0), "fold-T": (1, 1), "pole": (0, 0), "row on the pole": (0, 1)}
-
-
 class Link(NamedTuple):
-    """An edge meets this `axis` of a `face`: at the opposite end, or in `reverse` at the same."""
+    """The `face` and `axis` that an edge meets. With `reverse`, two low or two high ends meet."""
 
     face: int
     axis: int
@@ -131,10 +156,11 @@ class Topology(NamedTuple):
 
 
 class Region(NamedTuple):
-    """The `places` among some positions that are read from one face, or else are a `constant`.
+    """A block of the positions asked for, all read from one `face` or all one `constant`.
 
-    Along each halo axis it has the `cells` to read, and a sign for a vector's component. If it is
-    `turned`, the face's two axes are swapped. It is `lacking` if the data has no such cells.
+    For each halo axis, `places` says which of the positions these are, `cells` where they are read,
+    and `signs` what a vector's component is multiplied by. A `turned` face has its two axes
+    swapped. A region is `lacking` if the data does not have the cells that it needs.
     """
 
     places: tuple[range, ...]
@@ -146,17 +172,29 @@ class Region(NamedTuple):
     lacking: bool = False
 
 
+class Component(NamedTuple):
+    """Marks an array as a vector's component along a halo `axis`.
+
+    `other` numbers the array with the other component. A std swaps with it too, but is not
+    `signed`.
+    """
+
+    axis: int
+    other: int | None
+    signed: bool = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """Where an array lies on the grid.
+    """Where an array lies on the grid. Its `dims` name each halo dim as the centres do.
 
-    Its `dims` have the centres' name for each halo dim, and `points` say where it lies along those.
-    An array that `is_map` repeats its edge where the data's boundary is a constant.
+    `extent` says what a tile has of it: its whole window, its own cells, or one value. A map of
+    means or stds (`is_map`) repeats its edge where the data's boundary is a constant.
     """
 
     dims: tuple[Hashable, ...] = ()
     points: tuple[Points, ...] = ()
-    extent: Extent = "window"
+    extent: Literal["window", "own", "point"] = "window"
     component: Component | None = None
     is_map: bool = False
 
@@ -173,7 +211,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Grid:
-    """The halo's dims, and how the data's ends are joined. `plane` numbers those for y and x."""
+    """The halo's dims, and how their ends are joined. `plane` has the indices of y and x."""
 
     halos: tuple[Halo, ...] = ()
     plane: tuple[int, ...] = ()
@@ -203,10 +241,10 @@ class Grid:
         positions: Sequence[range | np.ndarray],
         walls: Rule | None = None,
     ) -> Iterator[Region]:
-        """Find where an array with these `points` has every combination of some positions.
+        """Split the outer product of `positions` into regions, and find where each is stored.
 
-        `walls` replaces the constants. With "open", it replaces every rule that joins no cells,
-        and positions past such an end stay as they are.
+        `walls` is a rule to use in place of any constant. If it is "open", only ends that join
+        other cells are crossed, and positions past any other end stay as they are.
         """
         places = tuple(range(len(each)) for each in positions)
         waiting = [Region(places, tuple(map(np.asarray, positions)), face, (1,) * len(places))]
@@ -220,7 +258,7 @@ class Grid:
             rules = {end: self._rule(region, *end, walls) for end in past}
             rules = {end: rule for end, rule in rules.items() if rule != "open"}
             if rules and region.constant is None:
-                end = max(rules, key=lambda end: self._rank(region, end[0], rules[end]))
+                end = max(rules, key=lambda end: self._priority(region, end[0], rules[end]))
                 waiting.append(self._crossed(points, region, *end, rules[end]))
             else:
                 own = (points[self.source_axis(region, axis)] for axis in range(len(places)))
@@ -230,13 +268,14 @@ class Grid:
     def source_axis(self, region: Region, axis: int) -> int:
         return 1 - axis if region.turned else axis
 
-    def _inside(self, points: Sequence[Points], axis: int) -> tuple[int, int]:
+    def _stored_span(self, points: Sequence[Points], axis: int) -> tuple[int, int]:
         """Give the positions that are read as stored. A periodic dim may store an end twice."""
         halo, (first, length, *_) = self.halos[axis], points[axis]
         return first + (length - halo.size) * (halo.rules[0] == "periodic"), first + length
 
     def _sides(self, points: Sequence[Points], region: Region, axis: int) -> np.ndarray:
-        low, high = self._inside(points, self.source_axis(region, axis))
+        """Give -1 for each cell before the stored ones, 1 for each after them, and else 0."""
+        low, high = self._stored_span(points, self.source_axis(region, axis))
         return (region.cells[axis] >= high).astype(int) - (region.cells[axis] < low)
 
     def _rule(self, region: Region, axis: int, end: int, walls: Rule | None) -> Rule | Link:
@@ -244,13 +283,12 @@ class Grid:
         if self.faces and (link := self.faces.links[region.face][axis][end]):
             return link
         rule = self.halos[axis].rules[end]
-        joins = rule == "periodic" or rule in MIRRORS
-        return (
-            walls if walls and not joins and (walls == "open" or isinstance(rule, float)) else rule
-        )
+        if walls == "open" and rule != "periodic" and rule not in MIRRORS:
+            return walls
+        return walls if walls and isinstance(rule, float) else rule
 
-    def _rank(self, region: Region, axis: int, rule: Rule | Link) -> tuple[int, int]:
-        """In a corner, cross a join first, and x's before y's. Otherwise the later dim wins."""
+    def _priority(self, region: Region, axis: int, rule: Rule | Link) -> tuple[int, int]:
+        """Rank a corner's ends: a fold, pole or face's edge is crossed first, then later dims."""
         if isinstance(rule, Link):
             return 1, self.plane.index(axis)
         return int(rule in MIRRORS), axis
@@ -264,24 +302,24 @@ class Grid:
             return region._replace(constant=rule)
         if rule in MIRRORS:
             return self._mirrored(points, region, axis, end, rule)
-        low, high = self._inside(points, self.source_axis(region, axis))
-        cells = low + _padded(region.cells[axis] - low, high - low, rule)
-        lacking = region.lacking or rule in ("none", "valid")
+        low, high = self._stored_span(points, self.source_axis(region, axis))
+        cells = low + _TABLE[rule].source(region.cells[axis] - low, high - low)
+        lacking = region.lacking or _TABLE[rule].kind == "unpadded"
         return region._replace(cells=_with(region.cells, axis, cells), lacking=lacking)
 
     def _mirrored(
         self, points: Sequence[Points], region: Region, y: int, end: int, rule: str
     ) -> Region:
         """Cross a fold or a pole, which turns the grid half round."""
-        x, (columns, rows) = self.plane[1], MIRRORS[rule]
+        x, rows = self.plane[1], MIRRORS[rule][1]
         size, around = self.halos[y].size, self.halos[x].size
         mirror = (2 * size - 1 - rows if end else rows - 1) - points[y].between
         opposite = mirror - region.cells[y]
-        low, high = self._inside(points, y)
+        low, high = self._stored_span(points, y)
         lacking = region.lacking or opposite.min() < low or opposite.max() >= high
         cells = _with(region.cells, y, opposite.clip(low, high - 1))
         if rule in FOLDS:
-            cells = _with(cells, x, columns - 1 - points[x].between - cells[x])
+            cells = _with(cells, x, columns_across_fold(cells[x], rule, points[x].between))
         else:
             cells = _with(cells, x, cells[x] + around // 2)
         signs = tuple(-s if axis in self.plane else s for axis, s in enumerate(region.signs))
@@ -297,20 +335,13 @@ class Grid:
         if link.axis != own and not link.reverse:
             cells[along], signs[along] = self.halos[own].size - 1 - cells[along], -signs[along]
         turned = region.turned != (link.axis != own)
-        return region._replace(
-            cells=tuple(cells), signs=tuple(signs), face=link.face, turned=turned
-        )
+        crossed = region._replace(cells=tuple(cells), signs=tuple(signs))
+        return crossed._replace(face=link.face, turned=turned)
 
 
-def _padded(cells: np.ndarray, n: int, rule: str) -> np.ndarray:
-    """Give the cell that numpy.pad repeats at each of these. Any other rule takes the edge."""
-    if rule == "periodic":
-        return cells % n
-    if rule == "symmetric":
-        return np.minimum(cells % (2 * n), (-1 - cells) % (2 * n))
-    if rule == "reflect" and n > 1:
-        return np.minimum(cells % (2 * n - 2), -cells % (2 * n - 2))
-    return cells.clip(0, n - 1)
+def columns_across_fold(columns: np.ndarray, fold: str, between: bool) -> np.ndarray:
+    """Give the columns that face these across a fold, before they are wrapped round the grid."""
+    return MIRRORS[fold][0] - 1 - between - columns
 
 
 def _split(region: Region, axis: int, sides: np.ndarray) -> list[Region]:
@@ -326,18 +357,3 @@ def _split(region: Region, axis: int, sides: np.ndarray) -> list[Region]:
 
 def _with(items: tuple, axis: int, value: object) -> tuple:
     return (*items[:axis], value, *items[axis + 1 :])
-
-
-# What a tile has of an array: its whole window, its own results' cells, or one value for them all.
-Extent = Literal["window", "own", "point"]
-
-
-class Component(NamedTuple):
-    """An array is a vector's component along a halo `axis`. `other` numbers its partner's source.
-
-    A spread, such as a std, is swapped as a component is, but is not `signed`.
-    """
-
-    axis: int
-    other: int | None
-    signed: bool = True

@@ -1,17 +1,14 @@
 """What a coordinate's labels say: their order, and whether they go round or reach a pole."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ftorch_dask._spec.spec import Spec
 
 
 def goes_round(labels: np.ndarray) -> bool:
-    """Whether longitudes go once round in even steps. Labels that are only indices may too."""
-    if labels.dtype.kind not in "iuf" or (
-        labels.dtype.kind != "f" and (np.diff(labels) == 1).all()
-    ):
+    """Tell whether longitudes go once round in even steps. Mere indices are taken to do so."""
+    kind = labels.dtype.kind
+    if kind not in "iuf" or (kind != "f" and (np.diff(labels) == 1).all()):
         return True
     steps = (np.diff(labels.astype(float)) + 180) % 360 - 180
     return bool(np.allclose(abs(steps), 360 / len(labels), rtol=0.3 / len(labels), atol=1e-4))
@@ -40,7 +37,7 @@ def required_order(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.nda
 
 
 def order_of(wanted: np.ndarray, found: np.ndarray) -> np.ndarray | None:
-    """Where each wanted label is among those found, if the two are the same labels."""
+    """Give each wanted label's index among those found, or None if they are other labels."""
     kinds = {wanted.dtype.kind, found.dtype.kind}
     if wanted.shape != found.shape:
         return None
@@ -54,8 +51,7 @@ def order_of(wanted: np.ndarray, found: np.ndarray) -> np.ndarray | None:
 
 
 def _comparable(labels: np.ndarray) -> list[object]:
-    kind = labels.dtype.kind
-    common = {"S": "U", "M": "M8[ns]", "m": "m8[ns]"}.get(kind)
+    common = {"S": "U", "M": "M8[ns]", "m": "m8[ns]"}.get(labels.dtype.kind)
     return (labels.astype(common) if common else labels).tolist()
 
 

@@ -278,3 +278,26 @@ def test_orca2s_own_ghost_columns(published_data):
 def test_a_random_models_halo_is_measured():
     model = nn.Sequential(convolutions(), Noisy())
     assert "It needs 4" in said(horizontal(model, {"y": 3, "x": 2}), "problem")
+
+
+@pytest.mark.filterwarnings("error")
+def test_fill_values_are_found_in_complex_data(data):
+    class Size(nn.Module):
+        def forward(self, x):
+            return x.abs()
+
+    data["T"][:, 0, :40] = -999
+    report = check(data.astype("complex64"), Size(), Var("T", "lev", dtype="complex64"))
+    assert "has the value -999" in said(report, "problem")
+
+
+@pytest.mark.parametrize("rename", [None, {"x": ("x", "xq")}])
+def test_fill_values_are_found_in_inputs_that_lack_dims(rename):
+    u = field(time=2, y=9, x=9).rename(x="xq").pad(xq=(1, 0), mode="edge") if rename else None
+    data = xr.Dataset({"h": field(time=2, y=9, x=9), "co2": ("time", [-999.0, 4])}, {"y": range(9)})
+    data["u"] = u if rename else data.h
+    inputs = Concat("h", Var("u", at="U"), Var("co2", spatial=False), "y")
+    param = fd.Parameterization(nn.Conv2d(4, 1, 1), inputs, Concat("out"), halo={"y": 0, "x": 0})
+    problems = said(param.check(data, rename=rename, boundary="edge"), "problem")
+    assert problems.startswith("'co2' has the value -999")
+    assert "\n" not in problems

@@ -173,3 +173,14 @@ def test_a_fit_remembers_units_one_level_and_what_it_never_saw():
         lowest(data[:, ::-1])
     assert whole.out_of_range(data.fillna(5)).p.values.tolist() == [[True, False]] * 2
     assert "outside its training range" in repr(whole.check(data.fillna(5)))
+
+
+@pytest.mark.parametrize(("size", "units"), [(1, "K"), (1, "degC"), (1e-50, "K")])
+@pytest.mark.parametrize("excess", [0, 1e-5])
+def test_check_and_out_of_range_agree_on_a_float32_copy(size, units, excess):
+    data = (size * (273.15 + 0.1 * field("float64", x=20, lev=30))).assign_attrs(units="K")
+    bare = fd.Parameterization(torch.nn.Identity(), Var("T", "lev", units=units), Var("y", "lev"))
+    fitted = bare.fit_scaling(data)
+    copy = data.copy(data=data.values + 273 * excess).astype("float32")
+    assert bool(fitted.out_of_range(copy)["T"].any()) == bool(excess)
+    assert ("within its training range" in repr(fitted.check(copy))) == (not excess)

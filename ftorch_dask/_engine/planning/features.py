@@ -1,9 +1,7 @@
-"""Variables as packing makes them, with no model: for statistics, ranges and checks.
+"""The values that packing makes of variables, with no model: for statistics, ranges and checks.
 
-They come from an ordinary job whose model gives back what it takes.
+They come from an ordinary job whose model is the identity, so they match what a model is given.
 """
-
-from __future__ import annotations
 
 import functools
 import itertools
@@ -71,17 +69,18 @@ def physical(var: Var) -> Var:
 
 
 def unscaled(var: Var) -> Var:
+    """Return an input that is transformed, but neither scaled nor clipped."""
     return var.with_scaling(None, None).changed(clip=None)
 
 
 def passed_through(
     plan: Plan, variables: Sequence[Var], outputs: Sequence[Var]
 ) -> tuple[Plan, list[Any]]:
-    """Compute `outputs` that hold the features of some variables, made from a plan's own."""
+    """Pack `variables` and unpack them as `outputs`. Give the plan for that, and its results."""
     leaves, sizes = {var.name: var for var in plan.spec.inputs.variables}, dict(plan.levels.sizes)
     sizes[_FEATURE] = sum(var.size(sizes) for var in variables)
     main = leaves[inputs.template(plan.spec, plan.data)[0]]
-    # One input must have every batch dim.
+    # A plan needs an input with every batch dim, so add one if these variables lack it.
     spare = [] if main.name in EntryList(tuple(variables)).names else [physical(main)]
     reading = by_cell(plan.spec, [*variables, *spare], plan.data)
     made = [*outputs, *(Var("(spare)", x.dims, levels=x.levels, dtype="f8") for x in spare)]
@@ -96,9 +95,9 @@ def passed_through(
 
 
 def features(plan: Plan, variables: Sequence[Var]) -> tuple[xr.Variable, list[slice]]:
-    """Give the variables' values along one last dim, in the model's order, and each one's part.
+    """Pack variables along one last dim, and give each one's slice of it.
 
-    They are taken at the first one's points.
+    On a staggered grid, all are taken at the first variable's points.
     """
     every = Var("(all)", _FEATURE, dtype="f8", at=variables[0].at)
     whole, (values,) = passed_through(plan, variables, [every])

@@ -1,7 +1,5 @@
 """Training data as the tensors that a model takes and should give."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -40,9 +38,11 @@ from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._workflows.training.scaling import target
 
-# The pool holds at least this many pieces of the data. A lazy one costs a read of its whole chunk.
+# The shuffling pool mixes at least this many pieces. A lazy piece costs a read of its whole chunk.
 _PIECES_IN_A_POOL = {"lazy": 16, "in memory": 64}
 _MOST_WORKERS = 1024
+_PACKED_BYTES = 1 << 23  # packed at once: enough to hide Python's cost, and still near the cache
+_Rows = Sequence[torch.Tensor]
 
 
 class Batches(torch.utils.data.IterableDataset):
@@ -77,11 +77,10 @@ class Batches(torch.utils.data.IterableDataset):
         reading = replace(spec, inputs=both, outputs=EntryList(()), fixed_batch=None, state={})
         options = Options.read(**features.OPTIONS)
         plan = plan_inputs(reading, data, boundary, options)
-        enforce(
-            make_plan(spec, archive, data, boundary, options)
-            if archive
-            else replace(plan, spec=spec)
-        )
+        if archive:
+            enforce(make_plan(spec, archive, data, boundary, options))
+        else:
+            enforce(replace(plan, spec=spec))
         for output in spec.outputs.members:
             for halo, points in zip(plan.job.halos, plan.horizontal.points(output), strict=True):
                 if points.first + points.length < halo.size and "periodic" not in halo.rules:
@@ -90,8 +89,8 @@ class Batches(torch.utils.data.IterableDataset):
         self._signature = spec.inputs.signature
         self._samples = math.prod(plan.sizes[dim] for dim in plan.job.batch)
         model = cache.load(archive, CPU) if archive else None
-        self._rows = RowMaker(plan.job, self._signature, model)
-        self._room = max(1, parse_bytes(buffer) // self._rows.nbytes)
+        self._rows = _RowMaker(plan.job, self._signature, model)
+        self._pool_rows = max(1, parse_bytes(buffer) // self._rows.nbytes)
         # One count for each worker of a DataLoader, which iterates over a copy of this object.
         self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()
 
@@ -100,20 +99,21 @@ class Batches(torch.utils.data.IterableDataset):
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         epoch = int(self._epochs[number % _MOST_WORKERS])
         self._epochs[number % _MOST_WORKERS] += 1
-        room = max(1, self._room // workers)
-        edges = self._edges(room, workers)
+        room = max(1, self._pool_rows // workers)
+        edges = self._piece_edges(room, workers)
         pieces, random = np.arange(math.prod(len(x) - 1 for x in edges.values())), None
         if self._shuffle:
             # Workers share the pieces out by the seed alone, so they need not agree on the epoch.
             pieces = np.random.default_rng(self._seed).permutation(pieces)
-            random = np.random.default_rng(
-                np.random.SeedSequence(self._seed, spawn_key=(epoch, number))
-            )
+            seeds = np.random.SeedSequence(self._seed, spawn_key=(epoch, number))
+            random = np.random.default_rng(seeds)
         own = random.permutation(pieces[number::workers]) if random else pieces[number::workers]
-        stream = (rows for piece in own for rows in self._packed(edges, piece, bool(worker)))
-        return map(self._arranged, batched(stream, self._size, min(room, self._samples), random))
+        stream = (rows for piece in own for rows in self._read(edges, piece, bool(worker)))
+        return map(
+            self._as_arguments, _batched(stream, self._size, min(room, self._samples), random)
+        )
 
-    def _edges(self, room: int, workers: int) -> dict[Hashable, list[int]]:
+    def _piece_edges(self, room: int, workers: int) -> dict[Hashable, list[int]]:
         """Cut the batch dims into pieces that each lie in one chunk, outer dims first."""
         chunks = common_chunks(self._job, self._arrays, self._sizes)
         lazy = any(isinstance(array, da.Array) for array in self._arrays)
@@ -131,12 +131,11 @@ class Batches(torch.utils.data.IterableDataset):
             edges[dim].append(self._sizes[dim])
         return edges
 
-    def _packed(self, edges: dict[Hashable, list[int]], piece: int, forked: bool) -> Iterator[Rows]:
+    def _read(self, edges: dict[Hashable, list[int]], piece: int, forked: bool) -> Iterator[_Rows]:
         job, place = self._job, {dim: range(n) for dim, n in self._sizes.items()}
         index = np.unravel_index(piece, [len(each) - 1 for each in edges.values()]) if edges else ()
-        place |= {
-            dim: range(x[i], x[i + 1]) for (dim, x), i in zip(edges.items(), index, strict=True)
-        }
+        for (dim, x), i in zip(edges.items(), index, strict=True):
+            place[dim] = range(x[i], x[i + 1])
         cells = {dim: slice(each.start, each.stop) for dim, each in place.items() if dim in edges}
         arrays = [
             array[(*(cells.get(dim, slice(None)) for dim in source.dims), ...)]
@@ -147,23 +146,17 @@ class Batches(torch.utils.data.IterableDataset):
             arrays = list(dask.compute(*arrays, scheduler="synchronous" if forked else None))
         return self._rows(arrays, place)
 
-    def _arranged(self, rows: list[torch.Tensor]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def _as_arguments(self, rows: list[torch.Tensor]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         pairs = zip(rows, self._job.inputs, strict=True)
-        tensors = [
-            x.permute(layout.permute).contiguous() if layout.permute else x for x, layout in pairs
-        ]
+        tensors = [x.permute(y.permute).contiguous() if y.permute else x for x, y in pairs]
         given = self._signature.filled(tensors, lambda const: const.on(CPU))
         return tuple(given), tuple(tensors[len(self._signature.places) :])
 
 
-Rows = Sequence[torch.Tensor]
-_PACKED_BYTES = 1 << 23  # at once: enough to hide Python's cost, and still near the cache
+class _RowMaker:
+    """Packs a piece of the data into rows of the model's tensors and the targets, `nbytes` each.
 
-
-class RowMaker:
-    """`job` has the model's tensors, which `signature` counts, and then those of the targets.
-
-    A row has `nbytes`.
+    The inputs of `job` are the model's tensors, as many as `signature` has, and then the targets.
     """
 
     def __init__(self, job: Job, signature: Signature, model: LoadedModel | None) -> None:
@@ -173,16 +166,16 @@ class RowMaker:
         floats = (x for x in (model and model.dtype, *taken) if x and x.is_floating_point)
         usual = next(floats, torch.get_default_dtype())
         made = [usual if x.dtype is None else torch_dtype(x.dtype) for x in layouts[count:]]
-        # A target's NaN is for the loss to mask.
+        # Targets keep their NaN, so that the loss can mask it.
         wanted = replace(job, inputs=tuple(map(_keeping_nan, layouts[count:])), missing="propagate")
         self._packers = Packer(given, taken, CPU), Packer(wanted, made, CPU)
-        # With "fill", tiles of nothing but land would be passed over.
+        # With "fill", the kernel would skip tiles that are all land, and training needs them too.
         self._job = replace(job, missing="propagate") if job.missing == "fill" else job
         self._kinds = [(x.shape, dtype) for x, dtype in zip(layouts, taken + made, strict=True)]
         cells = math.prod(halo.window(0, halo.size).size for halo in job.halos)
         self.nbytes = cells * sum(math.prod(x) * dtype.itemsize for x, dtype in self._kinds)
 
-    def __call__(self, arrays: Sequence[Any], place: Place) -> Iterator[Rows]:
+    def __call__(self, arrays: Sequence[Any], place: Place) -> Iterator[_Rows]:
         chunk = Chunk(self._job, arrays, place, as_named=True)
         if self._job.missing == "raise":
             chunk.refuse_nan()
@@ -196,9 +189,8 @@ class RowMaker:
                 pairs = zip(self._packers, scratch, strict=True)
                 given, wanted = (_packed(x, tensors_of(batch, x, memory)[0]) for x, memory in pairs)
             targets = zip(wanted, self._packers[1].job.inputs, strict=True)
-            inner = (
-                y[inner_cells(batch.windows)] if layout.spatial else y for y, layout in targets
-            )
+            own = inner_cells(batch.windows)
+            inner = (y[own] if layout.spatial else y for y, layout in targets)
             yield [x.cpu() for x in (*given, *inner)]
 
 
@@ -211,7 +203,7 @@ def _keeping_nan(layout: Layout) -> Layout:
     return replace(layout, variables=tuple(variables))
 
 
-def _packed(packer: Packer, data: Rows) -> Rows:
+def _packed(packer: Packer, data: _Rows) -> _Rows:
     """Pack, and refuse NaN or infinity that a function makes of a sample that had none."""
     tensors = packer.packed(data)[0]
     for layout, y in zip(packer.job.inputs, tensors, strict=True):
@@ -225,12 +217,12 @@ def _packed(packer: Packer, data: Rows) -> Rows:
     return tensors
 
 
-def batched(
-    stream: Iterable[Rows], size: int, capacity: int, random: np.random.Generator | None
+def _batched(
+    stream: Iterable[_Rows], size: int, capacity: int, random: np.random.Generator | None
 ) -> Iterator[list[torch.Tensor]]:
-    """Regroup tensors' rows into batches of `size`, in order unless there is a `random`.
+    """Regroup rows into batches of `size`, in order unless a `random` generator is given.
 
-    Up to `capacity` rows are gathered in a pool, and leave it in a random order.
+    To shuffle, up to `capacity` rows are gathered in a pool, and leave it in a random order.
     """
     capacity = -(-capacity // size) * size if random else size
     pool, filled = list[torch.Tensor](), 0
@@ -252,6 +244,6 @@ def batched(
 
 
 def _empty(rows: int, like: torch.Tensor) -> torch.Tensor:
-    """Allocate through NumPy, which asks for huge pages. Rows are picked from all over it."""
+    """Allocate through NumPy, whose huge pages make it quicker to pick rows at random."""
     memory = torch.from_numpy(np.empty(rows * like[0].numel() * like.itemsize, "uint8"))
     return memory.view(like.dtype).view(rows, *like.shape[1:])

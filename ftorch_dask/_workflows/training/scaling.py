@@ -1,7 +1,5 @@
 """Scaling and training ranges, fitted in one pass, and where data leaves those ranges."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +13,7 @@ import torch
 import xarray as xr
 
 from ftorch_dask._checks.labels import check_inverses
+from ftorch_dask._checks.values import training_limits
 from ftorch_dask._engine.kernel.chunk import host
 from ftorch_dask._engine.planning import features, inputs
 from ftorch_dask._engine.planning.plan import Plan
@@ -29,8 +28,8 @@ _PIECE_BYTES = 1 << 27
 _BLOCK = 1 << 17  # values that are summed at once, and stay in the cache meanwhile
 
 
-class Moments(NamedTuple):
-    """For each feature, without NaN. `squares` is the sum of squared distances from the mean."""
+class _Moments(NamedTuple):
+    """Each feature's statistics, without NaN. `squares` sums squared distances from the mean."""
 
     samples: Any
     mean: Any
@@ -40,24 +39,24 @@ class Moments(NamedTuple):
 
 
 def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str) -> Spec:
-    """`names` take the spec's names to the data's."""
+    """Fill in the scaling, ranges and units that a spec lacks. `names` renames it to the data's."""
     one_of(method, ("standard", "range"), "method")
     theirs = spec.renamed(names)
     data = inputs.as_dataset(data, theirs)
     given = [var for var in theirs.inputs.members if not isinstance(var, Noise)]
-    held = [x for x in _unscaled(theirs.outputs) if x.name in data.variables]
-    variables = [*given, *map(target, held)]
+    targets = [x for x in _unscaled(theirs.outputs) if x.name in data.variables]
+    variables = [*given, *map(target, targets)]
     plan = features.by_cell(theirs, variables, data)
     check_inverses(replace(plan, spec=theirs))
-    moments: dict[Var, tuple[Moments, Moments]] = {}
-    read = dict(zip([*given, *held], variables, strict=True))
+    moments: dict[Var, tuple[_Moments, _Moments]] = {}
+    read = dict(zip([*given, *targets], variables, strict=True))
     # On a staggered grid, each point has its own number of cells.
     for at in dict.fromkeys(var.at if theirs.staggered else None for var in read):
         there = [var for var in read if at in (var.at, None)]
         moments |= zip(there, _moments(plan, [read[var] for var in there]), strict=True)
-    wanting = [*_unscaled(theirs.inputs), *held]
+    unscaled = [*_unscaled(theirs.inputs), *targets]
 
-    def side(own: EntryList, renamed: EntryList) -> EntryList:
+    def with_fit(own: EntryList, renamed: EntryList) -> EntryList:
         twins = iter(renamed.members)
 
         def changed(var: Var) -> Var:
@@ -65,26 +64,23 @@ def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str) 
                 return var
             physical, seen = moments[twin]
             profile = functools.partial(_profile, var=var, twin=twin, plan=plan)
-            if twin in wanting:
+            if twin in unscaled:
                 var = var.with_scaling(*map(profile, _scaling(twin, physical, seen, method)))
             if own is spec.inputs and not var.training_range:
-                # A level that was all NaN has its low above its high, so nothing is in its range.
-                low, high = (
-                    var.with_range((profile(x), None)) for x in (physical.low, physical.high)
-                )
-                labels = var.labels | {"low": low.labels["low"], "high": low.labels["low"]}
-                var = var.changed(
-                    training_range=(low.profiles()["low"], high.profiles()["low"]), labels=labels
-                )
+                # A level that was all NaN gets a low above its high, so that nothing is in range.
+                # with_range would refuse that pair, so each end goes through it alone.
+                ends = [var.with_range((profile(x), None)) for x in (physical.low, physical.high)]
+                labels = var.labels | dict.fromkeys(("low", "high"), ends[0].labels["low"])
+                limits = tuple(x.profiles()["low"] for x in ends)
+                var = var.changed(training_range=limits, labels=labels)
             if not (var.units or isinstance(var, Derived) or "units" in var.attrs):
                 var = var.changed(units=data.variables[twin.name].attrs.get("units"))
             return var
 
         return own.mapped(changed)
 
-    return replace(
-        spec, inputs=side(spec.inputs, theirs.inputs), outputs=side(spec.outputs, theirs.outputs)
-    )
+    new_inputs = with_fit(spec.inputs, theirs.inputs)
+    return replace(spec, inputs=new_inputs, outputs=with_fit(spec.outputs, theirs.outputs))
 
 
 def _unscaled(side: EntryList) -> list[Var]:
@@ -94,7 +90,7 @@ def _unscaled(side: EntryList) -> list[Var]:
     return [x for x in variables if not x.has_scaling and (x.dtype is None or x.dtype.kind == "f")]
 
 
-def _moments(plan: Plan, variables: Sequence[Var]) -> list[tuple[Moments, Moments]]:
+def _moments(plan: Plan, variables: Sequence[Var]) -> list[tuple[_Moments, _Moments]]:
     """Give each variable's moments in physical units, and after its transform."""
     if empty := [dim for dim, n in plan.sizes.items() if not n]:
         raise ValueError(f"The data has no points along {empty}, so there is nothing to fit.")
@@ -102,7 +98,7 @@ def _moments(plan: Plan, variables: Sequence[Var]) -> list[tuple[Moments, Moment
     wanted = [*map(features.physical, variables), *transformed]
     if any(isinstance(array, da.Array) for array in plan.arrays):
         values, parts = features.features(plan, wanted)
-        sums = [dask.delayed(_of_chunk)(x) for x in values.data.to_delayed().ravel()]
+        sums = [dask.delayed(_chunk_moments)(x) for x in values.data.to_delayed().ravel()]
         while len(sums) > 1:
             sums = [dask.delayed(_merged)(sums[i : i + 16]) for i in range(0, len(sums), 16)]
         whole = sums[0].compute()
@@ -110,9 +106,9 @@ def _moments(plan: Plan, variables: Sequence[Var]) -> list[tuple[Moments, Moment
         sums = []
         for piece in _pieces(plan, sum(var.size(plan.levels.sizes) for var in wanted)):
             values, parts = features.features(replace(plan, data=piece), wanted)
-            sums.append(_of_chunk(values.data))
+            sums.append(_chunk_moments(values.data))
         whole = _merged(sums)
-    each = [Moments(*whole[:, part]) for part in parts]
+    each = [_Moments(*whole[:, part]) for part in parts]
     later = iter(each[len(variables) :])
     pairs = zip(variables, each, strict=False)
     return [(own, own if var.transform is None else next(later)) for var, own in pairs]
@@ -130,14 +126,14 @@ def _pieces(plan: Plan, features: int) -> Iterator[xr.Dataset]:
         yield plan.data.isel({dim: slice(start, start + step)})
 
 
-def _of_chunk(chunk: Any) -> np.ndarray:
-    """Give the Moments of a chunk whose last axis is the features, as rows."""
+def _chunk_moments(chunk: Any) -> np.ndarray:
+    """Give the _Moments of a chunk whose last axis is the features, as rows."""
     rows = host(chunk).reshape(-1, chunk.shape[-1])
     step = max(1, _BLOCK // rows.shape[1])
-    return _merged([_of_rows(rows[i : i + step]) for i in range(0, max(len(rows), 1), step)])
+    return _merged([_row_moments(rows[i : i + step]) for i in range(0, max(len(rows), 1), step)])
 
 
-def _of_rows(x: np.ndarray) -> np.ndarray:
+def _row_moments(x: np.ndarray) -> np.ndarray:
     present = x == x
     with np.errstate(all="ignore"):  # infinity is refused later, by name
         mean = x.sum(0, where=present) / np.maximum(samples := present.sum(0), 1)
@@ -148,29 +144,26 @@ def _of_rows(x: np.ndarray) -> np.ndarray:
 
 def _merged(summaries: Sequence[np.ndarray]) -> np.ndarray:
     """Merge about the common mean, so that nothing cancels as it would in a sum of squares."""
-    each = Moments(*np.stack(summaries, 1))
+    each = _Moments(*np.stack(summaries, 1))
     with np.errstate(all="ignore"):
         mean = (each.samples * each.mean).sum(0) / np.maximum(samples := each.samples.sum(0), 1)
         squares = (each.squares + each.samples * (each.mean - mean) ** 2).sum(0)
     return np.stack([samples, mean, squares, each.low.min(0), each.high.max(0)])
 
 
-def _scaling(var: Var, physical: Moments, seen: Moments, method: str) -> tuple[np.ndarray, ...]:
+def _scaling(var: Var, physical: _Moments, seen: _Moments, method: str) -> tuple[np.ndarray, ...]:
+    """Give a mean and std from the moments that the model has `seen`, after any transform."""
     if not physical.samples.any():
         raise ValueError(f"{var.name!r} is NaN everywhere, so it has no mean.")
     if (seen.samples < physical.samples).any() or not np.isfinite(seen.squares).all():
-        cause = (
-            "has infinity in it"
-            if seen is physical
-            else "gives NaN or infinity once transformed, as the log of 0 does"
-        )
+        cause = "gives NaN or infinity once transformed, as the log of 0 does"
+        cause = "has infinity in it" if seen is physical else cause
         raise ValueError(f"{var.name!r} {cause}, so its scaling cannot be fitted.")
     spread = np.sqrt(seen.squares / np.maximum(seen.samples, 1))
     spread = spread if method == "standard" else seen.high - seen.low
     # A constant must have a std of exactly 0, or scaling would blow its rounding up to 1.
-    return np.where(seen.low == seen.high, seen.low, seen.mean), np.where(
-        seen.low < seen.high, spread, 0
-    )
+    mean = np.where(seen.low == seen.high, seen.low, seen.mean)
+    return mean, np.where(seen.low < seen.high, spread, 0)
 
 
 def _profile(values: np.ndarray, var: Var, twin: Var, plan: Plan) -> xr.DataArray:
@@ -181,24 +174,17 @@ def _profile(values: np.ndarray, var: Var, twin: Var, plan: Plan) -> xr.DataArra
     return xr.DataArray(values.reshape(twin.shape(plan.levels.sizes)), labels, var.dims)
 
 
-_ROUNDING = 1e-12  # a Derived's last bits may differ from those that the range was fitted to
-
-
 def out_of_range(spec: Spec, archive: Archive | None, data: Any) -> xr.Dataset:
+    """Flag the values of each input that are outside its training range."""
     if not (ranged := [var for var in spec.inputs.everything if var.training_range]):
         raise ValueError(
             f"No input of {spec.name} has a training_range. Give one, or use fit_scaling."
         )
     plan, flags = features.by_cell(spec, spec.inputs.members, data), []
     for number, var in enumerate(ranged):
-        low, high = (plan.levels.scale(var, role) for role in ("low", "high"))
-        limits = low * (1 - _ROUNDING * np.sign(low)), high * (1 + _ROUNDING * np.sign(high))
-        outside = functools.partial(_outside, np.asarray(limits[0]), np.asarray(limits[1]))
-        flags.append(
-            Var(
-                f"({number})", var.dims, levels=var.levels, transform=outside, dtype=bool, at=var.at
-            )
-        )
+        outside = functools.partial(_outside, *training_limits(var, plan))
+        marker = Var(f"({number})", var.dims, levels=var.levels, transform=outside, dtype=bool)
+        flags.append(marker.changed(at=var.at))
     whole, results = features.passed_through(plan, list(map(features.physical, ranged)), flags)
     found: dict[str, xr.Variable] = {}
     for var, variable, values in zip(ranged, whole.job.output_variables, results, strict=False):
@@ -222,9 +208,8 @@ def target(output: Var) -> Var:
         )
     # Whole numbers are for a loss that takes classes.
     plain = not (output.scaled or output.transform is not None)
-    dtype = (
-        output.dtype if plain and output.dtype is not None and output.dtype.kind in "iu" else None
-    )
+    whole = output.dtype is not None and output.dtype.kind in "iu"
+    dtype = output.dtype if plain and whole else None
     units = output.units or output.attrs.get("units")
     return output.changed(
         transform=output.inverse, inverse=None, clip=None, dtype=dtype, units=units, mask=None
