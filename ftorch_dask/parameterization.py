@@ -1,4 +1,4 @@
-"""A model, with the names and scaling that tie it to data."""
+"""A model, with the names and scaling that connect it to data."""
 
 from __future__ import annotations
 
@@ -303,15 +303,10 @@ class Parameterization:
         >>> counter.rollout(xr.Dataset(), "time", steps=4, **growth).x.values
         array([1., 2., 4., 8.], dtype=float32)
         """
-        call = (
-            self._spec.renamed(rename),
-            self._archive,
-            data,
-            boundary,
-            Options.read(**run_options),
-        )
+        call = self._spec.renamed(rename), self._archive, data, boundary
         stepping = {"initial": initial, "steps": steps, "tendencies": tendencies, "dt": dt}
-        return run_rollout(plan_rollout(*call, dim=dim, every=every, **stepping))
+        options = Options.read(**run_options)
+        return run_rollout(plan_rollout(*call, options, dim=dim, every=every, **stepping))
 
     @overload
     def jacobian(
@@ -569,8 +564,8 @@ class Parameterization:
         --------
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     Parameterization(torch.nn.Tanh(), "u", "y").save(f"{folder}/scheme.pt")
-        ...     load(f"{folder}/scheme.pt").inputs
+        ...     Parameterization(torch.nn.Tanh(), "u", "y").save(f"{folder}/scheme.fd.pt")
+        ...     load(f"{folder}/scheme.fd.pt").inputs
         Var('u')
         """
         Location.of(path, storage_options).replace(model_file.write(self._archive, self._spec))
@@ -608,8 +603,8 @@ class Parameterization:
         >>> from ftorch_dask import Var
         >>> scheme = Parameterization(torch.nn.ReLU(), Var("T", mean=250, std=20), "y")
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     scheme.to_torchscript(f"{folder}/for_fortran.pt")
-        ...     (y,) = Model(f"{folder}/for_fortran.pt").forward([torch.tensor([290.0])])
+        ...     scheme.to_torchscript(f"{folder}/scheme.ftorch.pt")
+        ...     (y,) = Model(f"{folder}/scheme.ftorch.pt").forward([torch.tensor([290.0])])
         >>> y.tolist()
         [2.0]
         """
@@ -663,8 +658,8 @@ def load(
     >>> import tempfile
     >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y", name="drag")
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     scheme.save(f"{folder}/drag.pt")
-    ...     load(f"{folder}/drag.pt").name
+    ...     scheme.save(f"{folder}/drag.fd.pt")
+    ...     load(f"{folder}/drag.fd.pt").name
     'drag'
     """
     archive, arguments = model_file.read(Archive.read(path, storage_options))

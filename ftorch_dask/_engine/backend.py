@@ -39,12 +39,12 @@ def backend_for(job: Job, model: LoadedModel, on_cpu: LoadedModel | None = None)
     reading = job.grid.constants, [bool(x.component) for x in job.sources], job.missing == "fill"
     halos = [(halo.align, halo.width is None, halo.padding) for halo in job.halos]
     dtypes = [x.dtype for x in job.output_variables]
-    rest = repr([reading, halos, dtypes, job.output_keys, _why_saved(job, model)])
+    rest = repr([reading, halos, dtypes, job.output_keys, _why_not_tuned(job, model)])
     key = ("backend", job.name, *dummy.signature(job), *dummy.windows(job, 32), *layouts, rest)
     return model.remember(key, functools.partial(Backend, job, model, on_cpu or model))
 
 
-def _why_saved(job: Job, model: LoadedModel) -> str | None:
+def _why_not_tuned(job: Job, model: LoadedModel) -> str | None:
     """Say why a job's options rule out the tuned backends, if they do."""
     too_long = (job.options.batch_size or 0) > longest(job, model, 0)
     reasons = {
@@ -73,7 +73,7 @@ class Backend:
         self.rows, self.rows_verified = job.fixed_batch or min(fitting, longest(job, model, 0)), 0
         self.fused: Fused | None = None
         self._ops: TorchOps | None = None
-        self._why = _why_saved(job, model) or self.inspection.obstacle
+        self._why = _why_not_tuned(job, model) or self.inspection.obstacle
         self._draws: tuple[DrawAxes, ...] | None = None
         self.fallbacks: set[str] = set()
 
@@ -82,7 +82,7 @@ class Backend:
         fault = None
         if tuned and (ops := self._ops):
             try:
-                return self._replayed(ops, tensors)
+                return self._run_torch_ops(ops, tensors)
             except Exception as error:
                 # Either this shape cannot be tuned, or the user needs the model's own traceback.
                 fault = f"plain for batches where that raised {type(error).__name__}"
@@ -125,15 +125,15 @@ class Backend:
             self._why = self._compare([x.cpu() for x in data], windows, "real rows") or self._why
 
     def _tune(self) -> str:
-        """Give a description of what was built, and why nothing faster was."""
+        """Build a tuned backend if one takes the model. Describe it, and why none faster did."""
         job, program = self._job, self.inspection.program
         assert program
         trivial = all(each.name in EXACT for each in program.computing())
         if trivial and not (job.has_functions or job.has_noise):
             return "it has nothing to tune"  # it is as fast on a view
         reasons: list[str] = []
-        builders = {"not fused": self._fuse, "not replayed": self._replay}
-        for refusal, build in list(builders.items())[bool(job.halos) :]:
+        builders = [("not fused", self._build_fused), ("not replayed", self._build_torch_ops)]
+        for refusal, build in builders[1:] if job.halos else builders:  # only columns are fused
             try:
                 reasons.insert(0, build(program))
                 break
@@ -146,7 +146,7 @@ class Backend:
                 return fault
         return "; ".join(reasons)
 
-    def _fuse(self, program: Program) -> str:
+    def _build_fused(self, program: Program) -> str:
         """Record packing together with the model, and compile them as one."""
         forward, trials = self.saved, self.inspection.trials[::-1]
         if self._sample_bytes * trials[0].rows > 4 * _TRIAL_BYTES:
@@ -167,11 +167,11 @@ class Backend:
         self.fused = fused
         return f"fused kernel, {fused.summary}"
 
-    def _replay(self, program: Program) -> str:
+    def _build_torch_ops(self, program: Program) -> str:
         self._ops = TorchOps(program, lambda given: self._on_cpu(given, self._job.signature)[0])
         return f"torch operations, {self._ops.summary}"
 
-    def _replayed(self, ops: TorchOps, tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
+    def _run_torch_ops(self, ops: TorchOps, tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
         return list(ops(self.inspection.safe(tensors))), self.inspection.trials[0].names
 
     def _dummy_data(self) -> Iterator[tuple[str, Tensors]]:
@@ -190,7 +190,7 @@ class Backend:
         """Drop the tuned backend if it differs from the saved model on `data`, and say so."""
         tuned: Any = self.fused
         if self._ops:
-            call = functools.partial(self._replayed, self._ops)
+            call = functools.partial(self._run_torch_ops, self._ops)
             forward = ForwardPass(self._job, self._on_cpu, CPU, dummy.WHERE, call)
             tuned = functools.partial(forward, windows=windows)
         dtypes = {self._on_cpu.dtype or torch.float64, *self.saved.model_dtypes}
@@ -209,12 +209,11 @@ def require_independent(
 ) -> None:
     """Refuse a model that mixes samples, if its recording proves that or these rows show it."""
     suspect = inspection.program and across_samples(inspection.program)
-    # The middle row is reached from either end. If it holds the batch's extreme, another does not.
+    # Test the middle row, which a scan in either direction reaches. Where mixing is likelier,
+    # test the first too: the middle one may hold the batch's maximum, and so not feel the others.
     rows = {len(data[0]) // 2, *([0] if suspect or inspection.obstacle else [])}
-    run, proven = (
-        functools.partial(forward.unmasked, windows=windows),
-        suspect and is_recurrent(suspect),
-    )
+    run = functools.partial(forward.unmasked, windows=windows)
+    proven = suspect and is_recurrent(suspect)
     if proven or mixes_samples(run, data, rows, draws=inspection.draws, share=1e-3):
         forward.model.check_state()  # the likelier cause, and the more useful message
         raise ValueError(

@@ -1,7 +1,5 @@
 """Small dummy arguments, for trying a model or a function before there is data."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -19,6 +17,8 @@ from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._spec.errors import first_line
 from ftorch_dask._spec.functions import FrozenFunction
 
+# The core shape and the dtype of each of a function's arguments.
+ArgumentShapes = Sequence[tuple[tuple[int, ...], np.dtype | None]]
 WHERE = "a trial with dummy values"
 ORDINARY = (0.25, 0.75)  # which roots and logarithms accept
 # What a model that does its own scaling meets: winds, temperatures, pressures and trace gases.
@@ -58,7 +58,7 @@ def tensors(job: Job, model: LoadedModel, rows: int, over: Sequence[Window]) -> 
     for index, layout in enumerate(job.inputs):
         shape = layout.tensor_shape(rows, [window.size for window in over])
         dtype = model_dtype(job, model, index)
-        made.append(torch.tensor(draw(random, shape, ORDINARY, dtype)).to(model.device, dtype))
+        made.append(torch.tensor(_values(random, shape, ORDINARY, dtype)).to(model.device, dtype))
     return made
 
 
@@ -71,7 +71,7 @@ def variables(
     dtypes = [dtype for layout, dtype in pairs for _ in layout.reads]
     dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # maps and cotangents
     for variable, seen, dtype in zip(job.reads, dtypes, forward.dtypes, strict=True):
-        x = draw(random, (rows, *variable.shape, *variable.cells(over)), span, seen)
+        x = _values(random, (rows, *variable.shape, *variable.cells(over)), span, seen)
         if variable.scale:
             mean, std = (np.reshape(each, each.shape + (1,) * len(over)) for each in variable.scale)
             x = x * std + mean
@@ -81,16 +81,11 @@ def variables(
     return made
 
 
-def draw(
+def _values(
     random: np.random.Generator, shape: Sequence[int], span: tuple[float, float], dtype: torch.dtype
 ) -> np.ndarray:
-    """Integers are 1, which suits an index that counts from either 0 or 1."""
+    """Draw values in `span`. Integers are 1, which suits an index that counts from 0 or 1."""
     return random.uniform(*span, shape) if dtype.is_floating_point else np.ones(shape)
-
-
-ArgumentShapes = Sequence[
-    tuple[tuple[int, ...], np.dtype | None]
-]  # each one's core shape and dtype
 
 
 def function_examples(arguments: ArgumentShapes, rows: int) -> Iterator[list[torch.Tensor]]:
@@ -99,7 +94,7 @@ def function_examples(arguments: ArgumentShapes, rows: int) -> Iterator[list[tor
     dtypes = [torch_dtype(dtype or np.dtype("f8")) for _, dtype in arguments]
     for span in (ORDINARY, *PHYSICAL):
         pairs = zip(arguments, dtypes, strict=True)
-        yield [torch.tensor(draw(random, (rows, *x), span, t)).to(t) for (x, _), t in pairs]
+        yield [torch.tensor(_values(random, (rows, *x), span, t)).to(t) for (x, _), t in pairs]
 
 
 def try_function(
@@ -107,9 +102,8 @@ def try_function(
 ) -> tuple[FrozenFunction, tuple[int, ...]]:
     """Freeze a function, and give its result's core shape. It must depend on one sample alone."""
     with unobserved(), np.errstate(all="ignore"):
-        shapes = {
-            _shape(function, title, next(function_examples(arguments, rows))) for rows in (3, 7)
-        }
+        examples = (next(function_examples(arguments, rows)) for rows in (3, 7))
+        shapes = {_result_shape(function, title, given) for given in examples}
         if len(shapes) > 1:
             raise ValueError(f"{title} gives a shape that depends on the number of samples.")
         trials = [*function_examples(arguments, 5), *_awkward(arguments)]
@@ -121,15 +115,13 @@ def try_function(
 
 
 def _awkward(arguments: ArgumentShapes) -> Iterator[list[torch.Tensor]]:
-    """Make arguments whose middle sample is one that a function may treat apart."""
+    """Make arguments whose middle sample is NaN, and then 0, which a function may treat apart."""
     for value in (torch.nan, 0.0):
-        given = next(function_examples(arguments, 5))
-        yield [
-            x.index_fill(0, torch.tensor(2), value) if x.is_floating_point() else x for x in given
-        ]
+        given, row = next(function_examples(arguments, 5)), torch.tensor(2)
+        yield [x.index_fill(0, row, value) if x.is_floating_point() else x for x in given]
 
 
-def _shape(function: Callable[..., Any], title: str, given: list[torch.Tensor]) -> tuple[int, ...]:
+def _result_shape(function: Callable, title: str, given: list[torch.Tensor]) -> tuple[int, ...]:
     shown = ", ".join(str(tuple(x.shape)) for x in given)
     try:
         y = function(*given)

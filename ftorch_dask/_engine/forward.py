@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ftorch_dask._engine import packing, shapes
-from ftorch_dask._engine.job import Job, Variable
+from ftorch_dask._engine.job import Job, LevelSelection, Variable
 from ftorch_dask._grids.geometry import Window, inner_cells
 from ftorch_dask._models.loaded import Keys, LoadedModel
 from ftorch_dask._spec.dtypes import storable, torch_dtype
@@ -23,10 +23,10 @@ def model_dtype(job: Job, model: LoadedModel | None, index: int) -> torch.dtype:
     layout = job.inputs[index]
     if layout.dtype is not None:
         dtype: torch.dtype | None = torch_dtype(layout.dtype)
-    else:  # with no model yet, as a new module's weights will be
-        dtype = (
-            model.input_dtype(job.signature.places[index]) if model else torch.get_default_dtype()
-        )
+    elif model:
+        dtype = model.input_dtype(job.signature.places[index])
+    else:  # with no model yet, use what a new module's weights will have
+        dtype = torch.get_default_dtype()
     names = " or ".join(repr(x.name) for x in layout.reads)
     data = np.result_type(*[x.dtype for x in layout.reads] or [np.dtype("f4")])
     if (layout.scaled or layout.has_noise) and data.kind not in "fc":
@@ -108,8 +108,7 @@ class ForwardPass(Packer):
             raise ModelError(message) from error
         results = [y.to(self.home) for y in shapes.conformed(job, found, len(data[0]), windows)]
         results = self.unpack.forward(results, maps, self.sizes)
-        if mask and job.missing == "fill":
-            masks = self.masks(data, windows)
+        if mask and (masks := self.masks(data, windows)):
             return [y.masked_fill(m, math.nan) for y, m in zip(results, masks, strict=True)]
         return results
 
@@ -125,13 +124,7 @@ class ForwardPass(Packer):
     @cached_property
     def widening(self) -> list[torch.Tensor | None]:
         """For each read with selected levels, the index that widens it to the data's."""
-        found: list[torch.Tensor | None] = []
-        for levels in (x.levels for x in self.job.reads):
-            found.append(None)
-            if levels:
-                found[-1] = index = torch.full([levels.whole], len(levels.indices))
-                index[list(levels.indices)] = torch.arange(len(levels.indices))
-        return found
+        return [_widening_index(x.levels) if x.levels else None for x in self.job.reads]
 
     def prepare(self) -> tuple[object, ...]:
         """Make packing's constants now, and not on whichever CUDA stream needs them first."""
@@ -151,3 +144,9 @@ class ForwardPass(Packer):
                 mask = packing.output_mask(inner, dims, indices, list(output.core_dims), True)
                 found[key] = packing.rescaled(mask, list(output.cells(windows)))
         return [found[x.core_dims, x.masks, x.extent] for x in outputs]
+
+
+def _widening_index(levels: LevelSelection) -> torch.Tensor:
+    index = torch.full([levels.whole], len(levels.indices))
+    index[list(levels.indices)] = torch.arange(len(levels.indices))
+    return index

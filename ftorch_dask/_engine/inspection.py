@@ -1,7 +1,5 @@
 """What a model does with a job's tensors, read from recordings of it on dummy values."""
 
-from __future__ import annotations
-
 import functools
 import math
 import sys
@@ -26,7 +24,7 @@ from ftorch_dask._models.recorder import generalized, record
 from ftorch_dask._spec.errors import LoadError
 
 _LARGE_SAMPLE = 1 << 14  # values, past which trials take as few rows as they can
-_ONLY_REAL = "If it runs only on real data, declare every output's size and dtype."
+_IF_ONLY_ON_REAL_DATA = "If it runs only on real data, declare every output's size and dtype."
 
 
 @dataclass(frozen=True)
@@ -74,13 +72,13 @@ class Inspection:
     def require_trials(self, job: Job) -> tuple[Trial, ...]:
         """Give the trials, or raise the reason that there are none."""
         if isinstance(self.failure, tuple):
-            raise ValueError(self.why_not_tried(job, _ONLY_REAL)) from self.failure[1]
+            raise ValueError(self.why_not_tried(job, _IF_ONLY_ON_REAL_DATA)) from self.failure[1]
         if self.failure:
             raise self.failure
         return self.trials
 
     def safe(self, tensors: Tensors) -> Tensors:
-        """Give tensors that the model may treat as it does: copies if it writes to them."""
+        """Copy tensors that the model may write to, or that it needs to be contiguous."""
         if self.may_write_input:
             return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
         return [x.contiguous() for x in tensors] if self.needs_contiguous else tensors
@@ -141,7 +139,7 @@ def _inspect(job: Job, model: LoadedModel) -> Inspection:
     program = generalized(last.program, other.program)
     if model.source and model.source.escapes:
         program = replace(program, obstacle="it takes values out of torch, or forks")
-    # A branch on a shape shows in no recording, and Python's own could hide anything.
+    # A recording shows only the branches that were taken, and another may write to an input.
     hidden = model.format == "pickle" or (model.source and model.source.may_write_in_a_branch)
     views = (each for each in program.operations if each.name in ("view", "as_strided"))
     draws = program.draws or job.has_noise
@@ -167,7 +165,7 @@ def _inspect(job: Job, model: LoadedModel) -> Inspection:
 
 
 def _on_any_window(job: Job, model: LoadedModel, rows: int) -> Trial:
-    """A whole field is slow to try, and many models take any size."""
+    """Try the model on a small window if it takes one, since a whole field is slow to try."""
     cells = 32 if len(job.halos) < 3 else 12
     small, whole = (dummy.windows(job, cells, whole) for whole in (False, True))
     if small != whole:
@@ -207,19 +205,20 @@ def _trial(job: Job, model: LoadedModel, rows: int, windows: tuple[Window, ...])
 
 
 def _refuse_writes(model: LoadedModel, program: Program) -> None:
+    """Refuse a model whose recording writes to one of its own tensors."""
     written = program.written
-    if found := [_memory(x) for value, x in program.constants.items() if value.storage in written]:
+    if found := [_address(x) for value, x in program.constants.items() if value.storage in written]:
         own = attributes(model.module).items()
-        names = (name for name, x in own if isinstance(x, torch.Tensor) and _memory(x) in found)
+        names = (name for name, x in own if isinstance(x, torch.Tensor) and _address(x) in found)
         raise stateful(model.name, next(names, "a constant"))
 
 
 def _written_first(changed: dict[str, torch.Tensor], first: Program, second: Program) -> set[str]:
     """Name the attributes that one call set, and that made no difference to the next."""
-    read = set(map(_memory, second.constants.values()))
+    read = set(map(_address, second.constants.values()))
     alike = not generalized(first, second).obstacle
-    return {name for name, x in changed.items() if alike and _memory(x) not in read}
+    return {name for name, x in changed.items() if alike and _address(x) not in read}
 
 
-def _memory(x: torch.Tensor) -> int:
+def _address(x: torch.Tensor) -> int:
     return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)

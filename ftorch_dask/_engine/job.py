@@ -190,7 +190,7 @@ class Job:
 
     @cached_property
     def maps(self) -> tuple[Variable, ...]:
-        """Those of the inputs, and then those of the outputs."""
+        """The means and stds that vary over the grid: the inputs', and then the outputs'."""
         variables = (x for layout in self.inputs + self.outputs for x in layout.variables)
         return tuple(each for x in variables for each in x.maps)
 
@@ -227,7 +227,7 @@ class Job:
 
     @property
     def spreads(self) -> bool:
-        """Whether results lie over whole windows, and add up where those overlap."""
+        """Whether results are gradients over padded windows, which add up where those overlap."""
         return bool(self.derivative and self.halos)
 
     def stored_by_sample(self, variable: Variable) -> bool:

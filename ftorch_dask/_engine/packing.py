@@ -18,6 +18,9 @@ from torch import Tensor, nn
 from ftorch_dask._engine.job import Layout, Variable
 from ftorch_dask._spec.dtypes import torch_dtype
 
+_Tensors = list[Tensor]
+_Sizes = dict[str, int]
+
 
 class PackingContext(NamedTuple):
     """What the modules of one packing share. `runnable` gives what to call for a function."""
@@ -39,10 +42,8 @@ class Pack(nn.Module):
         self.tensors = nn.ModuleList(_Join(layout, dtype, context) for layout, dtype in pairs)
         self.halo = context.halo
 
-    def forward(
-        self, data: list[Tensor], maps: list[Tensor], sizes: dict[str, int]
-    ) -> list[Tensor]:
-        """Each variable takes its values from the front of `data` and `maps`, which shrink."""
+    def forward(self, data: _Tensors, maps: _Tensors, sizes: _Sizes) -> _Tensors:
+        """Make the tensors. Each variable pops its values from the front of `data` and `maps`."""
         like, cells = data[0], cells_of(data, self.halo)
         return [join.forward(data, maps, sizes, like, cells) for join in self.tensors]
 
@@ -61,17 +62,15 @@ class Unpack(nn.Module):
         self.outputs = nn.ModuleList(_Output(x, dtype, context) for x, dtype in pairs)
         self.tensors = nn.ModuleList(Split(x.variables, context.halo) for x in layouts)
 
-    def forward(
-        self, results: list[Tensor], maps: list[Tensor], sizes: dict[str, int]
-    ) -> list[Tensor]:
-        parts: list[Tensor] = []
+    def forward(self, results: _Tensors, maps: _Tensors, sizes: _Sizes) -> _Tensors:
+        parts: _Tensors = []
         for i, split in enumerate(self.tensors):
             parts += split.forward(results[i], sizes)
         return [output.forward(parts.pop(0), maps, sizes) for output in self.outputs]
 
 
 class _Join(nn.Module):
-    """Makes one of the model's tensors."""
+    """Makes one of the model's tensors. Noise has the rows of `like`, and these `cells`."""
 
     dims: list[list[str]]
     stack_dims: list[str]
@@ -85,12 +84,7 @@ class _Join(nn.Module):
         self.stack_dims, self.permute = max(self.dims, key=len), list(layout.permute or ())
 
     def forward(
-        self,
-        data: list[Tensor],
-        maps: list[Tensor],
-        sizes: dict[str, int],
-        like: Tensor,
-        cells: list[int],
+        self, data: _Tensors, maps: _Tensors, sizes: _Sizes, like: Tensor, cells: list[int]
     ) -> Tensor:
         parts = [each.forward(data, maps, sizes, like, cells)[0] for each in self.inputs]
         parts = _broadcast(parts, cells) if self.spatial else parts
@@ -116,10 +110,10 @@ class Split(nn.Module):
         self.dims, self.halo = [list(x.core_dims) for x in variables], halo
         self.levels = [level_span(x) for x in variables]
 
-    def forward(self, y: Tensor, sizes: dict[str, int]) -> list[Tensor]:
+    def forward(self, y: Tensor, sizes: _Sizes) -> _Tensors:
         shapes = core_shapes(self.dims, self.levels, sizes)
         flat = y.reshape(shape_of(y.size(0), [-1], y, self.halo))
-        parts: list[Tensor] = []
+        parts: _Tensors = []
         start = 0
         for shape in shapes:
             part = flat.narrow(1, start, product(shape))
@@ -209,12 +203,7 @@ class _Input(_Conversion):
         )
 
     def forward(
-        self,
-        data: list[Tensor],
-        maps: list[Tensor],
-        sizes: dict[str, int],
-        like: Tensor,
-        cells: list[int],
+        self, data: _Tensors, maps: _Tensors, sizes: _Sizes, like: Tensor, cells: list[int]
     ) -> tuple[Tensor, Tensor | None]:
         gaps: Tensor | None = None
         if self.function is not None:
@@ -233,7 +222,7 @@ class _Input(_Conversion):
                 gaps = x.isnan()
         return self.scaled(x, gaps if self.fills else None, maps), gaps
 
-    def scaled(self, x: Tensor, gaps: Tensor | None, maps: list[Tensor]) -> Tensor:
+    def scaled(self, x: Tensor, gaps: Tensor | None, maps: _Tensors) -> Tensor:
         scale, constant, dtype = self.scale, self.constant, self.dtype
         if dtype is None:
             changed = scale is not None or len(self.clip) > 0
@@ -260,9 +249,8 @@ class _Output(_Conversion):
     def __init__(self, variable: Variable, dtype: Any, context: PackingContext) -> None:
         super().__init__(variable, dtype, context, output=True)
         self.changes = bool(variable.scale or variable.function or variable.clip)
-        self.transforms = bool(variable.function)
 
-    def forward(self, y: Tensor, maps: list[Tensor], sizes: dict[str, int]) -> Tensor:
+    def forward(self, y: Tensor, maps: _Tensors, sizes: _Sizes) -> Tensor:
         if self.has_maps:
             mean, std = [_ordered(maps.pop(0), self.map_orders) for _ in range(2)]
             y = y * std + mean
@@ -270,7 +258,7 @@ class _Output(_Conversion):
         if dtype is None:
             dtype = torch.float64 if self.changes and not _is_inexact(y) else y.dtype
         if scale is not None:
-            working = self.working_dtype(y, torch.float64 if self.transforms else dtype)
+            working = self.working_dtype(y, dtype if self.function is None else torch.float64)
             y = (y * scale[1].to(y.device, working)).add_(scale[0].to(y.device, working))
         if self.function is not None:
             y = self.function.forward([y.to(torch.float64)], sizes)
@@ -299,7 +287,7 @@ class _Function(nn.Module):
             f"The function of {variable.name!r} must give a tensor of (batch, *{self.dims})"
         )
 
-    def forward(self, given: list[Tensor], sizes: dict[str, int]) -> Tensor:
+    def forward(self, given: _Tensors, sizes: _Sizes) -> Tensor:
         cells = cells_of(given, self.halo)
         y = self.call([self.cells_as_samples(x) for x in _broadcast(given, cells)])
         y = y.squeeze(-1) if y.dim() == 2 + len(self.dims) else y
@@ -307,7 +295,7 @@ class _Function(nn.Module):
             raise ValueError(self.misfit)
         for axis, dim in enumerate(self.dims):
             whole = sizes.setdefault(dim, y.size(1 + axis))
-            if y.size(1 + axis) != (_count(self.levels, whole) if self.narrowed else whole):
+            if y.size(1 + axis) != (_level_count(self.levels, whole) if self.narrowed else whole):
                 raise ValueError(self.misfit)
         y = y if self.narrowed else on_levels(y, self.levels)
         y = y.to(torch.float64).reshape([given[0].size(0)] + cells + list(y.shape[1:]))
@@ -339,7 +327,7 @@ class _Function(nn.Module):
 
 
 def output_mask(
-    values: list[Tensor],
+    values: _Tensors,
     dims: list[list[str]],
     indices: list[Tensor | None],
     onto: list[str],
@@ -350,7 +338,7 @@ def output_mask(
     With `fill`, an input must be NaN all along a dim that the output lacks. Without, one NaN masks
     its whole sample. An input with selected levels has the index that would `widen` it.
     """
-    found: list[Tensor] = []
+    found: _Tensors = []
     for i, x in enumerate(values):
         gap, index = x.isnan(), indices[i]
         kept: list[str] = []
@@ -378,7 +366,7 @@ def rescaled(mask: Tensor, cells: list[int]) -> Tensor:
     return mask
 
 
-def join_features(values: list[Tensor], halo: int) -> Tensor:
+def join_features(values: _Tensors, halo: int) -> Tensor:
     """Flatten each variable's core dims, and join them along that axis."""
     parts = [x.flatten(1, -1 - halo) if x.dim() > 1 + halo else x.unsqueeze(1) for x in values]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -408,7 +396,7 @@ def on_levels(x: Tensor, levels: list[int]) -> Tensor:
 
 def widening_index(levels: list[int], whole: int) -> Tensor:
     """Give the index with which `widen` puts the selected levels back on the whole dim."""
-    index = [_count(levels, whole)] * whole
+    index = [_level_count(levels, whole)] * whole
     for i, level in enumerate(list(range(whole))[levels[0] : levels[1] : levels[2]]):
         index[level] = i
     return torch.tensor(index)
@@ -419,7 +407,7 @@ def widen(x: Tensor, index: Tensor) -> Tensor:
     return torch.cat([x, torch.zeros_like(x[:, :1])], 1).index_select(1, index.to(x.device))
 
 
-def cells_of(values: list[Tensor], halo: int) -> list[int]:
+def cells_of(values: _Tensors, halo: int) -> list[int]:
     """Give the lengths of the halo axes, in those of these variables that are spatial."""
     return [max([x.size(axis) for x in values]) for axis in range(-halo, 0)]
 
@@ -429,12 +417,10 @@ def shape_of(rows: int, core: list[int], like: Tensor, halo: int) -> list[int]:
     return [rows] + core + list(like.shape[like.dim() - halo :])
 
 
-def core_shapes(
-    dims: list[list[str]], levels: list[list[int]], sizes: dict[str, int]
-) -> list[list[int]]:
+def core_shapes(dims: list[list[str]], levels: list[list[int]], sizes: _Sizes) -> list[list[int]]:
     """Give the lengths that the model has of each variable. An unknown length counts as 1."""
     return [
-        [_count(levels[i], sizes[dim]) if dim in sizes else 1 for dim in own]
+        [_level_count(levels[i], sizes[dim]) if dim in sizes else 1 for dim in own]
         for i, own in enumerate(dims)
     ]
 
@@ -446,11 +432,12 @@ def product(shape: list[int]) -> int:
     return total
 
 
-def _count(levels: list[int], whole: int) -> int:
+def _level_count(levels: list[int], whole: int) -> int:
+    """Count the selected levels of a dim that is `whole` long."""
     return len(list(range(whole))[levels[0] : levels[1] : levels[2]]) if len(levels) > 0 else whole
 
 
-def _broadcast(values: list[Tensor], cells: list[int]) -> list[Tensor]:
+def _broadcast(values: _Tensors, cells: list[int]) -> _Tensors:
     if len(cells) == 0:
         return values
     return [x.expand(list(x.shape[: x.dim() - len(cells)]) + cells) for x in values]

@@ -1,6 +1,4 @@
-"""Tying each of a model's draws to its samples and cells, so that a seed settles it."""
-
-from __future__ import annotations
+"""Seeded random numbers that follow each sample and cell, however the data is chunked."""
 
 import contextlib
 import functools
@@ -16,14 +14,14 @@ import torch
 
 from ftorch_dask._engine import dummy
 from ftorch_dask._engine.forward import ForwardPass, Tensors
-from ftorch_dask._engine.inspection import Inspection
+from ftorch_dask._engine.inspection import Inspection, Trial
 from ftorch_dask._grids.geometry import Grid, Points, Window
 from ftorch_dask._models.backends.fused.philox import generate
 from ftorch_dask._models.compare import close
 from ftorch_dask._models.dispatch import Redraw, Supply
 from ftorch_dask._spec.errors import ModelError, UnseedableError, first_line
 
-Shape = tuple[int, ...]
+_Shape = tuple[int, ...]
 
 
 def identities(dim: Hashable, indices: np.ndarray) -> np.ndarray:
@@ -65,14 +63,9 @@ class SeededDraws:
 
     @contextlib.contextmanager
     def supply(
-        self,
-        samples: np.ndarray,
-        windows: Sequence[Window] = (),
-        face: int = 0,
-        *,
-        once: bool = False,
+        self, samples: np.ndarray, windows: Sequence[Window] = (), face: int = 0, once: bool = False
     ) -> Iterator[Supply]:
-        """Supply whole passes over the samples with these identities, or just one."""
+        """Supply numbers for the samples with these identities, for whole passes or `once`."""
         fitting: list[bool] = []
 
         def supply(shape: Sequence[int], normal: bool) -> torch.Tensor:
@@ -105,16 +98,13 @@ class SeededDraws:
             fine = step.numerator * (np.arange(n) + (window.size // step - n) // 2)
             cells, within[index] = np.divmod(fine, step.denominator)
             positions[index], steps[index] = window.low + cells, step.numerator
-        found, centres = (
-            np.zeros([len(x) for x in positions], "int64"),
-            [Points(0, x.size) for x in halos],
-        )
+        found = np.zeros([len(x) for x in positions], "int64")
+        centres = [Points(0, x.size) for x in halos]
         for region in self.grid.regions(centres, face, positions, "open"):
             block: Any = (..., *(slice(x.start, x.stop) for x in region.places))
             part = found[block]
-            part += (
-                identities(self.grid.faces.dim, np.array([region.face])) if self.grid.faces else 0
-            )
+            if self.grid.faces:
+                part += identities(self.grid.faces.dim, np.array([region.face]))
             for i, (cells, places) in enumerate(zip(region.cells, region.places, strict=True)):
                 dim = halos[self.grid.source_axis(region, i)].dim
                 own = identities(dim, cells - (cells - positions[i][0]) % steps[i])
@@ -126,19 +116,14 @@ class SeededDraws:
         self, number: int, axes: DrawAxes, shape: list[int], normal: bool, found: np.ndarray
     ) -> torch.Tensor:
         """Generate a draw, from the identities that were `found` for its samples and cells."""
-        split = [
-            *shape[: axes.axis],
-            len(found),
-            shape[axes.axis] // len(found),
-            *shape[axes.axis + 1 :],
-        ]
-        tied = [axes.axis, *(axis + (axis > axes.axis) for _, axis, _ in axes.cells)]
-        order = [axis for axis in range(len(split)) if axis not in tied]
-        values = generate(
-            self.seed, number, found.ravel(), math.prod(split[x] for x in order), normal
-        )
-        values = values.reshape([split[axis] for axis in order + tied])
-        return torch.from_numpy(values.transpose(np.argsort(order + tied)).reshape(shape))
+        split = list(shape)
+        split[axes.axis : axes.axis + 1] = len(found), shape[axes.axis] // len(found)
+        identified = [axes.axis, *(axis + (axis > axes.axis) for _, axis, _ in axes.cells)]
+        order = [axis for axis in range(len(split)) if axis not in identified]
+        each = math.prod(split[axis] for axis in order)
+        values = generate(self.seed, number, found.ravel(), each, normal)
+        values = values.reshape([split[axis] for axis in order + identified])
+        return torch.from_numpy(values.transpose(np.argsort(order + identified)).reshape(shape))
 
 
 def find_draw_axes(forward: ForwardPass, inspection: Inspection) -> tuple[DrawAxes, ...]:
@@ -146,13 +131,11 @@ def find_draw_axes(forward: ForwardPass, inspection: Inspection) -> tuple[DrawAx
     try:
         if not inspection.trials:
             raise UnseedableError("it fails on dummy values, from which its draws are learnt")
-        draws = _draw_axes(forward, inspection)
-        _verify(forward, draws, inspection.trials[0].rows, inspection.trials[0].windows)
+        draws, trial = _draw_axes(forward, inspection), inspection.trials[0]
+        _verify_samples(forward, draws, trial)
         for index, halo in enumerate(forward.job.halos):
             if draws and halo.width is not None:
-                _verify_tiles(
-                    forward, draws, inspection.trials[0].rows, inspection.trials[0].windows, index
-                )
+                _verify_tiles(forward, draws, trial, index)
     except (UnseedableError, ModelError) as error:
         cause = first_line(error.__cause__ or error)
         raise UnseedableError(
@@ -163,43 +146,37 @@ def find_draw_axes(forward: ForwardPass, inspection: Inspection) -> tuple[DrawAx
 
 
 def _draw_axes(forward: ForwardPass, inspection: Inspection) -> tuple[DrawAxes, ...]:
+    """Find each draw's axes, as those that grow with the batch and with each window."""
     (rows, other), windows = (x.rows for x in inspection.trials), inspection.trials[0].windows
-    first, second = (_shapes(forward, n, windows) for n in (rows, other))
-    tiled = [i for i, halo in enumerate(forward.job.halos) if halo.width is not None]
-    wider = [
-        _shapes(forward, rows, _widened(windows, i, forward.job.halos[i].stride)) for i in tiled
-    ]
+    first, second = (_draw_shapes(forward, n, windows) for n in (rows, other))
+    strides = {i: x.stride for i, x in enumerate(forward.job.halos) if x.width is not None}
+    wider = [_draw_shapes(forward, rows, _with_longer(windows, *x)) for x in strides.items()]
     if any([len(x) for x in each] != [len(x) for x in first] for each in (second, *wider)):
         raise UnseedableError("its draws change with the size of a batch")
     draws = []
     for shape, shorter, *longer in zip(first, second, *wider, strict=True):
-        axes = _changed(shape, shorter)
+        axes = _changed_axes(shape, shorter)
         if rows == other:  # a fixed batch, whose axis only its length tells
-            axes = [i for i, n in enumerate(shape) if n == rows] or [
-                i for i, n in enumerate(shape) if not n % rows
-            ]
-            axes = axes[:1]
+            multiples = [i for i, n in enumerate(shape) if not n % rows]
+            axes = ([i for i in multiples if shape[i] == rows] or multiples)[:1]
+        its_draw = f"its draw of shape {shape}"
         if len(axes) != 1 or shape[axes[0]] * other != shorter[axes[0]] * rows:
-            raise UnseedableError(
-                f"its draw of shape {shape}, for {rows} samples, is not one for each"
-            )
+            raise UnseedableError(f"{its_draw}, for {rows} samples, is not one for each")
         cells: list[tuple[int, int, Fraction]] = []
-        for index, each in zip(tiled, longer, strict=True):
-            halo, found = forward.job.halos[index], _changed(shape, each)
+        for index, each in zip(strides, longer, strict=True):
+            halo, found = forward.job.halos[index], _changed_axes(shape, each)
             gained = each[found[0]] - shape[found[0]] if found else 1
             taken = [axes[0], *(axis for _, axis, _ in cells)]
             uneven = gained < 1 or (halo.stride % gained and gained % halo.stride)
             if found and (len(found) > 1 or found[0] in taken or uneven):
-                raise UnseedableError(
-                    f"its draw of shape {shape} has no axis of its own for {halo.dim!r}"
-                )
+                raise UnseedableError(f"{its_draw} has no axis of its own for {halo.dim!r}")
             cells += [(index, axis, Fraction(halo.stride, gained)) for axis in found]
         draws.append(DrawAxes(len(shape), axes[0], tuple(cells)))
     return tuple(draws)
 
 
-def _shapes(forward: ForwardPass, rows: int, windows: Sequence[Window]) -> list[Shape]:
-    shapes: list[Shape] = []
+def _draw_shapes(forward: ForwardPass, rows: int, windows: Sequence[Window]) -> list[_Shape]:
+    shapes: list[_Shape] = []
 
     def supply(shape: Sequence[int], normal: bool) -> torch.Tensor:
         shapes.append(tuple(shape))
@@ -212,22 +189,22 @@ def _shapes(forward: ForwardPass, rows: int, windows: Sequence[Window]) -> list[
 
 
 def _halves(shape: Sequence[int], normal: bool) -> torch.Tensor:
+    """Stand in for a draw with a constant, which both distributions could give."""
     return torch.full(list(shape), 0.5)
 
 
-def _widened(windows: Sequence[Window], index: int, by: int) -> list[Window]:
+def _with_longer(windows: Sequence[Window], index: int, by: int) -> list[Window]:
     longer = windows[index]._replace(stop=windows[index].stop + by, high=windows[index].high + by)
     return [*windows[:index], longer, *windows[index + 1 :]]
 
 
-def _changed(shape: Shape, other: Shape) -> list[int]:
+def _changed_axes(shape: _Shape, other: _Shape) -> list[int]:
     return [axis for axis, (n, m) in enumerate(zip(shape, other, strict=True)) if n != m]
 
 
-def _verify(
-    forward: ForwardPass, draws: tuple[DrawAxes, ...], rows: int, windows: Sequence[Window]
-) -> None:
-    """A sample's result must follow it to another place in the batch."""
+def _verify_samples(forward: ForwardPass, draws: tuple[DrawAxes, ...], trial: Trial) -> None:
+    """Check that a sample's result repeats, and follows it to another place in the batch."""
+    rows, windows = trial.rows, trial.windows
     seeded, data = SeededDraws(0, draws, forward.job.grid), dummy.variables(forward, rows, windows)
 
     def run(order: np.ndarray) -> Tensors:
@@ -236,31 +213,19 @@ def _verify(
         return [y[np.argsort(order)] for y in results]
 
     first, again, moved = (run(np.roll(np.arange(rows), by)) for by in (0, 0, 1))
-    for other, reason in (
-        (again, "it takes random numbers from outside torch"),
-        (
-            moved,
-            "a draw has the samples out of order, or joined to a dim before them",
-        ),
-    ):
-        if not all(close(a, b, 1e-3) for a, b in zip(first, other, strict=True)):
-            raise UnseedableError(reason)
+    if not _alike(first, again):
+        raise UnseedableError("it takes random numbers from outside torch")
+    if not _alike(first, moved):
+        raise UnseedableError("a draw has the samples out of order, or joined to a dim before them")
 
 
 def _verify_tiles(
-    forward: ForwardPass,
-    draws: tuple[DrawAxes, ...],
-    rows: int,
-    windows: Sequence[Window],
-    index: int,
+    forward: ForwardPass, draws: tuple[DrawAxes, ...], trial: Trial, index: int
 ) -> None:
-    """Two tiles that overlap must agree there, if they do when every draw is a constant."""
-    halo, seeded, stride = (
-        forward.job.halos[index],
-        SeededDraws(0, draws, forward.job.grid),
-        forward.job.halos[index].stride,
-    )
-    data = dummy.variables(forward, rows, _widened(windows, index, stride))
+    """Check that two tiles agree where they overlap, if they do when every draw is a constant."""
+    rows, windows, halo = trial.rows, trial.windows, forward.job.halos[index]
+    seeded, stride = SeededDraws(0, draws, forward.job.grid), halo.stride
+    data = dummy.variables(forward, rows, _with_longer(windows, index, stride))
     axis, window = index - len(windows), windows[index]
     edge = (halo.width or 0) - halo.padding  # where a model's own padding shows
     edge += -edge % stride
@@ -272,19 +237,18 @@ def _verify_tiles(
         firsts = {"window": by, "own": int(by * halo.scale), "point": 0}
         pairs = zip(data, forward.job.reads, strict=True)
         given = [x.narrow(axis, firsts[each.extent], each.cells(moved)[index]) for x, each in pairs]
-        with (
-            seeded.supply(identities("", np.arange(rows)), moved) as supply,
-            Redraw(supply if random else _halves),
-        ):
+        numbers = seeded.supply(identities("", np.arange(rows)), moved)
+        with numbers as supply, Redraw(supply if random else _halves):
             results = forward.unmasked(given, moved)
         first, length = (int(n * halo.scale) for n in (edge + stride - by, shared))
         return [y.narrow(axis, first, length) for y in results]
 
-    def agree(random: bool) -> bool:
-        return all(map(functools.partial(close, share=1e-3), run(0, random), run(stride, random)))
-
-    if not agree(True) and agree(False):
+    if not _alike(run(0, True), run(stride, True)) and _alike(run(0, False), run(stride, False)):
         raise UnseedableError(
             f"its noise moves with the tiles along {halo.dim!r}, as coarse noise does unless align "
             "is the factor by which it is coarser"
         )
+
+
+def _alike(first: Tensors, second: Tensors) -> bool:
+    return all(close(a, b, 1e-3) for a, b in zip(first, second, strict=True))

@@ -1,7 +1,5 @@
 """Checking that a model's results are what the spec says, and explaining when they are not."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re
@@ -21,7 +19,7 @@ T = TypeVar("T")
 
 
 def in_order(model: str, results: list[T], names: Keys, keys: Keys, count: int) -> list[T]:
-    """A model's results, one for each of the spec's `count` outputs."""
+    """Put a model's results in the order of the spec's `count` outputs, or of its `keys`."""
     if keys is not None:
         if names is None or set(names) != set(keys):
             got = f"the keys {list(names)}" if names else f"{len(results)} unnamed results"
@@ -49,7 +47,7 @@ def conformed(
 def conform(
     job: Job, layout: Layout, y: torch.Tensor, rows: int, windows: Sequence[Window]
 ) -> torch.Tensor:
-    """A result as (rows, *layout.shape, *the tile's own cells). Axes of length 1 may come or go."""
+    """Shape a result as (rows, *layout.shape, *own cells). Axes of length 1 may come or go."""
     for shrunk in itertools.product(*({0, halo.padding} for halo in job.halos)):
         pairs = list(zip(windows, shrunk, strict=True))
         cells = [(x.size - 2 * by) * x.scale for x, by in pairs]
@@ -61,15 +59,14 @@ def conform(
             y = y.permute(_inverse(layout.permute)) if layout.permute else y
             if not layout.spatial:
                 return y.reshape(*y.shape, *[1] * len(windows))
-            own: Any = (
-                slice(int(i), int(i) + x.cells) for i, x in zip(firsts, windows, strict=True)
-            )
-            index: Any = (..., *own)
+            starts = zip(map(int, firsts), windows, strict=True)
+            index: Any = (..., *(slice(i, i + window.cells) for i, window in starts))
             return y[index] if windows else y
     raise ValueError(_misfit(job, layout, tuple(y.shape), rows, windows))
 
 
 def unpermuted(shape: tuple[int, ...], permute: tuple[int, ...] | None) -> tuple[int, ...]:
+    """Undo `permute` on a shape, unless the shape has another number of axes."""
     fits = permute is not None and len(permute) == len(shape)
     return tuple(shape[axis] for axis in _inverse(permute or ())) if fits else shape
 
@@ -93,32 +90,27 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
     return [n for n in shape if n != 1]
 
 
-def contents(layout: Layout) -> str:
-    """What a tensor is made of, as in "T: 30 along 'lev', ps: 1"."""
+def _contents(layout: Layout) -> str:
+    """Say what a tensor is made of, as in "'T': 30 along 'lev', 'ps': 1"."""
     parts = []
-    for variable in layout.variables:
-        axes = [
-            f"{n} along {dim!r}" for dim, n in zip(variable.core_dims, variable.shape, strict=True)
-        ]
-        parts.append(f"{variable.name!r}: {' x '.join(axes) or 1}")
+    for x in layout.variables:
+        axes = [f"{n} along {dim!r}" for dim, n in zip(x.core_dims, x.shape, strict=True)]
+        parts.append(f"{x.name!r}: {' x '.join(axes) or 1}")
     return ", ".join(parts)
 
 
 def _misfit(
     job: Job, layout: Layout, shape: tuple[int, ...], rows: int, windows: Sequence[Window]
 ) -> str:
+    """Explain why a result's shape does not fit, and name the halo or scale that would."""
     check_rows(job.name, shape, layout.permute, rows)
     wanted = layout.tensor_shape(rows, [int(window.size * window.scale) for window in windows])
-    message = (
-        f"{job.name} returned shape {shape}, but its output ({contents(layout)}) needs {wanted}."
-    )
-    for halo, window, got in zip(
-        job.halos[::-1], windows[::-1], unpermuted(shape, layout.permute)[::-1], strict=False
-    ):
+    output = f"its output ({_contents(layout)})"
+    message = f"{job.name} returned shape {shape}, but {output} needs {wanted}."
+    lengths = unpermuted(shape, layout.permute) if layout.spatial else ()
+    for halo, window, got in zip(job.halos[::-1], windows[::-1], lengths[::-1], strict=False):
         lost = window.size - got / Fraction(halo.scale)
         seen = f"{message} Along {halo.dim!r} it gave {got} cells for {window.size}"
-        if not layout.spatial:
-            break
         if not lost and (halo.padding * halo.scale) % 1:
             return f"{seen}, so its halo must be a multiple of {halo.scale.denominator}."
         if lost not in (0, 2 * halo.padding):
@@ -142,15 +134,15 @@ def failure(
     if "TorchScript interpreter" in cause:  # which lists the model's source first
         cause = next((x for x in lines if re.match(r"[\w.]*(Error|Exception): ", x)), lines[-1])
     pairs = zip(shapes, job.inputs, strict=True)
-    given = "; ".join(f"{tuple(shape)} from {contents(layout)}" for shape, layout in pairs)
-    remedy = (
-        _remedy(job, cause, unpermuted(tuple(shapes[0]), job.inputs[0].permute)[0]) or otherwise
-    )
+    given = "; ".join(f"{tuple(shape)} from {_contents(layout)}" for shape, layout in pairs)
+    rows = unpermuted(tuple(shapes[0]), job.inputs[0].permute)[0]
+    remedy = _remedy(job, cause, rows) or otherwise
     text = f"{job.name} raised {cause.rstrip('. ')}. It was given {given}, on {where}. {remedy}"
     return text.strip()
 
 
 def _remedy(job: Job, cause: str, rows: int) -> str | None:
+    """Suggest a remedy from the words of torch's error, for a batch of `rows`."""
     if re.search(r"List\[Tensor\]' for argument", cause):
         return "For a list of tensors, put a list inside inputs, as in inputs=[[a, b], c]."
     if re.search(r"(List|Tuple|Dict)\[.*' for argument", cause):
@@ -164,9 +156,8 @@ def _remedy(job: Job, cause: str, rows: int) -> str | None:
         return "If it was traced for a fixed number of rows, say so with fixed_batch."
     if job.halos and re.search(r"must match except in|at non-singleton dimension [2-9]", cause):
         return "If it pools, as a U-Net does, set align to the factor by which it coarsens."
-    if found := re.search(
-        r"\(\d+x(\d+) and (\d+)x\d+\)|a \((\d+)\) must match .* b \((\d+)\)", cause
-    ):
+    mismatch = r"\(\d+x(\d+) and (\d+)x\d+\)|a \((\d+)\) must match .* b \((\d+)\)"
+    if found := re.search(mismatch, cause):
         sizes = [int(n) for n in found.groups() if n]
         ours = {math.prod(layout.shape) for layout in job.inputs}
         if not job.halos and not any(layout.shape for layout in job.inputs):
@@ -183,10 +174,8 @@ def _remedy(job: Job, cause: str, rows: int) -> str | None:
             "A device seems to be baked into it, as tracing does. Script the model instead, or "
             "run it on that device, with every output's size and dtype declared."
         )
-    numbers = (x for x in job.signature.items.values() if isinstance(x, Const))
-    if re.search(r"Guard failed: (?!.*size)|Expected input at \S+ to be equal", cause) and any(
-        numbers
-    ):
+    consts = any(isinstance(x, Const) for x in job.signature.items.values())
+    if consts and re.search(r"Guard failed: (?!.*size)|Expected input at \S+ to be equal", cause):
         return (
             "Exporting bakes a Const's number in. To change it later, annotate that argument, as "
             "in dt: float, and save the module again; or make it a tensor."

@@ -1,7 +1,5 @@
 """This process as a worker: its device, its share of the cores, and what it has done."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import socket
@@ -53,7 +51,7 @@ def run_chunk(
 ) -> list[Any]:
     """Compute one chunk's results. `tasks` is the number of chunks that may run beside it.
 
-    With a seed, draws are those `at` these indices along dims that the data lacks.
+    `at` gives indices along dims that the data lacks, such as a step's, for seeded draws.
     """
     runner = Runner(job, archive, arrays, place, *device_and_threads(job, tasks))
     runner.chunk.at.update(at or {})
@@ -84,8 +82,38 @@ def finish(runner: Runner) -> None:
         context_meter.digest_metric(f"ftorch-{activity}", seconds, "seconds")
 
 
-def describe(dask_worker: distributed.Worker | None = None) -> dict[str, Any]:
-    """A row of the workers' table. ``client.run`` fills in the argument."""
+def worker_table(client: distributed.Client | None = None) -> pd.DataFrame:
+    """Tabulate what each worker has done since it started.
+
+    Parameters
+    ----------
+    client : distributed.Client, optional
+        By default, the current one. With no cluster, the one row is for this process.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each worker: `host`, `threads`, `models_loaded`, `samples`, `copies` (input
+        batches that were not views), seconds spent in load, transfer and forward, and the `device`
+        and `path` (tuned or plain, and why) of its latest task.
+
+    See Also
+    --------
+    benchmark, cache_info
+
+    Examples
+    --------
+    >>> {"device", "samples", "forward_seconds"} <= set(worker_table().columns)
+    True
+    """
+    client = client or current_client()
+    rows = client.run(_table_row) if client else {"local": _table_row()}
+    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=list(_table_row()))
+    return table.rename_axis("worker").sort_index()
+
+
+def _table_row(dask_worker: distributed.Worker | None = None) -> dict[str, Any]:
+    """Give a row of the workers' table. ``client.run`` fills in the argument."""
     with _LOCK:
         record = _RECORDS[dask_worker.id if dask_worker else None]
         tally = asdict(record.tally)
@@ -136,7 +164,7 @@ def _device(request: str, worker: distributed.Worker | None) -> torch.device:
 
 
 def _free_closed_slots(newcomer: distributed.Worker) -> None:
-    """With processes=False, a worker can close while its process and its lock live on."""
+    """Release the GPUs of closed workers. With processes=False, their locks outlive them."""
     with _LOCK:
         _WORKERS[newcomer.id] = weakref.ref(newcomer)
         for name, reference in list(_WORKERS.items()):
@@ -150,40 +178,9 @@ def local_threads() -> int:
 
 
 def _threads(worker: distributed.Worker | None, tasks: int) -> int:
-    """This task's share of the cores. A worker has been given one for each of its threads."""
+    """Give this task's share of the cores. A worker has one core for each of its threads."""
     if worker or (tasks > 1 and multiprocessing.parent_process()):
         return 1
     alone = threading.current_thread() is threading.main_thread()
-    return max(
-        1, min(current_threads(), CPU_COUNT // (1 if alone else min(tasks, local_threads())))
-    )
-
-
-def worker_table(client: distributed.Client | None = None) -> pd.DataFrame:
-    """Tabulate what each worker has done since it started.
-
-    Parameters
-    ----------
-    client : distributed.Client, optional
-        By default, the current one. With no cluster, the one row is for this process.
-
-    Returns
-    -------
-    pandas.DataFrame
-        A row for each worker: `host`, `threads`, `models_loaded`, `samples`, `copies` (input
-        batches that were not views), seconds spent in load, transfer and forward, and the `device`
-        and `path` (tuned or plain, and why) of its latest task.
-
-    See Also
-    --------
-    benchmark, cache_info
-
-    Examples
-    --------
-    >>> {"device", "samples", "forward_seconds"} <= set(worker_table().columns)
-    True
-    """
-    client = client or current_client()
-    rows = client.run(describe) if client else {"local": describe()}
-    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=list(describe()))
-    return table.rename_axis("worker").sort_index()
+    sharing = 1 if alone else min(tasks, local_threads())
+    return max(1, min(current_threads(), CPU_COUNT // sharing))

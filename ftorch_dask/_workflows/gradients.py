@@ -86,10 +86,8 @@ def vjp(plan: Plan, cotangents: xr.Dataset, wrt: Names | None) -> xr.Dataset:
     enforce(replace(plan, job=job))
     found, values = {}, compute(job, plan.archive, arrays, plan.sizes)
     for result, array in zip(results[: len(asked)], values, strict=False):
-        own, gradient = (
-            plan.data.variables[result.name].dims,
-            plan.horizontal.to_data(result, array),
-        )
+        own = plan.data.variables[result.name].dims
+        gradient = plan.horizontal.to_data(result, array)
         # An input that was broadcast gets the sum over the dims that it lacks.
         lacking = [dim for dim in gradient.dims if dim not in own]
         gradient = gradient.sum(lacking, skipna=False) if lacking else gradient

@@ -1,7 +1,5 @@
 """A call over the nodes of a DataTree."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import xarray as xr

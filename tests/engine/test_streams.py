@@ -101,11 +101,11 @@ class LateLane(transfer._Lane):
     def __exit__(self, *error):
         self.real.__exit__(*error)
 
-    def _computed(self, staged, batch, step):
+    def _on_stream(self, staged, batch, step):
         assert not self.in_flight, "a buffer was refilled while the device could be reading it"
         self.in_flight = {key: x.copy() for key, x in self._pinned._buffers.items() if key >= 0}
         self.batches += 1
-        return super()._computed(staged, batch, step)
+        return super()._on_stream(staged, batch, step)
 
     def _fetch(self, job, index, result):
         buffer = super()._fetch(job, index, result)

@@ -1,7 +1,5 @@
 """How large a chunk is: for a call, for the steps of a rollout, and for files that are read."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -23,7 +21,7 @@ Chunks = dict[Hashable, tuple[int, ...]]
 
 
 def common_chunks(job: Job, arrays: Sequence[Any], sizes: Mapping[Hashable, int]) -> Chunks:
-    """Chunks for the batch and halo dims: the largest lazy input's, split as far as needed."""
+    """Choose chunks for the batch and halo dims: the largest lazy input's, split as needed."""
     lazy = [pair for pair in zip(job.sources, arrays, strict=True) if isinstance(pair[1], da.Array)]
     chunks: Chunks = {dim: (size,) for dim, size in sizes.items()}
     # The largest input comes last and so wins, as does the first among equals.
@@ -32,11 +30,8 @@ def common_chunks(job: Job, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
     for halo in job.halos:
         # An input may be longer than the result, and a coarse cell lies in one chunk.
         step = halo.scale.denominator
-        ends = (
-            ()
-            if halo.width is None
-            else itertools.accumulate(n + -n % step for n in chunks[halo.dim])
-        )
+        split = () if halo.width is None else chunks[halo.dim]
+        ends = itertools.accumulate(n + -n % step for n in split)
         edges = {min(n, halo.size) for n in ends} | {0, halo.size}
         chunks[halo.dim] = tuple(high - low for low, high in itertools.pairwise(sorted(edges)))
     if faces := job.grid.faces:
@@ -111,16 +106,17 @@ def rechunked(
 
 
 def chunk_bytes(job: Job, variables: Sequence[Variable], chunks: Chunks) -> int:
+    """Give the bytes that these variables take in the largest chunk."""
     largest = job.core_sizes | {dim: max(sizes) for dim, sizes in chunks.items()}
-    cells = (
-        math.prod([*map(largest.__getitem__, x.dims), *(p.scale for p in x.points)])
-        for x in variables
-    )
-    return math.ceil(sum(n * x.dtype.itemsize for n, x in zip(cells, variables, strict=True)))
+    total: Any = 0
+    for x in variables:
+        lengths = [*(largest[dim] for dim in x.dims), *(each.scale for each in x.points)]
+        total += math.prod(lengths) * x.dtype.itemsize
+    return math.ceil(total)
 
 
 def _split(sizes: tuple[int, ...], size: int) -> tuple[int, ...]:
-    # Regular chunks stay regular, since Zarr stores no others.
+    """Cut chunks down to `size`. Regular ones stay regular, since Zarr stores no others."""
     regular = len(set(sizes[:-1])) <= 1 and sizes[-1] <= sizes[0]
     spans = [sum(sizes)] if regular else [n for n in sizes if n]
     return tuple(n for span in spans for n in normalize_chunks(size, (span,))[0])
@@ -153,5 +149,6 @@ def choose_lengths(
 
 
 def stored_chunks(variable: xr.Variable) -> dict[Hashable, int]:
+    """Give the lengths of the chunks that a variable has in its file."""
     found = variable.encoding.get("preferred_chunks", {})
     return {dim: n for dim, n in found.items() if dim in variable.dims}

@@ -25,12 +25,12 @@ from ftorch_dask._engine.job import Variable
 from ftorch_dask._grids.geometry import Grid
 from ftorch_dask._grids.patches import reading
 
-Block = tuple[int, ...]
-Tasks = dict[Any, Task]
+_Block = tuple[int, ...]
+_Tasks = dict[Any, Task]
 
 
 def gathered_dims(grid: Grid, variable: Variable) -> tuple[Hashable, ...]:
-    """Across a fold, the strips of an array depend on a chunk's place along dims that it lacks."""
+    """Give the dims of a gathered array. Across a fold, its strips vary along every grid dim."""
     return (*variable.dims, *(dim for dim in grid.dims if dim not in variable.dims))
 
 
@@ -40,7 +40,7 @@ def gather(array: da.Array, grid: Grid, variable: Variable) -> da.Array:
 
 
 def scatter(array: da.Array, grid: Grid, variable: Variable) -> da.Array:
-    """The transpose of `gather`: add each listed piece into the block that it belongs to."""
+    """Undo `gather` for gradients: add each listed piece into the block that it belongs to."""
     return _exchanged(array, grid, variable, _Scatter)
 
 
@@ -48,17 +48,16 @@ def _exchanged(array: da.Array, grid: Grid, variable: Variable, kind: type[_Exch
     name = f"ftorch_halo-{tokenize(kind.__name__, array.name, grid, variable)}"
     layer = kind(name, array, grid, variable)
     graph = HighLevelGraph.from_collections(name, layer, dependencies=[array])  # type: ignore[list-item]
-    return da.Array(
-        graph, name, layer.chunks, meta=np.empty_like(array._meta, shape=(0,) * len(layer.chunks))
-    )
+    meta = np.empty_like(array._meta, shape=(0,) * len(layer.chunks))
+    return da.Array(graph, name, layer.chunks, meta=meta)
 
 
-class _Transfer(NamedTuple):
+class _Strip(NamedTuple):
     """The chunk `reader` has as its `number`th piece these `cells` of the chunk `owner`."""
 
-    reader: Block
+    reader: _Block
     number: int
-    owner: Block
+    owner: _Block
     cells: tuple[slice, ...]
 
 
@@ -77,7 +76,7 @@ class _Exchange(Layer):
         lacking = (tuple(np.diff(grid.edges[dim]).tolist()) for dim in self.dims[source.ndim :])
         self.chunks = (*source.chunks, *lacking)
 
-    def tasks(self, block: Block) -> Tasks:
+    def tasks(self, block: _Block) -> _Tasks:
         raise NotImplementedError
 
     def cull(self, keys: Any, all_hlg_keys: Any) -> tuple[Layer, Any]:
@@ -101,14 +100,14 @@ class _Exchange(Layer):
         return len(self._all)
 
     @functools.cached_property
-    def _all(self) -> Tasks:
+    def _all(self) -> _Tasks:
         return self._made(self.get_output_keys())
 
-    def _made(self, keys: Any) -> Tasks:
+    def _made(self, keys: Any) -> _Tasks:
         return {name: task for key in keys for name, task in self.tasks(key[1:]).items()}
 
     @functools.cached_property
-    def _strips(self) -> tuple[Mapping[Block, list[_Transfer]], Mapping[Block, list[_Transfer]]]:
+    def _strips(self) -> tuple[Mapping[_Block, list[_Strip]], Mapping[_Block, list[_Strip]]]:
         """List every strip by its reader, and by its owner."""
         read, owned, edges = defaultdict(list), defaultdict(list), self.grid.edges
         spans = (enumerate(itertools.starmap(range, itertools.pairwise(x))) for x in edges.values())
@@ -121,68 +120,62 @@ class _Exchange(Layer):
                     owner.append(bisect.bisect(ends[:-1], x.start) - 1)
                     index[dim] = slice(x.start - ends[owner[-1]], x.stop - ends[owner[-1]])
                 part = tuple(index.get(dim, slice(None)) for dim in self.variable.dims)
-                strip = _Transfer(reader, number, tuple(owner), part)
+                strip = _Strip(reader, number, tuple(owner), part)
                 read[reader].append(strip)
                 owned[strip.owner].append(strip)
         return read, owned
 
-    def _place(self, block: Block) -> Block:
+    def _place(self, block: _Block) -> _Block:
         return tuple(block[self.dims.index(dim)] for dim in self.grid.dims)
 
-    def _key(self, name: str, block: Block, place: Block) -> Any:
+    def _key(self, name: str, block: _Block, place: _Block) -> Any:
         """Name the source's block, or its strips, at another place on the grid."""
-        moved = dict(zip(self.dims, block, strict=True)) | dict(
-            zip(self.grid.dims, place, strict=True)
-        )
+        moved = dict(zip((*self.dims, *self.grid.dims), (*block, *place), strict=True))
         return (name, *(moved[dim] for dim in self.variable.dims))
 
-    def _cut(self, block: Block, place: Block, function: Any, *arguments: Any) -> Task:
+    def _strips_task(self, block: _Block, place: _Block, function: Any) -> Task:
         key = self._key(self.name.replace("halo", "strips"), block, place)
-        return Task(key, function, TaskRef(self._key(self.source, block, place)), *arguments)
+        return Task(key, function, TaskRef(self._key(self.source, block, place)))
 
 
 class _Gather(_Exchange):
-    def tasks(self, block: Block) -> Tasks:
+    def tasks(self, block: _Block) -> _Tasks:
         (read, owned), place = self._strips, self._place(block)
-        cuts = {
-            owner: self._cut(block, owner, functools.partial(_copied, owned[owner]))
-            for owner in dict.fromkeys(strip.owner for strip in read[place])
-        }
-        own, given = (
-            TaskRef(self._key(self.source, block, place)),
-            List(*(x.ref() for x in cuts.values())),
-        )
-        listed = Task((self.name, *block), functools.partial(_listed, place), own, given)
+        cutters = {x.owner: functools.partial(_cut_strips, owned[x.owner]) for x in read[place]}
+        cuts = {owner: self._strips_task(block, owner, cut) for owner, cut in cutters.items()}
+        own = TaskRef(self._key(self.source, block, place))
+        given = List(*(x.ref() for x in cuts.values()))
+        listed = Task((self.name, *block), functools.partial(_with_strips, place), own, given)
         return {task.key: task for task in (*cuts.values(), listed)}
 
 
 class _Scatter(_Exchange):
-    def tasks(self, block: Block) -> Tasks:
+    def tasks(self, block: _Block) -> _Tasks:
         strips = self._strips[1][self._place(block)]
-        cuts = {strip.reader: self._cut(block, strip.reader, _others) for strip in strips}
+        cuts = {x.reader: self._strips_task(block, x.reader, _only_strips) for x in strips}
         own, given = TaskRef((self.source, *block)), List(*(cuts[x.reader].ref() for x in strips))
-        total = Task((self.name, *block), functools.partial(_summed, strips), own, given)
+        total = Task((self.name, *block), functools.partial(_add_strips, strips), own, given)
         return {task.key: task for task in (*cuts.values(), total)}
 
 
-def _copied(strips: list[_Transfer], block: Any) -> dict[Block, dict[int, Any]]:
-    found: dict[Block, dict[int, Any]] = defaultdict(dict)
+def _cut_strips(strips: list[_Strip], block: Any) -> dict[_Block, dict[int, Any]]:
+    found: dict[_Block, dict[int, Any]] = defaultdict(dict)
     for strip in strips:
         # A view would keep the whole neighbour in memory.
         found[strip.reader][strip.number] = block[strip.cells].copy()
     return dict(found)
 
 
-def _listed(place: Block, own: Any, given: list[dict[Block, dict[int, Any]]]) -> list[Any]:
+def _with_strips(place: _Block, own: Any, given: list[dict[_Block, dict[int, Any]]]) -> list[Any]:
     strips = {number: x for each in given for number, x in each[place].items()}
     return [own, *(strips[number] for number in sorted(strips))]
 
 
-def _others(pieces: list[Any]) -> list[Any]:
+def _only_strips(pieces: list[Any]) -> list[Any]:
     return [None, *pieces[1:]]
 
 
-def _summed(strips: list[_Transfer], own: list[Any], given: list[list[Any]]) -> Any:
+def _add_strips(strips: list[_Strip], own: list[Any], given: list[list[Any]]) -> Any:
     total = own[0].copy() if strips else own[0]
     for strip, pieces in zip(strips, given, strict=True):
         total[strip.cells] += pieces[strip.number]

@@ -34,6 +34,8 @@ from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.errors import warn
 
 _MANY_CHUNKS = 1000  # past this, culling early matters more than fusing with in-memory roots
+_LARGE = 10**7  # bytes, where Dask starts to warn of a large graph
+_HINTED: set[str] = set()  # the large models that the user has been told to persist
 
 
 def compute(
@@ -55,6 +57,8 @@ def compute(
 
 @dataclass(frozen=True)
 class _ChunkTask:
+    """Runs the job on one chunk, of so many `tasks`, whose `cells` lie along `dims`."""
+
     job: Job
     dims: tuple[Hashable, ...]
     tasks: int
@@ -67,7 +71,7 @@ class _ChunkTask:
 def _forward(
     task: _ChunkTask, model: da.Array, blocks: list[da.Array], chunks: Chunks
 ) -> tuple[da.Array, list[Hashable]]:
-    """An array whose blocks are tuples of results, and its dims.
+    """Make an array whose blocks are tuples of results, and give its dims too.
 
     It keeps the inputs' core dims: Dask copies blocks to contract a dim, and stops fusing there.
     """
@@ -84,14 +88,14 @@ def _forward(
     token = tokenize(job, model.name, [array.name for array in blocks])
     name = f"ftorch_{task_name(PurePath(job.name).stem)}-{token}"
     meta = np.empty((0,) * len(dims), object)
-    return da.blockwise(
-        task, _index(dims, dims), *pairs, name=name, meta=meta, align_arrays=False
-    ), dims
+    array = da.blockwise(task, _index(dims, dims), *pairs, name=name, meta=meta, align_arrays=False)
+    return array, dims
 
 
 def _result(
     job: Job, number: int, forward: da.Array, dims: list[Hashable], chunks: Chunks, xp: Any
 ) -> da.Array:
+    """Pick one of the results out of the blocks of `forward`."""
     result = job.results[number]
     new = [dim for dim in result.dims if dim not in dims]
     own = chunks_of(job, result, chunks)
@@ -126,12 +130,8 @@ def _index(some: Any, dims: list[Hashable]) -> tuple[int, ...]:
 
 
 def task_name(name: str) -> str:
-    """Dask's dashboard cuts a task's name at a hyphen."""
+    """Replace what is not a word in a name, since Dask's dashboard would cut it at a hyphen."""
     return re.sub(r"\W+", "_", name, flags=re.ASCII)
-
-
-_LARGE = 10**7  # where Dask starts to warn of a large graph
-_HINTED: set[str] = set()
 
 
 def model_key(archive: Archive, *, apart: bool = False) -> da.Array:
@@ -142,7 +142,7 @@ def model_key(archive: Archive, *, apart: bool = False) -> da.Array:
     """
     annotations = {"ftorch": "model"} if apart else None
     if persisted := _held_by_cluster(archive):
-        return _as_array(archive, _PersistedLayer(_Pointer(persisted), annotations))
+        return _as_array(archive, _PersistedLayer(_ModelKey(persisted), annotations))
     if len(archive.data) > _LARGE and archive.sha256 not in _HINTED and current_client():
         _HINTED.add(archive.sha256)
         warn(
@@ -157,10 +157,10 @@ def persist(archive: Archive) -> Archive:
     client = current_client()
     if client is None or _held_by_cluster(archive):
         return archive
-    return replace(archive, persisted=Persisted(replace(archive, persisted=None), client))
+    return replace(archive, persisted=_Persisted(replace(archive, persisted=None), client))
 
 
-def _held_by_cluster(archive: Archive) -> Persisted | None:
+def _held_by_cluster(archive: Archive) -> _Persisted | None:
     persisted = archive.persisted
     return persisted if persisted and persisted.client is current_client() else None
 
@@ -180,7 +180,7 @@ def _node(archive: Archive) -> DataNode:
     return DataNode(_key(archive), holder)
 
 
-class Persisted:
+class _Persisted:
     """A model that a cluster's scheduler holds."""
 
     def __init__(self, archive: Archive, client: distributed.Client) -> None:
@@ -201,10 +201,10 @@ class Persisted:
         return future
 
 
-class _Pointer(Mapping):
+class _ModelKey(Mapping):
     """The model's key, looked up at each compute: a lazy result can outlive a future."""
 
-    def __init__(self, persisted: Persisted) -> None:
+    def __init__(self, persisted: _Persisted) -> None:
         self._persisted, self._key = persisted, _key(persisted.archive)
 
     def __getitem__(self, key: Any) -> distributed.Future | DataNode:
@@ -224,4 +224,4 @@ class _Pointer(Mapping):
 
 
 class _PersistedLayer(MaterializedLayer):
-    has_legacy_tasks = True  # a future counts as one, and Dask would look only once
+    has_legacy_tasks = True  # Dask counts a future as a legacy task, and caches its own answer

@@ -1,7 +1,5 @@
 """Cutting a chunk into batches: of columns, or of tiles that are padded as they are read."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
@@ -14,8 +12,9 @@ from ftorch_dask._engine.kernel.sizing import Sizing
 from ftorch_dask._grids.geometry import Halo, Window
 from ftorch_dask._grids.patches import Patch
 
+_Slices = tuple[slice, ...]
 _SHORTEST_VIEW = 256  # below this many samples a call, copying into full batches is faster
-_PASSES_IN_A_RUN = 4  # and below this many, it is for data that is to be scaled or joined anyway
+_PASSES_IN_A_RUN = 4  # the same limit, in batches, for data that is copied anyway
 _SEARCHED_AT_ONCE = 1 << 18
 
 
@@ -35,11 +34,8 @@ class Columns:
         if not (isinstance(samples, range) and len(samples) == self.rows):
             return None
         whole = source.array.shape[source.axes :] == variable.shape  # a cotangent may be broadcast
-        viewable = (
-            whole
-            and source.in_one_run(samples)
-            and not why_not_viewable(source.array, reading=True)
-        )
+        viewable = whole and source.in_one_run(samples)
+        viewable = viewable and not why_not_viewable(source.array, reading=True)
         return source.view(samples) if viewable else None
 
     def read(self, variable: Variable, out: Any) -> None:
@@ -55,7 +51,7 @@ def columns(chunk: Chunk, sizing: Sizing, viewable: list[Variable]) -> Iterator[
     widest = chunk.source(max(chunk.job.reads, key=lambda variable: variable.size)).run
     run = min(runs, default=widest if widest >= _PASSES_IN_A_RUN * sizing.rows else chunk.count)
     even = (x for whole in cuts(range(chunk.count), run) for x in cuts(whole, sizing.rows))
-    for samples in _present(chunk, sizing.rows) if chunk.job.missing == "skip" else even:
+    for samples in _without_nan(chunk, sizing.rows) if chunk.job.missing == "skip" else even:
         yield Columns(chunk, samples, sizing.padded(len(samples)))
 
 
@@ -71,7 +67,7 @@ def cuts(samples: range, step: int) -> Iterator[range]:
     return (samples[first : first + step] for first in range(0, len(samples), step))
 
 
-def _present(chunk: Chunk, rows: int) -> Iterator[Selection]:
+def _without_nan(chunk: Chunk, rows: int) -> Iterator[Selection]:
     """Cut full batches of the samples that have no NaN."""
     xp, sources = chunk.xp, [chunk.source(variable) for variable in chunk.job.input_variables]
     waiting = xp.empty(0, "intp")
@@ -85,9 +81,6 @@ def _present(chunk: Chunk, rows: int) -> Iterator[Selection]:
             numbers, waiting = waiting[:rows], waiting[rows:]
             first, last = int(numbers[0]), int(numbers[-1])
             yield range(first, last + 1) if last - first < len(numbers) else numbers
-
-
-Slices = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -106,7 +99,7 @@ class Tile:
     def read(self, variable: Variable, out: Any) -> None:
         out = out[: len(self.samples)]
         if variable.extent != "window":
-            own, stored = self._own(variable)
+            own, stored = self._overlap(variable)
             out[...] = 0  # where another chunk has the point
             self.chunk.source(variable).read(self.samples, self._part(out, own), stored)
             return
@@ -122,31 +115,30 @@ class Tile:
 
     def write(self, variable: Variable, values: Any) -> None:
         if variable.extent == "window":
-            self._spread(variable, values)
+            self._add_back(variable, values)
         else:
-            own, stored = self._own(variable)
+            own, stored = self._overlap(variable)
             part, add = self._part(values, own), self.chunk.job.spreads
             self.chunk.result(variable).write(self.samples, part, stored, add=add)
 
     def all_land(self) -> bool:
         """Whether each output is masked by an input that is NaN in every cell of the tile."""
         job, reads = self.chunk.job, self.chunk.job.reads
-        land = {i: None for variable in job.output_variables for i in variable.masks}
-        empty = [i for i in land if self._all_nan(reads[i])]
-        # An input with chosen levels masks only those.
-        return all(
-            any(
-                i in empty and not (reads[i].levels and reads[i].core_dims[0] in x.core_dims)
-                for i in x.masks
-            )
-            for x in job.output_variables
-        )
+        masking = {i for variable in job.output_variables for i in variable.masks}
+        empty = {i: reads[i] for i in masking if self._all_nan(reads[i])}
+
+        def covers(read: Variable, output: Variable) -> bool:
+            # An input with chosen levels masks only those.
+            return not (read.levels and read.core_dims[0] in output.core_dims)
+
+        outputs = job.output_variables
+        return all(any(i in empty and covers(empty[i], y) for i in y.masks) for y in outputs)
 
     def blank(self) -> None:
         """Stand in for the model on a tile that is all land. Gradients there stay zero."""
         job = self.chunk.job
         for variable in () if job.spreads else job.results:
-            _, stored = self._own(variable)
+            _, stored = self._overlap(variable)
             for block, _ in self.chunk.result(variable).blocks(self.samples):
                 block[(..., *stored)] = math.nan
 
@@ -154,13 +146,13 @@ class Tile:
     def _spans(self) -> tuple[range, ...]:
         return tuple(range(window.low, window.high) for window in self.windows)
 
-    def _part(self, values: Any, cells: Slices, turned: bool = False) -> Any:
+    def _part(self, values: Any, cells: _Slices, turned: bool = False) -> Any:
         """View some cells of a batch with the axes that a chunk has."""
         part = values[(..., *[None] * bool(self.chunk.job.grid.faces), *cells)]
         return part.swapaxes(-1, -2) if turned else part
 
-    def _own(self, variable: Variable) -> tuple[Slices, Slices]:
-        """Match the tile's results with the chunk's part of an array that is not padded."""
+    def _overlap(self, variable: Variable) -> tuple[_Slices, _Slices]:
+        """Give the cells that the tile shares with an unpadded array, as slices of each."""
         grid, own, stored = self.chunk.job.grid, [], []
         held = variable.indices(grid, self.chunk.place)
         if grid.faces:
@@ -176,13 +168,12 @@ class Tile:
             low = max(first, cells.start)
             high = max(low, min(first + window.cells, cells.stop))
             own.append(slice(low - first, high - first))
-            stored.append(
-                slice(low - cells.start, high - cells.start) if halo.dim in held else slice(1)
-            )
+            within = slice(low - cells.start, high - cells.start)
+            stored.append(within if halo.dim in held else slice(1))
         return tuple(own), tuple(stored)
 
-    def _spread(self, variable: Variable, values: Any) -> None:
-        """The transpose of reading: each position adds to the cell that it was read from."""
+    def _add_back(self, variable: Variable, values: Any) -> None:
+        """Add each value of a padded window to the cell that it was read from."""
         for patch in self.chunk.reading(variable).patches(self.face, self._spans):
             if patch.constant is None:
                 part = self._part(values, patch.target, patch.turned)
@@ -218,7 +209,7 @@ def _component(variable: Variable, patch: Patch) -> tuple[int, bool]:
 
 
 def tiles(chunk: Chunk, sizing: Sizing) -> Iterator[Tile]:
-    """The chunk's tiles, less those that need no computing."""
+    """Yield the chunk's tiles. Those that are all land are filled with NaN instead."""
     pairs = zip(chunk.job.halos, sizing.sides, strict=True)
     axes = [_windows(halo, halo.computed(chunk.place[halo.dim]), side) for halo, side in pairs]
     for first in range(0, chunk.count, sizing.rows):
@@ -232,7 +223,7 @@ def tiles(chunk: Chunk, sizing: Sizing) -> Iterator[Tile]:
 
 
 def _windows(halo: Halo, cells: range, side: int) -> list[Window]:
-    """Windows of about equal size, so that none is mostly halo."""
+    """Cut `cells` into windows of about equal size, so that none is mostly halo."""
     step = math.ceil(len(cells) / math.ceil((len(cells) - halo.lead) / side))
     step += -step % halo.stride
     return [halo.window(start, min(start + step, cells.stop)) for start in cells[::step]]

@@ -1,12 +1,11 @@
 """A job on one chunk. Eager calls, Dask tasks, rollouts and coupled models all run this."""
 
-import contextlib
 import itertools
 import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,19 +16,11 @@ from ftorch_dask._engine.backend import Backend, backend_for
 from ftorch_dask._engine.backward import GradientPass
 from ftorch_dask._engine.forward import ForwardPass
 from ftorch_dask._engine.job import Job
-from ftorch_dask._engine.kernel import sizing
+from ftorch_dask._engine.kernel import sizing, transfer
 from ftorch_dask._engine.kernel.batches import Columns, columns, cuts, tiles
 from ftorch_dask._engine.kernel.chunk import Chunk, Place
 from ftorch_dask._engine.kernel.threads import keep_batch_memory, on_threads, torch_threads
-from ftorch_dask._engine.kernel.transfer import (
-    Batch,
-    FusedRunner,
-    Scratch,
-    Tally,
-    run_in_place,
-    run_on_streams,
-    tensors_of,
-)
+from ftorch_dask._engine.kernel.transfer import Batch, Scratch, Tally
 from ftorch_dask._models.devices import CPU, arithmetic, out_of_memory
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._models.loaded import without_gradients
@@ -55,49 +46,49 @@ class Runner:
         self._job, self._archive, self._threads = job, archive, threads
         # Each chunk starts with full batches again, since memory may be free by then.
         self._halvings = 0
+        self._prepared_for: object = None
 
     def run(self) -> None:
-        job, chunk = self._job, self.chunk
-        if job.missing == "raise":
-            chunk.refuse_nan()
-        if not chunk.count:
+        """Compute the chunk's results. If memory runs out, start again with smaller batches."""
+        if self._job.missing == "raise":
+            self.chunk.refuse_nan()
+        if not self.chunk.count:
             return
-        with modes(job, self.device), _blaming_cuda_faults(chunk):
-            with self.tally.timing("load"):
-                backend = self.backend = self.backend or self._load()
+        with self._verified_backend() as backend:
+            while True:
+                self._prepare(backend)
+                try:
+                    with self._torch_threads():
+                        done = self._on_lanes() if self._lanes > 1 else self._move(self._batches())
+                    break
+                except (RuntimeError, MemoryError) as error:
+                    if not out_of_memory(error) or self._size(backend, 1) == self._size(backend):
+                        raise
+                    self._halvings += 1
+        self.tally.add(done)
+        self.tally.samples += self.chunk.count * len(self.chunk.faces)
+
+    @contextmanager
+    def _verified_backend(self) -> Iterator[Backend]:
+        """Set this thread to run the model, and give a backend that has passed on real rows."""
+        job = self._job
+        with modes(job, self.device), _blaming_cuda_faults(self.chunk):
+            backend = self.backend = self.backend or self._load()
             with backend.model.kernels(job.options.precision, bool(job.derivative)):
                 with self.tally.timing("load"):
-                    verify_on_real_rows(chunk, backend, self._forward)
-                while True:
-                    if self._prepared_for != (backend.fused, self._halvings):
-                        self._prepare(backend)
-                    if not self._fused:
-                        chunk.clear()
-                    try:
-                        if self._lanes > 1:
-                            self._run_on_lanes()
-                        else:
-                            with self._torch_threads():
-                                self.tally.add(self._move(self._batches()))
-                        break
-                    except (RuntimeError, MemoryError) as error:
-                        if not out_of_memory(error) or self._size(backend, 1) == self._size(
-                            backend
-                        ):
-                            raise
-                        self._halvings += 1
-        self.tally.samples += chunk.count * len(chunk.faces)
+                    verify_on_real_rows(self.chunk, backend, self._forward)
+                yield backend
 
     def _load(self) -> Backend:
-        keep_batch_memory()
-        job, chunk = self._job, self.chunk
-        model = job.load(self._archive, self.device)
-        backend = backend_for(job, model, None if self.device == CPU else job.load(self._archive))
-        backend.tune()
-        chunk.seeded = backend.seeded(job)
-        kind = GradientPass if job.derivative else ForwardPass
-        self._forward = kind(job, model, _packing_device(chunk, self.device), chunk, backend)
-        self._prepared_for: object = None
+        job, chunk, device = self._job, self.chunk, self.device
+        with self.tally.timing("load"):
+            keep_batch_memory()
+            model = job.load(self._archive, device)
+            backend = backend_for(job, model, None if device == CPU else job.load(self._archive))
+            backend.tune()
+            chunk.seeded = backend.seeded(job)
+            kind = GradientPass if job.derivative else ForwardPass
+            self._forward = kind(job, model, _packing_device(chunk, device), chunk, backend)
         return backend
 
     def _size(self, backend: Backend, more_halvings: int = 0) -> sizing.Sizing:
@@ -105,6 +96,13 @@ class Runner:
         return sizing.size(self._job, backend.model, backend, self.chunk.place, halvings)
 
     def _prepare(self, backend: Backend) -> None:
+        """Get ready for a pass over the chunk. A rollout's later steps keep their batches."""
+        if self._prepared_for != (backend.fused, self._halvings):
+            self._choose_batches(backend)
+        if not self._fused:
+            self.chunk.clear()
+
+    def _choose_batches(self, backend: Backend) -> None:
         """Choose how the chunk is cut into batches, what moves them, and on how many lanes."""
         job, chunk, forward, size = self._job, self.chunk, self._forward, self._size(backend)
         packed = [bool(why_packed(forward, backend, index)) for index in range(len(job.inputs))]
@@ -116,24 +114,24 @@ class Runner:
             share = math.ceil(chunk.count / self._threads / 4) if self._threads > 1 else chunk.count
             rows = job.options.batch_size or self._fused.batch(share)
             self._batches = partial(cuts, range(chunk.count), rows)
-            self._move = FusedRunner(chunk, forward, self._fused, sum(packed))
+            self._move = transfer.FusedRunner(chunk, forward, self._fused, sum(packed))
         else:
             lone = [x.variables[0] for x, copy in zip(job.inputs, packed, strict=True) if not copy]
             cut = partial(tiles, chunk, size) if job.halos else partial(columns, chunk, size, lone)
             self._batches = cut
-            self._move = partial(run_in_place, forward=forward, xp=chunk.xp, packed=packed)
+            self._move = partial(transfer.run_in_place, forward=forward, xp=chunk.xp, packed=packed)
             if chunk.xp is np and _has_streams(self.device):
                 in_modes = partial(modes, job, self.device)
-                self._move = partial(run_on_streams, forward=forward, modes=in_modes)
+                self._move = partial(transfer.run_on_streams, forward=forward, modes=in_modes)
         serial = job.halos or self.device.type != "cpu" or _has_streams(self.device)
         self._lanes = 1 if serial else min(self._threads, chunk.count // rows)
 
-    def _torch_threads(self) -> contextlib.AbstractContextManager[None]:
-        """Tiles share torch's threads. Columns have lanes of our own, with one thread each."""
+    def _torch_threads(self) -> AbstractContextManager[None]:
+        """Let torch use all the threads on a tile, but one on columns, which run in lanes."""
         count = self._threads if self._job.halos else 1
         return nullcontext() if self._fused else torch_threads(count)
 
-    def _run_on_lanes(self) -> None:
+    def _on_lanes(self) -> Tally:
         """Let several threads take batches, until those run out or one thread fails."""
         batches, lock, stopped = self._batches(), threading.Lock(), threading.Event()
 
@@ -148,8 +146,10 @@ class Runner:
             finally:
                 stopped.set()
 
-        for tally in on_threads(lane, self._lanes):
-            self.tally.add(tally)
+        total, *others = on_threads(lane, self._lanes)
+        for tally in others:
+            total.add(tally)
+        return total
 
 
 @contextmanager
@@ -218,7 +218,7 @@ def verify_on_real_rows(
     with forward.model.lock:
         needed = backend.rows_verified < wanted or again  # another thread may have done it by now
         for batch in _trial_batches(chunk, backend) if needed else ():
-            data, _ = tensors_of(batch, forward, Scratch(chunk.xp))
+            data, _ = transfer.tensors_of(batch, forward, Scratch(chunk.xp))
             finite = torch.cat([x.isfinite().reshape(len(x), -1).cpu() for x in data], 1)
             finite = finite.any(1) if job.halos or job.missing == "fill" else finite.all(1)
             if usable := finite.nonzero()[:, 0].tolist():
@@ -230,6 +230,7 @@ def verify_on_real_rows(
 
 
 def _trial_batches(chunk: Chunk, backend: Backend) -> Iterator[Batch]:
+    """Yield batches in which to look for real rows: small tiles, or evenly spaced columns."""
     job = chunk.job
     if job.halos:
         sides = [x.stop - x.start for x in backend.inspection.windows] or [32] * len(job.halos)

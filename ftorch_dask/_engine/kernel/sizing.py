@@ -1,7 +1,5 @@
 """How much goes into one forward pass. Sizes follow from shapes alone, never from a timing."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -14,7 +12,7 @@ from ftorch_dask._models.loaded import LoadedModel
 
 # Bytes in a batch's widest layer: a core's share of the last-level cache, or enough to fill a GPU.
 _CPU_BYTES, _GPU_BYTES, _TILE_BYTES = 1 << 21, 1 << 27, 1 << 22
-# Rows over which a BLAS repays packing its weights, if they fit, and past which little is gained.
+# The fewest rows for which a matrix product is efficient, and the most that still gain speed.
 _CPU_ROWS, _GPU_ROWS = (768, 15360), (1, 65535)
 # A chunk makes this many batches, so that copies overlap compute, if each moves enough both ways.
 _GPU_BATCHES, _LEAST_MOVED_BYTES, _MOST_MOVED_BYTES = 8, 1 << 21, 1 << 25
@@ -24,10 +22,7 @@ _SIDE_IN_HALOS = {1: 64, 2: 24}
 
 @dataclass(frozen=True)
 class Sizing:
-    """At most `rows` samples a pass, padded to the `least` that the model takes.
-
-    Tiles have at most these `sides`.
-    """
+    """A batch has at most `rows` samples, and is padded to `least`. Tiles are within `sides`."""
 
     rows: int
     least: int = 1
@@ -38,7 +33,7 @@ class Sizing:
 
 
 def size(job: Job, model: LoadedModel, backend: Backend, place: Place, halvings: int = 0) -> Sizing:
-    """`halvings` counts the times that memory has run out."""
+    """Size the batches of the chunk at `place`. `halvings` counts the times memory has run out."""
     on_cpu, sides = model.device.type == "cpu", tuple[int, ...]()
     cost = max(backend.cell_bytes, *(4 * variable.size for variable in job.reads + job.results))
     cost, window = cost if on_cpu else max(cost, backend.inspection.inner_bytes), 1
@@ -63,7 +58,7 @@ def size(job: Job, model: LoadedModel, backend: Backend, place: Place, halvings:
 
 
 def _most_on_gpu(job: Job, backend: Backend, place: Place, window: int) -> int:
-    """Keep within attention's limit and a lane's buffers, and give every lane some of a chunk."""
+    """Limit a batch to what attention and a lane's buffers can take, and to a lane's share."""
     moved = 4 * window * sum(variable.size for variable in job.reads + job.results)
     count = math.prod(len(place[dim]) for dim in job.batch if dim not in job.grid.dims)
     share = max(math.ceil(count / _GPU_BATCHES), _LEAST_MOVED_BYTES // moved)

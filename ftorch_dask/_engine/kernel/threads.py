@@ -14,6 +14,8 @@ import torch
 from ftorch_dask._spec.options import setting
 
 T = TypeVar("T")
+REUSED_BYTES = 32 << 20  # the largest block that glibc will keep
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # the numbers of mallopt's parameters
 _LOCK = threading.Lock()
 
 
@@ -27,7 +29,7 @@ def on_threads(function: Callable[[int], T], count: int) -> list[T]:
 
 
 def current_threads() -> int:
-    """How many threads torch would use from this one."""
+    """Count the threads that torch would use from this one."""
     with _LOCK:
         return torch.get_num_threads()
 
@@ -59,10 +61,6 @@ def _set_here(count: int) -> None:
 def _on_new_thread(function: Callable[..., Any], *args: Any) -> Any:
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function, *args).result()
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-REUSED_BYTES = 32 << 20  # the largest block that glibc will keep
 
 
 def keep_batch_memory() -> None:

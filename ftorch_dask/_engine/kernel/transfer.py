@@ -1,12 +1,10 @@
 """Moving batches through the model: where the chunk lies, in the fused kernel, or on a GPU.
 
-Each device has a few lanes, which all of a process's tasks share. A lane is a thread with its own
+Each GPU has a few lanes, which all of a process's tasks share. A lane is a thread with its own
 stream and pinned buffers, and takes one batch at a time from the chunk to the result. So even one
 task keeps several batches in flight, and more tasks take no more pinned memory, nor more of the
 workspaces that cuBLAS keeps for each thread and stream. No memory passes between streams.
 """
-
-from __future__ import annotations
 
 import collections
 import functools
@@ -14,11 +12,11 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -32,11 +30,14 @@ from ftorch_dask._models.dispatch import Redraw
 from ftorch_dask._spec.dtypes import numpy_dtype
 
 Batch = Columns | Tile
+_Modes = Callable[[], AbstractContextManager[None]]
+LANES = 4  # for each GPU
+_THREAD, _STARTING = threading.local(), threading.Lock()
 
 
 @dataclass
 class Tally:
-    """Work done. `copies` counts input batches that were copied, and the rest are seconds."""
+    """Work done: `samples`, the input batches that were `copies`, and seconds in each activity."""
 
     samples: int = 0
     copies: int = 0
@@ -44,11 +45,9 @@ class Tally:
     transfer: float = 0.0
     forward: float = 0.0
 
-    def add(self, other: Tally) -> None:
-        for variable in fields(self):
-            setattr(
-                self, variable.name, getattr(self, variable.name) + getattr(other, variable.name)
-            )
+    def add(self, other: Self) -> None:
+        for name, amount in vars(other).items():
+            setattr(self, name, getattr(self, name) + amount)
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -64,27 +63,25 @@ class Scratch:
         self._xp = xp
         self._buffers: dict[Any, Any] = {}
 
-    def get(self, key: Any, shape: Sequence[int], dtype: np.dtype) -> Any:
+    def get(self, key: Any, shape: tuple[int, ...], dtype: np.dtype, by_sample: bool) -> Any:
+        """Give a buffer whose first axis is outermost in memory if `by_sample`, else innermost."""
         size = math.prod(shape) * dtype.itemsize
         if key not in self._buffers or len(self._buffers[key]) < size:
             self._buffers[key] = self._allocate(size)
-        return self._buffers[key][:size].view(dtype).reshape(shape)
-
-    def batch(self, key: Any, shape: tuple[int, ...], dtype: np.dtype, by_sample: bool) -> Any:
-        """A buffer of `shape`, whose first axis is outermost in memory or else innermost."""
+        flat = self._buffers[key][:size].view(dtype)
         if by_sample:
-            return self.get(key, shape, dtype)
-        return self.get(key, (*shape[1:], shape[0]), dtype).transpose(-1, *range(len(shape) - 1))
+            return flat.reshape(shape)
+        return flat.reshape((*shape[1:], shape[0])).transpose(-1, *range(len(shape) - 1))
 
     def _allocate(self, size: int) -> Any:
         return self._xp.empty(size, "uint8")
 
 
-def stage(batch: Batch, index: int, forward: Packer, scratch: Scratch) -> Any:
+def _stage(batch: Batch, index: int, forward: Packer, scratch: Scratch) -> Any:
     """Copy one variable into a buffer that is laid out as it is. Padding repeats a real sample."""
     job, variable = forward.job, forward.job.reads[index]
     shape = (batch.rows, *variable.shape, *variable.cells(batch.windows))
-    buffer = scratch.batch(index, shape, forward.dtypes[index], job.stored_by_sample(variable))
+    buffer = scratch.get(index, shape, forward.dtypes[index], job.stored_by_sample(variable))
     batch.read(variable, buffer)
     if (count := len(batch.samples)) < batch.rows:
         buffer[count:] = buffer[count - 1 : count].copy()
@@ -98,19 +95,17 @@ def tensors_of(
     data, copied = [], []
     for index, variable in enumerate(forward.job.reads):
         if (array := batch.view(variable)) is None or array.dtype != forward.dtypes[index]:
-            array = stage(batch, index, forward, scratch)
+            array = _stage(batch, index, forward, scratch)
             copied.append(id(variable))
         data.append(view(array))
     return data, copied
 
 
 @contextmanager
-def drawing(batch: Batch) -> Iterator[None]:
+def _seeded_draws(batch: Batch) -> Iterator[None]:
     """Make a batch's random numbers follow the job's seed, if it has one."""
-    with (
-        batch.chunk.supply(batch.samples, batch.rows, batch.windows, batch.face) as supply,
-        Redraw(supply) if supply else nullcontext(),
-    ):
+    numbers = batch.chunk.supply(batch.samples, batch.rows, batch.windows, batch.face)
+    with numbers as supply, Redraw(supply) if supply else nullcontext():
         yield
 
 
@@ -127,25 +122,24 @@ def run_in_place(
             data, copied = tensors_of(batch, forward, scratch)
         staged = (id(layout.variables[0]) in copied for layout in forward.job.inputs)
         tally.copies += sum(map(max, packed, staged))
-        with tally.timing("forward"), drawing(batch):
+        with tally.timing("forward"), _seeded_draws(batch):
             results = forward(data, batch.windows)
         with tally.timing("transfer"):
             for variable, y in zip(forward.job.results, results, strict=True):
-                batch.write(
-                    variable, y.numpy(force=True) if xp is np else xp.from_dlpack(y.detach())
-                )
+                values = y.numpy(force=True) if xp is np else xp.from_dlpack(y.detach())
+                batch.write(variable, values)
     return tally
 
 
 class FusedRunner:
-    """Runs from a chunk straight into its results. Only data of an odd dtype is staged."""
+    """Runs the fused kernel from a chunk into its results, copying only data of another dtype."""
 
     def __init__(self, chunk: Chunk, forward: ForwardPass, fused: Fused, copies: int) -> None:
         self._chunk, self._forward, self._fused, self._copies = chunk, forward, fused, copies
         job = forward.job
         given = [x.array.dtype for x in map(chunk.source, job.reads)]
         self._staged = [i for i, dtype in enumerate(forward.dtypes) if given[i] != dtype]
-        # Whether every batch has the same arrays, which a rollout then links only once.
+        # Whether every batch has the same arrays, so that a rollout can bind them only once.
         self._steady = not (self._staged or fused.draws or any(x.levels for x in job.reads))
         self._idle: list[Callable[[range], None]] = []
 
@@ -172,18 +166,16 @@ class FusedRunner:
         def run(samples: range) -> None:
             batch, sources = Columns(chunk, samples, len(samples)), list(given)
             for index in self._staged:
-                sources[index] = Strided(stage(batch, index, forward, scratch), 1, samples.start)
+                sources[index] = Strided(_stage(batch, index, forward, scratch), 1, samples.start)
             with chunk.supply(samples, len(samples)) as supply:
                 fused.run(sources, targets, samples, memory, skip, supply)
 
         return fused.bound(given, targets, memory, skip) if self._steady else run
 
 
-LANES = 4
-Modes = Callable[[], AbstractContextManager[None]]
-
-
 class _Pinned(Scratch):
+    """Buffers in page-locked memory, which a GPU copies while the host goes on."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._pin = device.type == "cuda"
@@ -206,9 +198,9 @@ class _Lane:
         job, tally = forward.job, Tally(copies=len(forward.job.inputs))
         try:
             with tally.timing("transfer"):
-                staged = [stage(batch, i, forward, self._pinned) for i in range(len(job.reads))]
+                staged = [_stage(batch, i, forward, self._pinned) for i in range(len(job.reads))]
             with tally.timing("forward"):
-                results = self._computed(staged, batch, forward)
+                results = self._on_stream(staged, batch, forward)
         except BaseException:
             self._pinned = _Pinned(self.device)  # they may be those of a batch that was too big
             raise
@@ -217,11 +209,11 @@ class _Lane:
                 batch.write(variable, values)
         return tally
 
-    def _computed(
+    def _on_stream(
         self, staged: list[np.ndarray], batch: Batch, forward: ForwardPass
     ) -> list[np.ndarray]:
         try:
-            with self.stream, drawing(batch):
+            with self.stream, _seeded_draws(batch):
                 moved = (torch.from_numpy(x).to(self.device, non_blocking=True) for x in staged)
                 results = forward([x.contiguous() for x in moved], batch.windows)
                 return [self._fetch(forward.job, i, y) for i, y in enumerate(results)]
@@ -229,10 +221,8 @@ class _Lane:
             self.stream.synchronize()  # after a failure too, before the buffers are freed
 
     def _fetch(self, job: Job, index: int, result: torch.Tensor) -> np.ndarray:
-        by_sample = job.stored_by_sample(job.results[index])
-        buffer = self._pinned.batch(
-            ~index, tuple(result.shape), numpy_dtype(result.dtype), by_sample
-        )
+        by_sample, dtype = job.stored_by_sample(job.results[index]), numpy_dtype(result.dtype)
+        buffer = self._pinned.get(~index, tuple(result.shape), dtype, by_sample)
         target = torch.from_numpy(buffer)
         # With equal strides on both sides, the transfer is one asynchronous memcpy.
         alike = torch.empty_like(target, device=self.device).copy_(result)
@@ -240,18 +230,15 @@ class _Lane:
         return buffer
 
 
-_THREAD, _STARTING = threading.local(), threading.Lock()
-
-
 @functools.cache
 def _pool(device: torch.device, process: int) -> ThreadPoolExecutor:
-    """A forked `process` has none of its parent's threads."""
+    """Give a device's lanes. A forked `process` needs its own: it inherits no threads."""
     return ThreadPoolExecutor(LANES, f"ftorch-{device}")
 
 
-def run_on_streams(batches: Iterable[Batch], forward: ForwardPass, modes: Modes) -> Tally:
+def run_on_streams(batches: Iterable[Batch], forward: ForwardPass, modes: _Modes) -> Tally:
     """Run host batches on the model's device. A lane enters the caller's `modes` too."""
-    tally, device, flying = Tally(), forward.model.device, collections.deque[Future[Tally]]()
+    tally, device, in_flight = Tally(), forward.model.device, collections.deque[Future[Tally]]()
     adding = threading.Lock() if forward.job.spreads else nullcontext()
     with _STARTING:
         pool = _pool(device, os.getpid())
@@ -266,12 +253,12 @@ def run_on_streams(batches: Iterable[Batch], forward: ForwardPass, modes: Modes)
 
     try:
         for batch in batches:
-            flying.append(pool.submit(run, batch))
-            if len(flying) > 2 * LANES:  # so that other tasks get their turns
-                tally.add(flying.popleft().result())
-        while flying:
-            tally.add(flying.popleft().result())
+            in_flight.append(pool.submit(run, batch))
+            if len(in_flight) > 2 * LANES:  # so that other tasks get their turns
+                tally.add(in_flight.popleft().result())
+        while in_flight:
+            tally.add(in_flight.popleft().result())
     finally:
-        wait([future for future in flying if not future.cancel()])
-        flying.clear()  # or an error's traceback would keep other failed batches on the device
+        wait([future for future in in_flight if not future.cancel()])
+        in_flight.clear()  # or an error's traceback would keep other failed batches on the device
     return tally

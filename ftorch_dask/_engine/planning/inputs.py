@@ -1,7 +1,5 @@
 """Finding a spec's inputs in the data, and matching their dims, lengths and labels."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ _ENCODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsi
 
 
 def as_dataset(data: Any, spec: Spec) -> xr.Dataset:
+    """Give the data as a Dataset, naming a lone DataArray after the spec's input."""
     if isinstance(data, xr.Dataset):
         return data
     if isinstance(data, xr.DataTree):
@@ -34,13 +33,12 @@ def as_dataset(data: Any, spec: Spec) -> xr.Dataset:
     names = [name for name in names if name not in data.coords] if len(names) > 1 else names
     if len(names) != 1:
         raise ValueError(f"{spec.name} takes {spec.inputs.names}, so it needs a Dataset.")
-    return xr.Dataset(
-        {names[0]: data.variable}, data.coords.to_dataset().drop_vars(names, errors="ignore").coords
-    )
+    coords = data.coords.to_dataset().drop_vars(names, errors="ignore").coords
+    return xr.Dataset({names[0]: data.variable}, coords)
 
 
 def find_input(data: xr.Dataset, name: str, model: str) -> xr.Variable:
-    """A variable that is fit to be a model's input."""
+    """Find a variable in the data, and check that it is fit to be a model's input."""
     if name not in data.variables:
         names = [str(each) for each in data.variables]
         near = difflib.get_close_matches(name, names, 1) or ["<its name here>"]
@@ -53,7 +51,7 @@ def find_input(data: xr.Dataset, name: str, model: str) -> xr.Variable:
     variable = data.variables[name]
     if not isinstance(variable.dtype, np.dtype) or variable.dtype.kind not in "biufc":
         raise TypeError(f"{name!r} has dtype {variable.dtype}. Convert it to plain numbers.")
-    if undecoded := [key for key in _ENCODING if _matters(variable.attrs.get(key))]:
+    if undecoded := [key for key in _ENCODING if _is_set(variable.attrs.get(key))]:
         raise ValueError(
             f"{name!r} is not decoded: its attributes still have {undecoded}. Open it with "
             "mask_and_scale=True, or pass it through xarray.decode_cf."
@@ -63,17 +61,16 @@ def find_input(data: xr.Dataset, name: str, model: str) -> xr.Variable:
     return variable
 
 
-def _matters(value: Any) -> bool:
+def _is_set(value: Any) -> bool:
     return value is not None and not (np.asarray(value).dtype.kind == "f" and np.isnan(value).all())
 
 
 def array_of(name: str, variable: xr.Variable) -> Any:
-    """The NumPy, CuPy or Dask array inside a variable."""
+    """Give the NumPy, CuPy or Dask array inside a variable."""
     data = variable.data
     block = da.utils.meta_from_array(data) if isinstance(data, da.Array) else data
-    if not (
-        isinstance(block, np.ndarray | np.generic) or hasattr(block, "__cuda_array_interface__")
-    ):
+    on_gpu = hasattr(block, "__cuda_array_interface__")
+    if not (on_gpu or isinstance(block, np.ndarray | np.generic)):
         raise TypeError(
             f"{name!r} holds a {type(block).__name__}, not a NumPy, CuPy or Dask array. Unwrap it "
             "first; for units, dequantify it so that they become an attribute."
@@ -82,9 +79,9 @@ def array_of(name: str, variable: xr.Variable) -> Any:
 
 
 def spread_sizes(spec: Spec, data: xr.Dataset) -> dict[Hashable, int]:
-    """The lengths of the batch and halo dims, in the order of the template."""
+    """Check the inputs' dims, and give the lengths of the batch and halo dims, in order."""
     for var in spec.inputs.variables:
-        _check_core(spec, var, data.variables[var.name])
+        _check_core_dims(spec, var, data.variables[var.name])
         check_point(spec, var, data.variables[var.name])
     dims = [dim for dim in template(spec, data)[1].dims if dim not in spec.inputs.dims]
     if absent := [dim for dim in dims if dim not in data.dims]:
@@ -123,7 +120,7 @@ def fullest(spec: Spec, variables: Mapping[str, xr.Variable]) -> str:
     return max(full, key=lambda name: variables[name].ndim)
 
 
-def _check_core(spec: Spec, var: Var, variable: xr.Variable) -> None:
+def _check_core_dims(spec: Spec, var: Var, variable: xr.Variable) -> None:
     if absent := [dim for dim in var.dims if dim not in variable.dims]:
         raise OptionError(
             f"{spec.name} needs {var.name!r} to have the dim {absent[0]!r}, but it has "
@@ -143,8 +140,9 @@ def _check_core(spec: Spec, var: Var, variable: xr.Variable) -> None:
 
 @dataclass(frozen=True)
 class Levels:
-    """Along `dim`, the model's point i is the data's point ``orders[dim][i]``, where they differ.
+    """The core dims' lengths, orders and labels. The spec has coords for those that are `stated`.
 
+    Along `dim`, the model's point i is the data's point ``orders[dim][i]``, where they differ.
     `labels` are in the model's order: the spec's, else the data's, else those of a scale.
     """
 
@@ -154,7 +152,7 @@ class Levels:
     stated: frozenset[str]
 
     def scale(self, var: Var, role: str) -> np.ndarray:
-        """A variable's profile of this role, in the model's order."""
+        """Give a variable's profile of this role, in the model's order."""
         values = var.profiles()[role]
         return values if var.maps and role in ("mean", "std") else self.ordered(var, role, values)
 

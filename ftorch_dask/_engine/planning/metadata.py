@@ -1,7 +1,5 @@
 """CF metadata: what places a result on Earth and in time, and says where it came from."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -73,11 +71,11 @@ def located(
     shared: Collection[Hashable],
     keep: Sequence[str] | None,
 ) -> xr.Dataset:
-    """Add the variables of `data` that place a result. It has the `shared` dims from there.
+    """Add the variables of `data` that locate a result, such as bounds and a grid mapping.
 
-    A file gets them all, and those to `keep`. A call, for which that is None, gains no dim and no
-    data variable, so it gets those that can be coordinates. xarray cannot merge a coordinate with a
-    data variable of its name, so such a one takes a suffix, and ``data["y"] = out.y`` still works.
+    The `shared` dims are those that the result has from `data`. A file gets all such variables, and
+    those to `keep`. For a call, `keep` is None, and only those that can be coordinates are added.
+    One that is a data variable in `data` then takes a suffix, or ``data["y"] = out.y`` would fail.
     """
     out, results, own = out.copy(), list(out.data_vars), set(out.dims) - set(shared)
 
@@ -107,11 +105,7 @@ def located(
     _repoint(out, {str(name): alias(name) for name in data.variables if fits(name)}, results)
     if keep is not None:  # CF has what an attribute names as a plain variable
         plain = {*_named(out.variables.values()), *keep} & set(out.coords) - set(out.indexes)
-        plain -= {
-            name
-            for name in plain
-            if within(name) and horizontal_axis(attrs=out.variables[name].attrs)
-        }
+        plain -= {n for n in plain if within(n) and horizontal_axis(attrs=out.variables[n].attrs)}
         out = out.reset_coords([name for name in out.coords if name in plain])
     unlimited = set(data.encoding.get("unlimited_dims") or ()) & set(shared)
     out.encoding = {"unlimited_dims": unlimited} if unlimited else {}
@@ -121,10 +115,8 @@ def located(
 def placing(data: xr.Dataset, inputs: Sequence[str]) -> set[Hashable]:
     """Name the variables that could place a result of these `inputs`."""
     given = [data.variables[name] for name in inputs if name in data.variables]
-    names = {
-        *data.coords,
-        *(name for name, x in data.variables.items() if horizontal_axis(attrs=x.attrs)),
-    }
+    names = {name for name, x in data.variables.items() if horizontal_axis(attrs=x.attrs)}
+    names |= set(data.coords)
     names |= {n for x in given for each in references(x, _OF_THE_GRID).values() for n in each}
     while more := set(_named([data.variables[n] for n in names if n in data.variables])) - names:
         names |= more
@@ -141,11 +133,10 @@ def without_absent(out: xr.Dataset) -> xr.Dataset:
 def _inherit_grid(out: xr.Dataset, data: xr.Dataset, inputs: Sequence[str], fits: Any) -> None:
     """Give each result the grid mapping and cell measures of the first input that has them."""
     for variable in (out.variables[name] for name in out.data_vars):
+        dims = set(variable.dims)
         for given in (data.variables[name] for name in inputs):
             for key, names in references(given, _OF_THE_GRID).items():
-                usable = all(
-                    fits(n) and set(data.variables[n].dims) <= set(variable.dims) for n in names
-                )
+                usable = all(fits(n) and set(data.variables[n].dims) <= dims for n in names)
                 if usable and key not in references(variable):
                     place = "attrs" if key in given.attrs else "encoding"
                     getattr(variable, place)[key] = getattr(given, place)[key]
@@ -155,9 +146,7 @@ def _unnamed_positions(out: xr.Dataset, data: xr.Dataset, fits: Any) -> list[Has
     """Find latitudes and longitudes among the data variables, unless the result has its own."""
     known = {None, *(horizontal_axis(attrs=out.variables[name].attrs) for name in out.coords)}
     names = filter(fits, data.data_vars)
-    return [
-        name for name in names if horizontal_axis(attrs=data.variables[name].attrs) not in known
-    ]
+    return [n for n in names if horizontal_axis(attrs=data.variables[n].attrs) not in known]
 
 
 def _named(variables: Any, usable: Any = bool) -> Iterator[Hashable]:

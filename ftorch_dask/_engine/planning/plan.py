@@ -1,12 +1,10 @@
 """A spec and a dataset, matched to each other, and the labelled result."""
 
-from __future__ import annotations
-
 import math
 import uuid
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -71,7 +69,7 @@ class Plan:
         pairs = zip(self.horizontal.dims(variable), variable.dims, strict=True)
         return {theirs: sizes[ours] for theirs, ours in pairs}
 
-    def for_outputs(self) -> Plan:
+    def for_outputs(self) -> Self:
         """Return a plan whose data and labels lie on the outputs' grid."""
         if all(x.scale == 1 and "valid" not in x.rules for x in self.job.halos):
             return self
@@ -187,9 +185,12 @@ def plan_outputs(plan: Plan, archive: Archive) -> Plan:
     tensors = [_trial_results(spec, trial) for trial in inspection.trials]
     if tensors:
         levels = replace(levels, sizes=_inferred_sizes(spec, levels.sizes, tensors[0]))
-    side, order = spec.outputs.unflattened(levels.sizes), inputs.template(spec, plan.data)[1].dims
+    declared, order = (
+        spec.outputs.unflattened(levels.sizes),
+        inputs.template(spec, plan.data)[1].dims,
+    )
     stored: dict[str, dict[str, Any]] = {}
-    for i, entry in enumerate(side.entries):
+    for i, entry in enumerate(declared.entries):
         for var in members(entry):
             outer = [dim for dim in order if var.spatial or dim not in spec.halo]
             stored[var.name] = {
@@ -200,7 +201,7 @@ def plan_outputs(plan: Plan, archive: Archive) -> Plan:
                 "extent": "own" if var.spatial else "point",
                 "masks": _masks(job, spec, var) if spec.missing == "fill" else (),
             }
-    outputs = variables.output_layouts(side, levels, stored)
+    outputs = variables.output_layouts(declared, levels, stored)
     job = replace(job, outputs=outputs, output_keys=spec.outputs.keys)
     for trial, results in zip(inspection.trials, tensors, strict=True):
         for layout, result in zip(outputs, results, strict=True):
@@ -259,6 +260,7 @@ def _trial_results(spec: Spec, trial: Trial) -> list[torch.Tensor]:
 
 
 def _result_dtype(spec: Spec, var: Var, result: torch.Tensor | None) -> np.dtype:
+    """Choose an output's dtype: the spec's, or else one that holds the model's `result`."""
     native = np.dtype(var.dtype) if result is None else storable(result.dtype)
     masked = spec.missing in ("skip", "fill")
     if var.dtype is None:

@@ -55,14 +55,14 @@ def input_layouts(
     def physical(var: Var, is_argument: bool = False) -> Variable:
         """Describe a variable in the spec's units, on its levels and in the model's order."""
         if isinstance(var, Noise):
-            return plain_variable(var, levels, distribution=var.distribution)
+            return _plain(var, levels, distribution=var.distribution)
         if isinstance(var, Derived):
-            plain = plain_variable(var, levels, narrowed=var.narrowed)
+            plain = _plain(var, levels, narrowed=var.narrowed)
             shape = plain.shape if var.narrowed else plain.whole_shape
             function = _frozen(var, "function", argument_shapes(var.of, levels.sizes), shape)
             given = tuple(replace(physical(x, True), argument_dtype=x.dtype) for x in var.of)
             return replace(plain, function=function, of=given)
-        # Data with no units is in the first that the spec states for it. So is a bare argument.
+        # Data with no units, and a function's argument with none, take the spec's first for it.
         first, own = listings[var.name].units, attrs[var.name]
         wanted = var.units or (first if is_argument else None)
         label = own if own.get("units") else {"units": first}
@@ -70,15 +70,14 @@ def input_layouts(
         read = _read(var, levels, factor=factor, offset=offset, **stored[var.name])
         return _scaled(read, np.array(0.0), np.array(1.0))
 
-    def seen(var: Var) -> Variable:
+    def as_seen(var: Var) -> Variable:
+        """Describe a variable as the model sees it: transformed, scaled and clipped."""
         variable = physical(var)
         if var.transform is not None:
-            variable = plain_variable(var, levels, function=_transform(var, levels), of=(variable,))
-        return _finished(variable, var, levels)
+            variable = _plain(var, levels, function=_transform(var, levels), of=(variable,))
+        return _scaled_and_clipped(variable, var, levels)
 
-    return tuple(
-        _layout(entry, list(map(seen, members(entry))), levels) for entry in inputs.entries
-    )
+    return tuple(_layout(x, list(map(as_seen, members(x))), levels) for x in inputs.entries)
 
 
 def output_layouts(
@@ -89,13 +88,13 @@ def output_layouts(
     def variable(var: Var) -> Variable:
         orders = tuple((axis, tuple(order.tolist())) for axis, order in _orders(var, levels))
         function = None if var.transform is None else _transform(var, levels)
-        plain = plain_variable(var, levels, orders=orders, function=function)
-        return _finished(replace(plain, **stored.get(var.name, {})), var, levels)
+        plain = _plain(var, levels, orders=orders, function=function)
+        return _scaled_and_clipped(replace(plain, **stored.get(var.name, {})), var, levels)
 
     return tuple(_layout(x, list(map(variable, members(x))), levels) for x in outputs.entries)
 
 
-def plain_variable(var: Var, levels: Levels, **fields: Any) -> Variable:
+def _plain(var: Var, levels: Levels, **fields: Any) -> Variable:
     """Describe a variable's core dims and levels, with any other `fields`."""
     if var.levels is not None:
         whole, span = levels.sizes[var.dims[0]], var.levels
@@ -115,7 +114,7 @@ def _read(var: Var, levels: Levels, **fields: Any) -> Variable:
     """Describe a variable that is read on its levels alone, and then put in the model's order."""
     orders = [(i, order[var.levels or slice(None)]) for i, order in _orders(var, levels)]
     ranks = tuple((axis, tuple(order.argsort().argsort().tolist())) for axis, order in orders)
-    return plain_variable(var, levels, orders=ranks, **fields)
+    return _plain(var, levels, orders=ranks, **fields)
 
 
 def _layout(entry: Entry, variables: Sequence[Variable], levels: Levels) -> Layout:
@@ -143,7 +142,7 @@ def _scaled(variable: Variable, mean: np.ndarray, std: np.ndarray) -> Variable:
     return replace(variable, scale=(mean, std) if mean.any() or (std != 1).any() else None)
 
 
-def _finished(variable: Variable, var: Var, levels: Levels) -> Variable:
+def _scaled_and_clipped(variable: Variable, var: Var, levels: Levels) -> Variable:
     variable = _scaled(variable, levels.scale(var, "mean"), levels.scale(var, "std"))
     if var.clip is None or var.clip == (None, None):
         return variable
@@ -158,6 +157,7 @@ def _transform(var: Var, levels: Levels) -> FrozenFunction:
 
 
 def _frozen(var: Var, role: str, given: ArgumentShapes, shape: tuple[int, ...]) -> FrozenFunction:
+    """Freeze a variable's function or transform, and check that it gives this `shape`."""
     frozen, found = try_function(getattr(var, role), f"The {role} of {var.name!r}", given)
     if found not in (shape, (*shape, 1)):
         raise ValueError(
@@ -193,9 +193,9 @@ def with_maps(
         return replace(variable, maps=tuple(maps))
 
     if mapped:
-        side = job.outputs or job.inputs
-        side = tuple(replace(x, variables=tuple(map(with_own_maps, x.variables))) for x in side)
-        job = replace(job, outputs=side) if output else replace(job, inputs=side)
+        old = job.outputs or job.inputs
+        new = tuple(replace(x, variables=tuple(map(with_own_maps, x.variables))) for x in old)
+        job = replace(job, outputs=new) if output else replace(job, inputs=new)
     return job, arrays
 
 
@@ -232,15 +232,13 @@ def _map_on_the_data(
     values, title = levels.ordered(var, role, getattr(var, role)), f"T{var.describe(role)[1:]}"
     if not values.ndim:
         return xr.Variable((), values)
-    own, output = (
-        horizontal.spec.halo_dims(var),
-        any(var is x for x in horizontal.spec.outputs.variables),
-    )
+    spec = horizontal.spec
+    own, output = spec.halo_dims(var), any(var is x for x in spec.outputs.variables)
     points = horizontal.points(var, output=output)
     sizes = {dim: each.length for dim, each in zip(own, points, strict=True)}
     sizes |= {str(faces.dim): faces.edges[-1]} if (faces := horizontal.grid.faces) else {}
-    named = dict(zip(horizontal.spec.halo, own, strict=True))
-    given = (var.maps[role] or tuple(horizontal.spec.halo)) if role in var.maps else ()
+    named = dict(zip(spec.halo, own, strict=True))
+    given = (var.maps[role] or tuple(spec.halo)) if role in var.maps else ()
     dims = [named.get(dim, dim) for dim in given]
     for axis, (theirs, dim) in enumerate(zip(given, dims, strict=True), len(var.dims)):
         if sizes.get(dim) != values.shape[axis]:
@@ -248,9 +246,7 @@ def _map_on_the_data(
                 f"{title} has {values.shape[axis]} points along {dim!r}, but a map of it lies over "
                 f"{sizes}. Scaling that varies over the batch belongs in the data."
             )
-        stated = (
-            horizontal.spec.coords.get(dim) if not output or horizontal.spec.scale == 1 else None
-        )
+        stated = spec.coords.get(dim) if not output or spec.scale == 1 else None
         labels = data.variables[dim].values if dim in data.indexes else stated
         if theirs in var.labels[role] and labels is not None:
             order = order_of(labels, var.labels[role][theirs])
@@ -262,11 +258,10 @@ def _map_on_the_data(
             values = values.take(order, axis) if (np.diff(order) != 1).any() else values
         elif dim in horizontal.orders:  # with no labels of its own, it is in the model's order
             back = horizontal.orders[dim]
-            values = (
-                np.flip(values, axis)
-                if isinstance(back, slice)
-                else values.take(back.argsort(), axis)
-            )
+            if isinstance(back, slice):
+                values = np.flip(values, axis)
+            else:
+                values = values.take(back.argsort(), axis)
     x = xr.Variable((*var.dims, *dims), values)
     for dim, n in zip(var.dims, var.shape(levels.sizes), strict=True):
         if x.sizes[dim] == 1:

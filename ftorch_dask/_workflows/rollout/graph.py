@@ -1,10 +1,8 @@
 """A rollout as lazy arrays: for each chunk, a chain of tasks that each take a run of steps.
 
 Left alone, Dask's idle threads would read all the forcing ahead of the chain, and Dask would run
-the whole chain before it passed any result on. The second half of this file keeps it in step.
+the whole chain before it passed any result on. `_Reads`, `_pause` and `_promoted` prevent both.
 """
-
-from __future__ import annotations
 
 import itertools
 import math
@@ -42,11 +40,8 @@ def run_rollout(
     stepper = replace(rollout.stepper, tasks=math.prod(map(len, chunks.values())))
     job, variables = stepper.job, stepper.variables
     assert archive
-    model, sources, with_steps = (
-        model_key(archive),
-        [],
-        chunks | {stepper.dim: tuple(map(len, runs))},
-    )
+    model, sources = model_key(archive), []
+    with_steps = chunks | {stepper.dim: tuple(map(len, runs))}
     for number, (source, array) in enumerate(zip(job.sources, rollout.arrays, strict=True)):
         source = replace(source, dims=(stepper.dim,) * (number in stepper.forced) + source.dims)
         sources.append(rechunked(job, source, array, with_steps, hashed=False))
@@ -68,13 +63,13 @@ def run_rollout(
 
         def source(number: int, run: int = 0) -> TaskRef:
             own = [block.get(dim, 0) for dim in job.sources[number].dims]
-            return TaskRef(
-                reads.key((sources[number].name, *[run] * (number in stepper.forced), *own))
-            )
+            own = [run, *own] if number in stepper.forced else own
+            return TaskRef(reads.key((sources[number].name, *own)))
 
         def key(name: str, result: int, row: int) -> Any:
             return name, row, *(block.get(dim, 0) for dim in variables[result].dims)
 
+        # A row is one chunk of kept steps. An earlier run's rows are reused, and give the state.
         row = finished.get(index, len(kept)) if earlier else 0
         start, states = kept[row - 1][-1] + 1 if row else 0, list[Any]()
         state: Any = List(*map(source, carried))
@@ -90,14 +85,15 @@ def run_rollout(
             given = List(*(source(n, number) for n in range(len(sources)) if n not in carried))
             # One run's forcing is read while the run before it is computed.
             reads.hold_back(given.dependencies, states[-2] if len(states) > 1 else None)
-            pause = _pause((f"{prefix}_pause-{token}", number, *index), first=not states)
-            pause, own = pause * (len(runs) > 2), cast(Any, (f"{prefix}-{token}", number, *index))
+            own: Any = (f"{prefix}-{token}", number, *index)
+            pause_key = (f"{prefix}_pause-{token}", number, *index)
+            pause = _pause(pause_key, first=not states) if len(runs) > 2 else []
             waits = [x.ref() for x in pause[-1:]]
             task = Task(own, stepper, TaskRef((model.name,)), place, steps, state, given, *waits)
             if stepper.kept(steps):
                 for n, name in enumerate(names):
                     pick = Task(key(name, n, row), operator.getitem, task.ref(), n)
-                    picks[n] += _handed_on(pick, waits)
+                    picks[n] += _promoted(pick, waits)
                 row += 1
             # The state is a task of its own, so that the next run does not hold these results.
             states.append((f"{prefix}_state-{token}", number, *index))
@@ -113,9 +109,8 @@ def run_rollout(
     xp, results = namespace(*(x._meta for x in sources)), []
     for name, x, own in zip(names, variables, picks, strict=True):
         layers = {**graph.layers, name: {task.key: task for task in own}}
-        whole = HighLevelGraph(
-            layers, {**graph.dependencies, name: {layer, *(y.name for y in needs)}}
-        )
+        dependencies = {**graph.dependencies, name: {layer, *(y.name for y in needs)}}
+        whole = HighLevelGraph(layers, dependencies)
         sizes = {dim: (n,) for dim, n in job.core_sizes.items()} | chunks_of(job, x, chunks)
         shape = (tuple(map(len, kept)), *(sizes[dim] for dim in x.dims))
         results.append(da.Array(whole, name, shape, meta=xp.empty((0,) * len(shape), x.dtype)))
@@ -149,7 +144,7 @@ def _pause(key: tuple[Any, ...], *, first: bool) -> list[Task]:
     return tree(key, 2 * first)
 
 
-def _handed_on(task: Task, done: Sequence[TaskRef]) -> list[Task]:
+def _promoted(task: Task, done: Sequence[TaskRef]) -> list[Task]:
     """Make Dask run a task that takes out a result early, and with it whatever follows from that.
 
     Dask favours a task that has several dependencies, all of them met. So this adds a second task,

@@ -1,7 +1,5 @@
 """A rollout's arguments and data, checked against the spec, and its labelled result."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +11,7 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._checks import enforce
-from ftorch_dask._engine.graph.chunks import (
-    Chunks,
-    chunk_bytes,
-    chunk_limit,
-    common_chunks,
-    shortened,
-)
+from ftorch_dask._engine.graph import chunks as chunking
 from ftorch_dask._engine.planning import inputs
 from ftorch_dask._engine.planning.plan import Plan, make_plan
 from ftorch_dask._grids.boundaries import Boundary
@@ -29,6 +21,8 @@ from ftorch_dask._spec.errors import OptionError, whole_number
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._workflows.rollout.stepping import Stepper, carried_inputs, time_step
+
+_KEPT_ATTRS = ("units", "long_name", "standard_name")  # of an advanced input
 
 
 @dataclass(frozen=True)
@@ -47,23 +41,24 @@ class Rollout:
     length: int | None = None
 
     @cached_property
-    def chunks(self) -> Chunks:
-        """Those of a call, but with halo dims whole: neighbours cannot trade state at each step."""
+    def chunks(self) -> chunking.Chunks:
+        """A call's chunks, but whole along halo dims, since tasks cannot trade state each step."""
         job, forced = self.stepper.job, self.stepper.forced
         first = [x[0, ...] if n in forced else x for n, x in enumerate(self.arrays)]
         whole = {dim: edges[-1:] for dim, edges in job.grid.edges.items()}
-        return common_chunks(job, first, self.step.sizes) | whole
+        return chunking.common_chunks(job, first, self.step.sizes) | whole
 
     @cached_property
     def runs(self) -> list[range]:
         """The steps that each task takes, which give the result regular chunks of bounded size."""
         stepper = self.stepper
         job, dim, every, forced = stepper.job, stepper.dim, stepper.every, stepper.forced
-        read = chunk_bytes(job, [job.sources[n] for n in forced], self.chunks)
-        each = read + chunk_bytes(job, self.stepper.variables, self.chunks) / every
+        read = chunking.chunk_bytes(job, [job.sources[n] for n in forced], self.chunks)
+        each = read + chunking.chunk_bytes(job, stepper.variables, self.chunks) / every
         lazy = (self.arrays[n] for n in forced if isinstance(self.arrays[n], da.Array))
         given = max((x.chunksize[0] for x in lazy), default=self.steps)
-        length = self.length or shortened({dim: given}, [dim], given * each / chunk_limit())[dim]
+        excess = given * each / chunking.chunk_limit()
+        length = self.length or chunking.shortened({dim: given}, [dim], excess)[dim]
         length -= length % every if every < length < self.steps else 0
         return [range(self.steps)[i : i + length] for i in range(0, self.steps, length)]
 
@@ -72,9 +67,7 @@ class Rollout:
         attrs = [var.result_attrs for var in spec.outputs.variables]
         for name in (variable.name for variable in stepper.variables[len(attrs) :]):
             stated, given = spec.inputs.listings[name].units, self.step.data.variables[name].attrs
-            kept = {
-                key: given[key] for key in ("units", "long_name", "standard_name") if key in given
-            }
+            kept = {key: given[key] for key in _KEPT_ATTRS if key in given}
             attrs.append(({"units": stated} if stated else {}) | kept)
         for variable, values, own in zip(stepper.variables, results, attrs, strict=True):
             x = self.step.horizontal.to_data(variable, values, own, stepper.dim)
@@ -106,7 +99,7 @@ def plan_rollout(
         )
     if not isinstance(dim, str) or dim in (*spec.core_dims, *spec.halo, *spec.outputs.names):
         raise ValueError(f"A rollout runs along a batch dim, such as 'time', and {dim!r} is none.")
-    initial = _initial(initial, dim, names)
+    initial = _initial_dataset(initial, dim, names)
     data = _as_dataset(data, spec, list(initial.data_vars))
     others = (name for name in spec.inputs.names if name not in names)
     forced = [name for name in others if dim in inputs.find_input(data, name, spec.name).dims]
@@ -127,10 +120,11 @@ def plan_rollout(
             xp = da if isinstance(start := arrays[number], da.Array) else np
             arrays[number] = xp.broadcast_to(start, (options.members, *start.shape))
     stepper = Stepper(job, dim, every, tuple(map(spec.inputs.names.index, forced)), carried)
-    return Rollout(step, _whole(step, data, dim, range(0, steps, every)), stepper, needed, arrays)
+    whole = _plan_of_kept_steps(step, data, dim, range(0, steps, every))
+    return Rollout(step, whole, stepper, needed, arrays)
 
 
-def _initial(given: Any, dim: str, names: Sequence[str]) -> xr.Dataset:
+def _initial_dataset(given: Any, dim: str, names: Sequence[str]) -> xr.Dataset:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError("initial must be a Dataset, or a dict of DataArrays or numbers by name.")
@@ -154,11 +148,10 @@ def _initial(given: Any, dim: str, names: Sequence[str]) -> xr.Dataset:
 
 def _as_dataset(data: Any, spec: Spec, given: Sequence[Hashable]) -> xr.Dataset:
     others = [name for name in spec.inputs.names if name not in given]
-    if (
-        isinstance(data, xr.DataArray)
-        and len(names := [x for x in others if x not in data.coords]) == 1
-    ):
-        return data.to_dataset(name=names[0])
+    if isinstance(data, xr.DataArray):
+        names = [name for name in others if name not in data.coords]
+        if len(names) == 1:
+            return data.to_dataset(name=names[0])
     return inputs.as_dataset(data, spec)
 
 
@@ -188,26 +181,26 @@ def _first_step(
     if dim in spec.inputs.names:  # the labels themselves are forcing
         data = data.drop_indexes(dim, errors="ignore")
     first = data.isel({dim: 0}) if dim in data.dims else data
-    stale = [
-        name
-        for name in first.coords
-        if dim in data.variables[name].dims and name not in spec.inputs.names
-    ]
+    along = (name for name in first.coords if dim in data.variables[name].dims)
+    stale = [name for name in along if name not in spec.inputs.names]
     first = first.drop_vars([*stale, *initial.data_vars], errors="ignore")
     try:
         first, initial = xr.align(first, initial, join="exact", copy=False)
         for name, x in initial.coords.variables.items():  # such as the latitude of each column
-            other = first.variables.get(name)
-            if (
-                other is not None
-                and x.dims
-                and set(x.dims) == set(other.dims)
-                and not x.broadcast_equals(other)
-            ):
+            other = first.variables.get(name, x)
+            comparable = other is not x and x.dims and set(x.dims) == set(other.dims)
+            if comparable and not x.broadcast_equals(other):
                 raise ValueError(f"its {name!r} differs")
     except ValueError as error:
         raise ValueError(f"initial does not lie on the data's grid: {error}") from error
     first = first.assign(initial.drop_vars([x for x in initial.coords if x in first.variables]))
+    return first.assign(_broadcast_starts(spec, first, initial, names))
+
+
+def _broadcast_starts(
+    spec: Spec, first: xr.Dataset, initial: xr.Dataset, names: Sequence[str]
+) -> dict[str, xr.Variable]:
+    """Give each carried input every batch dim, since a step may change it along all of them."""
     given = {name: inputs.find_input(first, name, spec.name) for name in spec.inputs.names}
     outer = _outer_sizes(spec, {name: centred(spec, x) for name, x in given.items()}, names)
     core = {d: n for d, (n, _) in spec.declared_sizes().items()} | dict(first.sizes)
@@ -231,13 +224,10 @@ def _first_step(
             for d, n in outer.items()
             if var.spatial or d not in spec.halo
         }
-        order = [
-            *(d for d in sizes if d not in x.dims),
-            *x.dims,
-            *(d for d in var.dims if d not in x.dims),
-        ]
+        order = [*(d for d in sizes if d not in x.dims), *x.dims]
+        order += [d for d in var.dims if d not in x.dims]
         starts[name] = x.set_dims({d: (core | sizes)[d] for d in order})
-    return first.assign(starts)
+    return starts
 
 
 def _outer_sizes(
@@ -246,25 +236,22 @@ def _outer_sizes(
     """Give the batch and halo dims. Only a start may bring its own, such as that of start dates."""
     forcing = {name: x for name, x in given.items() if name not in names}
     if forcing:
-        inputs.fullest(spec, forcing)
-    known = {
-        d: n for x in forcing.values() for d, n in x.sizes.items() if d not in spec.inputs.dims
-    }
-    starts = [given[name] for name in names]
-    for (new, n), (dim, m) in itertools.product(
-        {d: n for x in starts for d, n in x.sizes.items()}.items(), known.items()
-    ):
-        own = new not in known and new not in spec.inputs.dims
+        inputs.fullest(spec, forcing)  # raises unless one of them has every batch dim
+    core, starts = spec.inputs.dims, [given[name] for name in names]
+    known = {d: n for x in forcing.values() for d, n in x.sizes.items() if d not in core}
+    brought = {d: n for x in starts for d, n in x.sizes.items()}
+    for (new, n), (dim, m) in itertools.product(brought.items(), known.items()):
+        own = new not in known and new not in core
         if own and n == m > 1 and not any({new, dim} <= set(x.dims) for x in starts):
             raise ValueError(
                 f"A start has {new!r} where the data has {dim!r}, of the same length. Rename it if "
                 "they are one dim, or broadcast it if you mean every pair."
             )
     ordered = sorted(given.values(), key=lambda x: -x.ndim)
-    return {d: n for x in ordered for d, n in x.sizes.items() if d not in spec.inputs.dims}
+    return {d: n for x in ordered for d, n in x.sizes.items() if d not in core}
 
 
-def _whole(step: Plan, data: xr.Dataset, dim: str, kept: range) -> Plan:
+def _plan_of_kept_steps(step: Plan, data: xr.Dataset, dim: str, kept: range) -> Plan:
     """Label the kept steps as the data does, or else by their numbers."""
     if data.sizes.get(dim, 0) > kept[-1]:
         along = data.isel({dim: slice(0, kept.stop, kept.step)})

@@ -29,7 +29,7 @@ _SECONDS |= {"d": 86400, "day": 86400}
 _LEAST_COLUMNS = 512  # for a thread of its own, below which Python's lock would be the limit
 
 
-class Carried(NamedTuple):
+class _Carried(NamedTuple):
     """An input that each step renews from its outputs. `source` is the number of its array.
 
     Each of `terms` is an output's number, and the factor and offset that convert it. An input that
@@ -53,7 +53,7 @@ class Stepper:
     dim: str
     every: int
     forced: tuple[int, ...]
-    carried: tuple[Carried, ...]
+    carried: tuple[_Carried, ...]
     tasks: int = 1
 
     @property
@@ -80,10 +80,8 @@ class Stepper:
         sizes, others = job.core_sizes | {dim: len(x) for dim, x in place.items()}, iter(given)
 
         def empty(variable: Variable, *first: int) -> Any:
-            own = {dim: len(x) for dim, x in variable.indices(job.grid, place).items()}
-            return xp.empty(
-                [*first, *((sizes | own)[dim] for dim in variable.dims)], variable.dtype
-            )
+            own = sizes | {dim: len(x) for dim, x in variable.indices(job.grid, place).items()}
+            return xp.empty([*first, *(own[dim] for dim in variable.dims)], variable.dtype)
 
         arrays = []
         for number, source in enumerate(job.sources):
@@ -102,24 +100,21 @@ class Stepper:
             lanes = max(1, min(threads, sizes[dim], columns // _LEAST_COLUMNS))
 
         def lane(number: int) -> Runner:
-            own = (
-                {dim: slice(*(sizes[dim] * i // lanes for i in (number, number + 1)))}
-                if dim
-                else {}
-            )
+            own = {}
+            if dim:
+                own[dim] = slice(sizes[dim] * number // lanes, sizes[dim] * (number + 1) // lanes)
 
             def part(x: Any, variable: Variable) -> Any:
                 return x[(..., *(own.get(each, slice(None)) for each in variable.dims))]
 
             cells = {each: x[own.get(each, slice(None))] for each, x in place.items()}
             parts = list(map(part, arrays, job.sources))
-            now = [
-                xp.empty(x.shape[1:], job.sources[n].dtype) if n in self.forced else x
-                for n, x in enumerate(parts)
-            ]
+            now = list(parts)
+            for n in self.forced:  # each step's forcing is copied into one buffer
+                now[n] = xp.empty(parts[n].shape[1:], job.sources[n].dtype)
             runner = Runner(job, np.asarray(model).item(), now, cells, device, threads // lanes)
             with modes(job, device):
-                self._take(runner, steps, parts, now, list(map(part, stored, self.variables)))
+                self._take_steps(runner, steps, parts, now, list(map(part, stored, self.variables)))
             return runner
 
         for runner in on_threads(lane, lanes):
@@ -139,7 +134,7 @@ class Stepper:
             self._renew(each, states[-1], last)
         return states
 
-    def _take(
+    def _take_steps(
         self, runner: Runner, steps: range, given: list[Any], now: list[Any], stored: list[Any]
     ) -> None:
         """Take the steps. The runner reads the arrays in `now`, which change in place."""
@@ -156,7 +151,7 @@ class Stepper:
             for each in self.carried:
                 self._renew(each, now[each.source], results)
 
-    def _renew(self, carried: Carried, state: Any, results: Sequence[Any]) -> None:
+    def _renew(self, carried: _Carried, state: Any, results: Sequence[Any]) -> None:
         """Take a carried input on by one step, in place. An advanced one moves by forward Euler."""
         dims = self.job.sources[carried.source].dims
         with np.errstate(over="ignore", invalid="ignore"):  # a run that blows up is a result
@@ -174,7 +169,7 @@ class Stepper:
 
 def carried_inputs(
     step: Plan, tendencies: Mapping[str, str], dt: float
-) -> tuple[Job, tuple[Carried, ...]]:
+) -> tuple[Job, tuple[_Carried, ...]]:
     """Say how each step renews the carried inputs, and give the job their dims and dtypes."""
     spec, job, carried, changes = step.spec, step.job, [], dict[int, Any]()
     outputs = spec.outputs.variables
@@ -183,7 +178,7 @@ def carried_inputs(
         new = [i for i, var in enumerate(outputs) if spec.state.get(var.name) == source.name]
         rates = [i for i, var in enumerate(outputs) if tendencies.get(var.name) == source.name]
         terms = [(i, *as_state(outputs[i], old, start)) for i in new]
-        terms += [(i, dt * per_second(outputs[i], old, start), 0.0) for i in rates]
+        terms += [(i, dt * _per_second(outputs[i], old, start), 0.0) for i in rates]
         if not terms:
             continue
         made = np.result_type(*(job.output_variables[i].dtype for i in new + rates))
@@ -199,7 +194,7 @@ def carried_inputs(
             "dims": (*job.batch[: len(job.members)], *source.dims),
             "dtype": np.result_type(source.dtype, made, *(() if whole else ["float32"])),
         }
-        carried.append(Carried(source.array, tuple(terms), bool(rates)))
+        carried.append(_Carried(source.array, tuple(terms), bool(rates)))
     inputs = (x.mapped(lambda y: replace(y, **changes.get(y.array, {}))) for x in job.inputs)
     return replace(job, inputs=tuple(inputs)), tuple(carried)
 
@@ -216,14 +211,12 @@ def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float:
             )
         if name in spec.state.values() or name in outputs:
             raise ValueError(f"{name!r} cannot be advanced: it is a state or an output already.")
-        if set(outputs[rate].dims) != set(dims := spec.inputs.listings[name].dims):
+        output, given = outputs[rate], spec.inputs.listings[name]
+        if set(output.dims) != set(given.dims):
             raise ValueError(
-                f"{rate!r} has the core dims {outputs[rate].dims}, but {name!r} has {dims}."
+                f"{rate!r} has the core dims {output.dims}, but {name!r} has {given.dims}."
             )
-        if (
-            spec.halo_dims(outputs[rate]) != spec.halo_dims(given := spec.inputs.listings[name])
-            or outputs[rate].at != given.at
-        ):
+        if spec.halo_dims(output) != spec.halo_dims(given) or output.at != given.at:
             raise ValueError(f"{rate!r} advances {name!r}: give them one at= and spatial=.")
     if bool(tendencies) != (dt is not None):
         raise ValueError("tendencies and dt, the time step in seconds, must be given together.")
@@ -236,15 +229,16 @@ def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float:
 
 def as_state(output: Var, old: Var, start: xr.Variable) -> tuple[float, float]:
     """Give the factor and offset that take an output to the units that its input started in."""
-    # Forwards and then inverted, since the data's attributes say what its label means.
-    factor, offset = units.conversion(old.name, _labelled(old, start), output.units or old.units)
+    # Convert from the data and invert that, since only the data has attrs to explain its units.
+    attrs = _attrs_with_units(old, start)
+    factor, offset = units.conversion(old.name, attrs, output.units or old.units)
     return 1 / factor, -offset / factor
 
 
-def per_second(rate: Var, old: Var, start: xr.Variable) -> float:
+def _per_second(rate: Var, old: Var, start: xr.Variable) -> float:
     """Give the factor that takes a tendency to its input's units in each second."""
-    attrs = _labelled(old, start)
-    quantity, period = _split(rate.units) if rate.units else (old.units, 1)
+    attrs = _attrs_with_units(old, start)
+    quantity, period = _split_rate(rate.units) if rate.units else (old.units, 1)
     if not (period or attrs["units"]):
         raise ValueError(
             f"The tendency {rate.name!r} is in {rate.units!r}. Give {old.name!r} units too."
@@ -262,16 +256,15 @@ def per_second(rate: Var, old: Var, start: xr.Variable) -> float:
         ) from error
 
 
-def _labelled(old: Var, start: xr.Variable) -> dict[Any, Any]:
+def _attrs_with_units(old: Var, start: xr.Variable) -> dict[Any, Any]:
     return start.attrs | {"units": start.attrs.get("units") or old.units}
 
 
-def _split(label: str) -> tuple[str | None, int | None]:
+def _split_rate(label: str) -> tuple[str | None, int | None]:
     """Read a rate's label as a quantity, and the seconds in the unit of time that it ends in."""
     time, power = "|".join(_SECONDS), r"(?:\^|\*\*)?"
-    if found := re.fullmatch(
-        rf"(.*?) ?(?:/ ?({time})|(?:^|[ .*])({time}){power}-1)", label.strip()
-    ):
+    per_time = rf"(.*?) ?(?:/ ?({time})|(?:^|[ .*])({time}){power}-1)"
+    if found := re.fullmatch(per_time, label.strip()):
         return found[1] or "1", _SECONDS[found[2] or found[3]]
     found = re.fullmatch(rf"(.+?)(?:[ .*]s{power}-2|/s{power}2)", label.strip())
     return (f"{found[1]} s-1", 1) if found else (None, None)
