@@ -1,12 +1,10 @@
 """The command line. This imports nothing heavy, so that --help is quick."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import signal
 import sys
 import warnings
@@ -17,6 +15,7 @@ from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.options import PRECISIONS
 
 CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
+_COMMANDS = "ftorch_dask._cli.commands"  # imported only once the arguments are parsed
 _MANY: dict[str, Any] = {"action": "extend", "default": []}
 # How the command spells each option that an OptionError may name.
 _FLAGS = {
@@ -26,6 +25,41 @@ _FLAGS = {
     "initial": "--initial NAME=0",
     "rollout": "--along DIM",
 }
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if args.command == "apply" and args.workers and CAN_FORK:
+        # The fork server imports torch once for all workers, while this process does the same.
+        multiprocessing.set_forkserver_preload([_COMMANDS])
+        multiprocessing.forkserver.ensure_running()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return getattr(importlib.import_module(_COMMANDS), args.command)(args)
+    except KeyboardInterrupt:
+        print("ftorch-dask: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if args.traceback:
+            raise
+        print("ftorch-dask: error:", _one_line(error), file=sys.stderr)
+        return 1
+
+
+def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+    print("ftorch-dask: warning:", *str(message).split(), file=sys.stderr)
+
+
+def _one_line(error: Exception) -> str:
+    # A model's error has its source between the first line and the last.
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    parts = [lines[0], lines[-1], *getattr(error, "__notes__", [])]
+    if isinstance(error, OptionError) and error.option:
+        parts.append(f"Here, that is {_FLAGS[error.option]}.")
+    elif isinstance(error, ImportError):
+        parts.append("The command needs its extra: pip install 'ftorch-dask[cli]'.")
+    return " ".join(" ".join(dict.fromkeys(parts)).splitlines())
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,7 +94,7 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def storage_options(text: str) -> list[tuple[str, Any]]:
+def _storage(text: str) -> list[tuple[str, Any]]:
     try:
         if text.lstrip().startswith("{"):
             return list(json.loads(text).items())
@@ -70,7 +104,7 @@ def storage_options(text: str) -> list[tuple[str, Any]]:
         raise argparse.ArgumentTypeError("it takes KEY=VALUE pairs, or a JSON object") from None
 
 
-def counts(text: str) -> list[int]:
+def counts(text: str) -> list[int]:  # argparse shows this name in its error
     return [int(part) for part in text.split(",")]
 
 
@@ -82,21 +116,12 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--sel", type=_pairs, metavar="DIM=LABELS", help="as time=2000-01:2000-12,lev=500", **_MANY)
     add("--units", type=_pairs, metavar="NAME=UNITS", help="override a wrong label", **_MANY)
     add("--chunks", type=_valued_pairs, metavar="DIM=N", help="such as time=4,lat=-1", **_MANY)
-    add(
-        "--rename",
-        type=_pairs,
-        metavar="SPEC=DATA",
-        help="the data's word for a name, or CENTRES:FACES",
-        **_MANY,
-    )
+    renamed = "the data's word for a name, or CENTRES:FACES"
+    add("--rename", type=_pairs, metavar="SPEC=DATA", help=renamed, **_MANY)
     rules = "periodic, edge, reflect, symmetric, fold-T, fold-F, pole, valid, none or a number"
     add("--boundary", type=_rules, metavar="DIM=RULE", help=f"{rules}; or LOW:HIGH", **_MANY)
-    add(
-        "--faces",
-        type=_pairs,
-        metavar="DIM=LINKS",
-        help="fv3, or a JSON file of xgcm's face_connections",
-    )
+    links = "fv3, or a JSON file of xgcm's face_connections"
+    add("--faces", type=_pairs, metavar="DIM=LINKS", help=links)
     add("--concat-dim", metavar="DIM", help="join inputs along this dim, in the order given")
     add = parser.add_argument_group("run options").add_argument
     add("--device", help="auto, cpu, cuda, cuda:N, mps or xpu")
@@ -139,73 +164,29 @@ def _add_apply(parser: argparse.ArgumentParser) -> None:
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     _add_data(parser)
-    parser.add_argument(
-        "--workers", type=counts, default=[1, 2, 4], metavar="N,N", help="default 1,2,4"
-    )
-    parser.add_argument("--scaling", choices=("strong", "weak"), default="strong")
-    parser.add_argument("--plot", metavar="FILE", help="save a plot here")
+    add = parser.add_argument
+    add("--workers", type=counts, default=[1, 2, 4], metavar="N,N", help="default 1,2,4")
+    add("--scaling", choices=("strong", "weak"), default="strong")
+    add("--plot", metavar="FILE", help="save a plot here")
 
 
 def _add_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a TorchScript or .pt2 file")
 
 
-def parser() -> argparse.ArgumentParser:
-    top = _Parser(
-        prog="ftorch-dask", description="Run a PyTorch parameterization over model output."
-    )
+def _parser() -> argparse.ArgumentParser:
+    purpose = "Run a PyTorch parameterization over model output."
+    top = _Parser(prog="ftorch-dask", description=purpose)
     commands = top.add_subparsers(dest="command", required=True)
-    for name, add, summary in (
+    for name, add_own, summary in (
         ("apply", _add_apply, "Run a model over data, and write the result."),
         ("check", _add_data, "Try a model on a small sample of the data."),
         ("inspect", _add_inspect, "Describe a model file."),
         ("bench", _add_bench, "Time a model at several local worker counts."),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
-        add(command)
-        command.add_argument(
-            "--storage-options", type=storage_options, metavar="KEY=VALUE", help="for URLs", **_MANY
-        )
-        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+        add_own(command)
+        add = command.add_argument
+        add("--storage-options", type=_storage, metavar="KEY=VALUE", help="for URLs", **_MANY)
+        add("--traceback", action="store_true", help="show where an error arose")
     return top
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
-    if args.command == "apply" and args.workers and CAN_FORK:
-        _start_fork_server()
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            return getattr(importlib.import_module("ftorch_dask._cli.commands"), args.command)(args)
-    except KeyboardInterrupt:
-        print("ftorch-dask: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
-    except Exception as error:
-        if args.traceback:
-            raise
-        print("ftorch-dask: error:", _one_line(error), file=sys.stderr)
-        return 1
-
-
-def _start_fork_server() -> None:
-    """Import torch once for all local workers, and beside this process's own import."""
-    from multiprocessing import forkserver
-
-    forkserver.set_forkserver_preload(["ftorch_dask._cli.commands"])
-    forkserver.ensure_running()
-
-
-def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-    print("ftorch-dask: warning:", *str(message).split(), file=sys.stderr)
-
-
-def _one_line(error: Exception) -> str:
-    # A model's error has its source between the first line and the last.
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    parts = [lines[0], lines[-1], *getattr(error, "__notes__", [])]
-    if isinstance(error, OptionError) and error.option:
-        parts.append(f"Here, that is {_FLAGS[error.option]}.")
-    elif isinstance(error, ImportError):
-        parts.append("The command needs its extra: pip install 'ftorch-dask[cli]'.")
-    return " ".join(" ".join(dict.fromkeys(parts)).splitlines())

@@ -1,28 +1,22 @@
 """What each subcommand does. Each returns the exit status."""
 
-from __future__ import annotations
-
 import contextlib
-import functools
 import json
 import logging
+import math
 import shlex
-import sys
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import dask.config
-import dask.threaded
-import distributed
-import torch
 import xarray as xr
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
+from distributed import Client
 
 from ftorch_dask._benchmark import benchmark
 from ftorch_dask._cli.arguments import CAN_FORK
@@ -33,28 +27,42 @@ from ftorch_dask._io import model_file
 from ftorch_dask._io.archives import opening, selecting
 from ftorch_dask._io.archives.archive import split
 from ftorch_dask._io.archives.joining import Files
-from ftorch_dask._io.archives.selecting import mean
 from ftorch_dask._io.export.torchscript import describe_interface
 from ftorch_dask._io.location import Location
 from ftorch_dask._io.results import appending, layout, netcdf, store
-from ftorch_dask._io.results.destination import (
-    RECORD_ATTRIBUTE,
-    Destination,
-    changed_parts,
-    run_record,
-    stored_record,
-)
-from ftorch_dask._io.results.store import Blocks, Run, run_here
+from ftorch_dask._io.results import destination as records
+from ftorch_dask._io.results.destination import Destination
 from ftorch_dask._models import cache
+from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.formats import exported, torchscript
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.errors import whole_number
 from ftorch_dask.model import Model
 from ftorch_dask.parameterization import Parameterization
 
+_QUIET_CLUSTER: dict[str, Any] = {
+    "dashboard_address": "127.0.0.1:0",  # None would still warn if port 8787 is taken
+    "scheduler_kwargs": {"dashboard": False},
+    "silence_logs": logging.CRITICAL,
+}
+
 
 def apply(args: Namespace) -> int:
-    _apply(request_for(args))
+    request = request_for(args)
+    output = Location.of(args.output, request.storage)
+    if output.is_local and not output.parent.is_dir():
+        raise FileNotFoundError(f"There is no local folder {output.parent} to write in.")
+    given = [Location.of(args.model, request.storage), *request.locations, *request.other_files]
+    if args.each:
+        tasks = _for_each(request, output, given)
+    else:
+        destination = _destination(args, output, given)
+        tasks = [_Output(request, args.output, request.files(), request.locations, destination)]
+    if args.each and output.is_local:
+        output.fs.makedirs(output.path, exist_ok=True)
+    with _client(args) as client:
+        for task in tasks:
+            print(task.write(client), flush=True)
     return 0
 
 
@@ -77,41 +85,18 @@ def bench(args: Namespace) -> int:
 
 def inspect(args: Namespace) -> int:
     storage = dict(args.storage_options) if "://" in args.model else None
-    model = Model(Archive.read(args.model, storage))
-    if model_file.find_spec(model._archive):
-        archive, arguments = model_file.read(model._archive)
-        print(Parameterization(archive, **arguments))
+    archive = Archive.read(args.model, storage)
+    if model_file.find_spec(archive):
+        bare, arguments = model_file.read(archive)
+        print(Parameterization(bare, **arguments))
     else:
-        print(
-            repr(model),
-            describe_interface(model._archive) or "No spec: this is a plain model file.",
-            sep="\n",
-        )
-    loaded = cache.load(model._archive, torch.device("cpu"))
+        print(repr(Model(archive)))
+        print(describe_interface(archive) or "No spec: this is a plain model file.")
+    loaded = cache.load(archive, CPU)
     count = sum(weight.numel() for weight in loaded.weights())
-    format, opened = (
-        (exported, loaded.exported) if loaded.exported else (torchscript, loaded.module)
-    )
+    format, opened = exported if loaded.exported else torchscript, loaded.exported or loaded.module
     print(f"Forward: {format.signature(opened)}\nWeights: {count:,} ({loaded.dtype or 'no dtype'})")
     return 0
-
-
-def _apply(request: Request) -> None:
-    args = request.args
-    output = Location.of(args.output, request.storage)
-    if output.is_local and not output.parent.is_dir():
-        raise FileNotFoundError(f"There is no local folder {output.parent} to write in.")
-    given = [Location.of(args.model, request.storage), *request.locations, *request.other_files]
-    if args.each:
-        tasks = _for_each(request, output, given)
-    else:
-        destination = _destination(args, output, given)
-        tasks = [_Output(request, args.output, request.files(), request.locations, destination)]
-    if args.each and output.is_local:
-        output.fs.makedirs(output.path, exist_ok=True)
-    with _scheduler(args) as running:
-        for task in tasks:
-            print(task.write(running), flush=True)
 
 
 def _destination(args: Namespace, path: Location, given: list[Location]) -> Destination:
@@ -129,6 +114,106 @@ def _destination(args: Namespace, path: Location, given: list[Location]) -> Dest
         if value and not destination.is_zarr:
             raise ValueError(f"{option} is for Zarr outputs. A NetCDF file is written whole.")
     return destination
+
+
+class _Output:
+    """One output. Making it raises every error that can be found without computing it."""
+
+    def __init__(
+        self, request: Request, shown: str, files: Files, read: list[Location], to: Destination
+    ) -> None:
+        self._request, self._shown, self._destination = request, shown, to
+        args, self._results = request.args, request.results
+        if clash := [name for name in args.keep if name in self._results]:
+            raise ValueError(f"--keep has {clash}, which the model gives too. Use --rename.")
+        self._data = request.data(files, args.keep)
+        self._outline = request.outline(self._data)
+        param, options = request.param, request.recorded_options()
+        read = [*read, *request.other_files]
+        self._record = records.run_record(param._archive, param._spec, read, options)
+        self._record["zarr_format"] = args.zarr_format or 2
+        with warnings.catch_warnings(action="ignore"):  # the run itself gives them
+            out = self._finished(request.result(self._data, {}))
+        self._bytes = sum(out[name].nbytes for name in self._results)
+        layout.require_plain_names(out)
+        if args.append and args.append not in out.indexes:
+            raise ValueError(
+                f"--append needs labels along {args.append!r}, and the result has them only along "
+                f"{list(out.indexes)}."
+            )
+
+    def write(self, client: Client | None) -> str:
+        """Write the output, and give a line that sums up the work."""
+        with self._destination.claimed():
+            start = time.perf_counter()
+            written, total = self._write(client)
+            seconds = time.perf_counter() - start
+        pace = written / max(total, 1) / seconds
+        samples = math.prod(self._outline.sizes.values()) * self._request.steps * pace
+        rate = int(self._bytes * pace)
+        return (
+            f"{self._shown}: {', '.join(self._results)}; {format_bytes(self._bytes)}. Computed "
+            f"{written:,} of {total:,} chunks in {seconds:.1f} s: {samples:,.0f} "
+            f"{'cells' if self._request.spec.halo else 'samples'}/s, {format_bytes(rate)}/s."
+        )
+
+    def _write(self, client: Client | None) -> tuple[int, int]:
+        request, args, to = self._request, self._request.args, self._destination
+        adding, found = args.append and appending.is_there(to), None
+        if to.is_zarr and (args.resume or args.append) and not adding:
+            found = store.resumable(to, self._record)
+        # A resumed run keeps its chunks, since another count of workers would choose others.
+        if not (lengths := found.record.get("chunks") if found else None):
+            threads = (sum(client.nthreads().values()) if client else 0) or local_threads()
+            lengths = request.lengths(self._data, self._outline, threads)
+        record = self._record | {"chunks": lengths}
+        out = self._stored(request.result(self._data, lengths))
+
+        def resumed(*state: Any) -> tuple[xr.Dataset | None, store.Blocks]:
+            rest, blocks = request.resumed(self._data, lengths, *state)
+            return None if rest is None else appending.appendable(self._stored(rest)), blocks
+
+        if adding:
+            random = bool(self._outline.job.draw)
+            return appending.append(out, self._results, args.append, to, record, client, random)
+        if to.is_zarr:
+            return store.write(appending.appendable(out), to, record, found, client, resumed)
+        total = out[self._results[0]].data.npartitions
+        return (total if self._write_netcdf(out, client) else 0), total
+
+    def _write_netcdf(self, out: xr.Dataset, client: Client | None) -> bool:
+        """Write the file, or give False if an earlier run of ``--each`` has written it."""
+        args, path = self._request.args, self._destination.path
+        if args.resume and path.exists():
+            with opening.raw(path, None) as old:
+                found = records.stored_record(old)
+            if changed := records.changed_parts(found, self._record) if found else "command":
+                raise ValueError(
+                    f"Cannot resume: the {changed} changed since {path.name} was written. Delete "
+                    "it, or pass --overwrite to start again."
+                )
+            return False
+        if args.each:
+            out = out.assign_attrs({records.RECORD_ATTRIBUTE: json.dumps(self._record)})
+        netcdf.write(out, self._destination, client, args.compress)
+        return True
+
+    def _stored(self, out: xr.Dataset) -> xr.Dataset:
+        return layout.stored(self._finished(out), self._results)
+
+    def _finished(self, out: xr.Dataset) -> xr.Dataset:
+        """Select from a result and average it, as the options say."""
+        request, args = self._request, self._request.args
+        out = selecting.selected(out, request.result_sel, [args.append])
+        if args.mean:
+            out = selecting.mean(out, args.mean, self._results)
+        pairs = {"--units": args.units, "--sel": args.sel}
+        given = {option: ["=".join(pair) for pair in each] for option, each in pairs.items()}
+        given["--mean"] = args.mean
+        if words := [x for key, each in given.items() if each for x in (key, ",".join(each))]:
+            line = f"ftorch-dask: {shlex.join(words)}"
+            out.attrs["history"] = metadata.with_line(out.attrs, line)
+        return out
 
 
 def _for_each(request: Request, folder: Location, given: list[Location]) -> list[_Output]:
@@ -154,162 +239,19 @@ def _for_each(request: Request, folder: Location, given: list[Location]) -> list
     return list(tasks.values())
 
 
-class _Output:
-    """One output, with every error raised that can be before it is computed."""
-
-    def __init__(
-        self,
-        request: Request,
-        shown: str,
-        files: Files,
-        locations: list[Location],
-        destination: Destination,
-    ) -> None:
-        self._request, self._shown, self._destination = request, shown, destination
-        args, self._results = request.args, request.results
-        if clash := [name for name in args.keep if name in self._results]:
-            raise ValueError(f"--keep has {clash}, which the model gives too. Use --rename.")
-        self._data = request.data(files, args.keep)
-        self._outline = request.outline(self._data)
-        self._options = request.settled()
-        param, read = request.param, [*locations, *request.other_files]
-        self._record = run_record(param._archive, param._spec, read, self._options)
-        self._record["zarr_format"] = args.zarr_format or 2
-        with warnings.catch_warnings(action="ignore"):  # the real one gives them
-            out = self._finished(request.result(request.in_chunks(self._data, {})))
-        layout.require_plain_names(out)
-        if args.append and args.append not in out.indexes:
-            raise ValueError(
-                f"--append needs labels along {args.append!r}, and the result has them only along "
-                f"{list(out.indexes)}."
-            )
-
-    def write(self, running: _Scheduler) -> str:
-        """Give a summary."""
-        with self._destination.claimed():
-            start = time.perf_counter()
-            out, (written, total) = self._write(running)
-            seconds = time.perf_counter() - start
-        samples = self._request.samples(self._outline) * written / max(total, 1)
-        size = sum(out[name].nbytes for name in self._results)
-        rate = format_bytes(int(size * written / max(total, 1) / seconds))
-        return (
-            f"{self._shown}: {', '.join(self._results)}; {format_bytes(size)}. Computed "
-            f"{written:,} of {total:,} chunks in {seconds:.1f} s: {samples / seconds:,.0f} "
-            f"{'cells' if self._request.spec.halo else 'samples'}/s, {rate}/s."
-        )
-
-    def _write(self, running: _Scheduler) -> tuple[xr.Dataset, tuple[int, int]]:
-        args, destination, random = self._request.args, self._destination, self._outline.job.draw
-        adding = args.append and appending.is_there(destination)
-        found = None
-        if destination.is_zarr and (args.resume or args.append) and not adding:
-            found = store.resumable(destination, self._record)
-        # Another count of workers would choose other chunks.
-        lengths = found and found.record.get("chunks")
-        lengths = lengths or self._request.lengths(self._data, self._outline, running.threads())
-        record, data = (
-            self._record | {"chunks": lengths},
-            self._request.in_chunks(self._data, lengths),
-        )
-        out = self._stored(self._request.result(data))
-
-        def going_on(*state: Any) -> tuple[xr.Dataset | None, Blocks]:
-            resumed, blocks = self._request.going_on(data, *state)
-            return None if resumed is None else appending.appendable(self._stored(resumed)), blocks
-
-        if adding:
-            counts = appending.append(
-                out,
-                self._results,
-                args.append,
-                destination,
-                record,
-                running.run,
-                random=bool(random),
-            )
-        elif destination.is_zarr:
-            out = appending.appendable(out)
-            counts = store.write(out, destination, record, found, running.run, going_on)
-        else:
-            total = out[self._results[0]].data.npartitions
-            counts = (total if self._write_netcdf(out, running) else 0), total
-        return out, counts
-
-    def _write_netcdf(self, out: xr.Dataset, running: _Scheduler) -> bool:
-        """False if an earlier run of ``--each`` has written it."""
-        args, path = self._request.args, self._destination.path
-        if args.resume and path.exists():
-            with opening.raw(path, None) as old:
-                found = stored_record(old)
-            if changed := changed_parts(found, self._record) if found else "command":
-                raise ValueError(
-                    f"Cannot resume: the {changed} changed since {path.name} was written. Delete "
-                    "it, or pass --overwrite to start again."
-                )
-            return False
-        out = out.assign_attrs({RECORD_ATTRIBUTE: json.dumps(self._record)} if args.each else {})
-        netcdf.write(out, self._destination, running.run, compress=args.compress)
-        return True
-
-    def _stored(self, out: xr.Dataset) -> xr.Dataset:
-        return layout.stored(self._finished(out), self._results)
-
-    def _finished(self, out: xr.Dataset) -> xr.Dataset:
-        """Select from a result and average it, as the options say."""
-        request, args = self._request, self._request.args
-        out = selecting.selected(out, request.of_result, [args.append])
-        if args.mean:
-            out = mean(out, args.mean, self._results)
-        pairs = {"--units": args.units, "--sel": args.sel}
-        given = {option: ["=".join(pair) for pair in each] for option, each in pairs.items()}
-        given["--mean"] = args.mean
-        if words := [x for key, each in given.items() if each for x in (key, ",".join(each))]:
-            out.attrs["history"] = metadata.with_line(
-                out.attrs, f"ftorch-dask: {shlex.join(words)}"
-            )
-        return out
-
-
-@dataclass(frozen=True)
-class _Scheduler:
-    """`run` computes the given keys of a graph, and `threads` counts those that share the work."""
-
-    run: Run
-    threads: Callable[[], int]
-
-
 @contextlib.contextmanager
-def _scheduler(args: Namespace) -> Iterator[_Scheduler]:
-    if not (args.scheduler or args.scheduler_file or args.workers is not None):
-        yield _Scheduler(run_here, local_threads)
-        return
-    forked = {"distributed.worker.multiprocessing-method": "forkserver"}
-    with dask.config.set(forked if args.workers and CAN_FORK else {}), _client(args) as client:
-        run = functools.partial(_on_cluster, client)
-        yield _Scheduler(run, lambda: sum(client.nthreads().values()) or local_threads())
-
-
-def _client(args: Namespace) -> distributed.Client:
+def _client(args: Namespace) -> Iterator[Client | None]:
+    """Start or join the cluster that the arguments ask for. Give None to run on threads here."""
     if args.workers is not None:
         count = whole_number(args.workers, "--workers")
-        threads = max(1, CPU_COUNT // count)
-        return distributed.Client(
-            n_workers=count,
-            threads_per_worker=threads,
-            dashboard_address="127.0.0.1:0",  # None would still warn if port 8787 is taken
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,
-        )
-    if args.scheduler_file and not Path(args.scheduler_file).is_file():
-        raise FileNotFoundError(f"There is no scheduler file {args.scheduler_file}.")
-    return distributed.Client(args.scheduler, scheduler_file=args.scheduler_file)
-
-
-def _on_cluster(client: distributed.Client, graph: Any, keys: list[Any]) -> None:
-    futures = client.get(graph, keys, sync=False)
-    if sys.stderr.isatty():
-        with contextlib.redirect_stdout(sys.stderr):
-            distributed.progress(futures, notebook=False)
-        print(file=sys.stderr)
-    client.gather(futures)
+        forked = {"distributed.worker.multiprocessing-method": "forkserver"} if CAN_FORK else {}
+        size = {"n_workers": count, "threads_per_worker": max(1, CPU_COUNT // count)}
+        with dask.config.set(forked), Client(**size, **_QUIET_CLUSTER) as client:
+            yield client
+    elif args.scheduler or args.scheduler_file:
+        if args.scheduler_file and not Path(args.scheduler_file).is_file():
+            raise FileNotFoundError(f"There is no scheduler file {args.scheduler_file}.")
+        with Client(args.scheduler, scheduler_file=args.scheduler_file) as client:
+            yield client
+    else:
+        yield None

@@ -1,7 +1,5 @@
 """A file or folder, on a disk or in an object store."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
@@ -9,7 +7,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -17,23 +15,26 @@ from fsspec.implementations.local import LocalFileSystem
 
 @dataclass(frozen=True)
 class Location:
-    """A local `path` is absolute and has no links, since workers have other working directories."""
+    """A path in a file system.
+
+    A local path is absolute and has no links, since workers have other working directories.
+    """
 
     fs: fsspec.AbstractFileSystem = field(compare=False, repr=False)
     path: str
 
     @classmethod
-    def of(cls, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Location:
+    def of(cls, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Self:
         if "://" not in str(url):
             return cls(LocalFileSystem(), Path(url).expanduser().resolve().as_posix())
-        # Other processes write there too, so a listing is never kept.
+        # Other processes write there too, so a cached listing would go stale.
         fs, path = fsspec.url_to_fs(str(url), **{"use_listings_cache": False, **(options or {})})
         return cls.of(path) if isinstance(fs, LocalFileSystem) else cls(fs, path.rstrip("/"))
 
     def __str__(self) -> str:
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
-    def __truediv__(self, name: str) -> Location:
+    def __truediv__(self, name: str) -> Self:
         return replace(self, path=f"{self.path}/{name}")
 
     @property
@@ -49,10 +50,10 @@ class Location:
         return PurePosixPath(self.path).suffix
 
     @property
-    def parent(self) -> Location:
+    def parent(self) -> Self:
         return replace(self, path=self.path.rpartition("/")[0] or "/")
 
-    def beside(self, suffix: str) -> Location:
+    def beside(self, suffix: str) -> Self:
         return replace(self, path=f"{self.path}.{suffix}")
 
     def exists(self) -> bool:
@@ -62,7 +63,7 @@ class Location:
         return Path(self.path).is_dir() if self.is_local else self.fs.isdir(self.path)
 
     def files(self) -> dict[str, dict[str, Any]]:
-        """Describe every file below this folder, by its path from here."""
+        """Give fsspec's details of every file below this folder, by its relative path."""
         found = self.fs.find(self.path, detail=True).items()
         return {x[len(self.path) + 1 :]: info for x, info in found if x.startswith(f"{self.path}/")}
 
@@ -74,9 +75,9 @@ class Location:
             return None
 
     def replace(self, data: bytes) -> None:
-        """Write all of `data`, or leave what was there. An object store does that by itself."""
+        """Write the file atomically, so that a failure leaves what was there before."""
         if not self.is_local:
-            self.fs.pipe_file(self.path, data)
+            self.fs.pipe_file(self.path, data)  # an upload is atomic by itself
             return
         target = Path(self.path)
         if not target.parent.is_dir():
@@ -93,10 +94,10 @@ class Location:
 
     def remove(self) -> None:
         """Delete this file, or this folder and all in it, if it is there."""
-        if self.is_local and not (self.is_dir() and not Path(self.path).is_symlink()):
-            Path(self.path).unlink(missing_ok=True)
-        elif self.is_local:
+        if self.is_local and self.is_dir() and not Path(self.path).is_symlink():
             shutil.rmtree(self.path)
+        elif self.is_local:
+            Path(self.path).unlink(missing_ok=True)
         else:
             # One by one, since `rm` would read a * or [ in the name as a pattern.
             for path in self.fs.find(self.path):

@@ -1,9 +1,6 @@
-"""A live module and a spec's functions, in forms that a file can hold."""
-
-from __future__ import annotations
+"""Converting a live module and a spec's Python functions to forms that a file can hold."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator
@@ -38,14 +35,15 @@ from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Derived, Var
 
+_TRIAL_LENGTH = 16  # how far a dim of unknown length is tried beyond its shortest
+
 
 def suited(archive: Archive, signature: Signature) -> Archive:
-    """Give a live module as Python has it, if its TorchScript would refuse these arguments.
+    """Fall back to the live module, if its compiled form would refuse these arguments.
 
     TorchScript takes an argument with no annotation for a tensor.
     """
-    plain = all(isinstance(each, int) for each in signature.arguments)
-    if plain or not archive.original:
+    if not archive.original or all(isinstance(each, int) for each in signature.arguments):
         return archive
     types = torchscript.argument_types(cache.load(archive, CPU).module)
     values = signature.filled([torch.empty(0)] * len(signature.places), lambda x: x.on(CPU))
@@ -56,7 +54,10 @@ def suited(archive: Archive, signature: Signature) -> Archive:
 
 
 def storable_model(archive: Archive, spec: Spec) -> Archive:
-    """Give a model that a file can hold. A live module is checked if compiled, or else exported."""
+    """Give a model that a file can hold.
+
+    A live module that compiled is checked against its Python original. Any other is exported.
+    """
     if archive.format != "pickle" and not archive.original:
         return archive
     model = cache.load(archive, CPU)
@@ -67,8 +68,7 @@ def storable_model(archive: Archive, spec: Spec) -> Archive:
                 with contextlib.suppress(CannotCheckError):
                     check_compiled(replace(plan, archive=archive))
             return archive
-        jobs = [plan.job for plan in plans]
-        if not jobs:
+        if not (jobs := [plan.job for plan in plans]):
             raise ValueError(
                 f"{archive.name} cannot be saved until it has run on dummy values, to be exported. "
                 "Give the lengths of its core dims in sizes=."
@@ -84,65 +84,61 @@ def storable_model(archive: Archive, spec: Spec) -> Archive:
 
 
 def _runnable_plans(spec: Spec, model: LoadedModel) -> list[Plan]:
-    """Find plans that the model runs. There are two if it takes a core dim at any length."""
+    """Plan calls on dummy data that the model accepts: two if it takes core dims of any length."""
     known = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
-    weighted = "float32" if model.dtype else "float64"
     known |= {dim: len(spec.coords[dim]) for dim in spec.halo if dim in spec.coords}
     known = {dim: 96 * ratio(by_dim(spec.scale, dim)).denominator for dim in spec.halo} | known
-    # The model's tensors are the same without maps, which would tie them to one grid.
+    all_known = known.keys() >= set(spec.inputs.dims)
+    zero = np.zeros((), "float32" if model.dtype else "float64")
+    # Scaling by maps would tie the data to one grid, and does not change the tensors' shapes.
     unmapped = spec.inputs.mapped(lambda x: x.with_scaling(1, None) if x.maps else x)
     spec = replace(spec, inputs=unmapped)
 
-    def sized(n: int) -> Plan | None:
-        def variable(name: str) -> xr.Variable:
-            var = spec.inputs.listings[name]
+    def plan_at(length: int) -> Plan | None:
+        variables = {}
+        for name, var in spec.inputs.listings.items():
             dims = (*var.dims, *spec.halo_dims(var))
-            shape = [known.get(dim, n) for dim in dims]
-            return xr.Variable(dims, np.broadcast_to(np.zeros((), weighted), shape))
-
-        data = xr.Dataset({name: variable(name) for name in spec.inputs.names})
+            variables[name] = dims, np.broadcast_to(zero, [known.get(dim, length) for dim in dims])
+        data = xr.Dataset(variables)
         try:
             return plan_inputs(spec, data, "edge" if spec.halo else None, Options.read())
         except ValueError:
-            if known.keys() >= set(spec.inputs.dims):
+            if all_known:
                 raise
-            return None  # its levels, scaling or functions do not take that length
+            return None  # the spec's levels, scaling or functions do not take that length
 
-    def running(*lengths: int) -> Iterator[Plan]:
-        return (x for x in map(sized, lengths) if x and not inspect(x.job, model).failure)
+    def accepted(*lengths: int) -> Iterator[Plan]:
+        return (x for x in map(plan_at, lengths) if x and not inspect(x.job, model).failure)
 
-    if known.keys() >= set(spec.inputs.dims):
-        return list(running(0))
-    least = shortest_length(spec)
-    if len(pair := list(running(least + 15, least + 23))) == 2:
+    if all_known:
+        return list(accepted(0))
+    least = _shortest_length(spec)
+    if len(pair := list(accepted(least + 15, least + 23))) == 2:
         return pair
-    # Otherwise a tensor is as wide as one of the layers, which tells the length.
+    # The length is fixed. Try each one that makes an input as wide as one of the model's layers.
     lengths = {n for weight in model.weights() for n in weight.shape}
-    short, longer = sized(least), sized(least + 1)
-    for one, two in (
-        zip(short.job.inputs, longer.job.inputs, strict=True) if short and longer else ()
-    ):
-        first, step = math.prod(one.shape), math.prod(two.shape) - math.prod(one.shape)
-        lengths |= {least + (n - first) // step for n in lengths if step and n >= first}
-    found = list(itertools.islice(running(*sorted(lengths)), 2))
+    if (short := plan_at(least)) and (longer := plan_at(least + 1)):
+        for one, two in zip(short.job.inputs, longer.job.inputs, strict=True):
+            first, step = math.prod(one.shape), math.prod(two.shape) - math.prod(one.shape)
+            lengths |= {least + (n - first) // step for n in lengths if step and n >= first}
+    found = list(itertools.islice(accepted(*sorted(lengths)), 2))
     return found if len(found) == 1 else []
 
 
 def _export(jobs: list[Job], archive: Archive, model: LoadedModel) -> torch.export.ExportedProgram:
-    job = jobs[0]
-    shapes: Any = torch.export.ShapesCollection()
-    trial = inspect(job, model).trials[0]
+    """Export the model for the first job, and check that it gives the same results for all."""
+    job, trial = jobs[0], inspect(jobs[0], model).trials[0]
     tensors = dummy.tensors(job, model, trial.rows, trial.windows)
+    batch = torch.export.Dim.STATIC if job.fixed_batch else torch.export.Dim.DYNAMIC
+    shapes: Any = torch.export.ShapesCollection()
     for x, layout in zip(tensors, job.inputs, strict=True):
-        batch = torch.export.Dim.STATIC if job.fixed_batch else torch.export.Dim.DYNAMIC
-        shapes[x] = dict(
-            enumerate(layout.permuted((batch, *[torch.export.Dim.AUTO] * (x.ndim - 1))))
-        )
+        axes = (batch, *[torch.export.Dim.AUTO] * (x.ndim - 1))
+        shapes[x] = dict(enumerate(layout.permuted(axes)))
     with quietly():
         given = job.signature.bound(tensors)
         program = torch.export.export(archive.open(CPU), *given, dynamic_shapes=shapes)
         module = program.module()
-    # Export fixes a length, or a value that Python worked out, without saying so.
+    # torch.export may silently bake in a length, or a value that Python computed. So try others.
     for each in jobs:
         trial = inspect(each, model).trials[-1]
         pairs = zip(each.halos, trial.windows, strict=True)
@@ -155,12 +151,8 @@ def _export(jobs: list[Job], archive: Archive, model: LoadedModel) -> torch.expo
     return program
 
 
-_ANY_LENGTH = 16
-_NEEDS_SIZES = "Give the lengths of {} in sizes=."
-
-
-def shortest_length(spec: Spec) -> int:
-    """Give a short length of dim that has some of every variable's levels."""
+def _shortest_length(spec: Spec) -> int:
+    """Give a length of core dim at which every variable's `levels` select something."""
     spans = [var.levels for var in spec.variables if var.levels]
     return 1 + max((abs(x.start or 0) + abs(min(x.stop or 0, 0)) for x in spans), default=0)
 
@@ -168,55 +160,54 @@ def shortest_length(spec: Spec) -> int:
 def trial_levels(spec: Spec) -> tuple[Levels, list[str]]:
     """Choose a length for every core dim, and list the dims for which it is only a guess."""
     matched = match_levels(spec, None, {})  # type: ignore[arg-type]
-    known = matched.sizes
-    guessed = [dim for dim in spec.inputs.dims if dim not in known]
-    guess = shortest_length(spec) + _ANY_LENGTH
-    try:
-        matched = with_derived(
-            replace(matched, sizes=dict.fromkeys(guessed, guess) | known), spec.inputs
-        )
-    except ValueError as error:
-        raise hinted(error, guessed) from error.__cause__
+    guessed = [dim for dim in spec.inputs.dims if dim not in matched.sizes]
+    guess = _shortest_length(spec) + _TRIAL_LENGTH
+    matched = replace(matched, sizes=dict.fromkeys(guessed, guess) | matched.sizes)
+    with suggesting_sizes(guessed):
+        matched = with_derived(matched, spec.inputs)
     new = [dim for dim in spec.outputs.dims if dim not in matched.sizes]
     return replace(matched, sizes=dict.fromkeys(new, guess) | matched.sizes), guessed + new
 
 
-def hinted(error: Exception, guessed: Collection[str]) -> Exception:
-    return ValueError(f"{error} {_NEEDS_SIZES.format(list(guessed))}") if guessed else error
+@contextlib.contextmanager
+def suggesting_sizes(guessed: list[str]) -> Iterator[None]:
+    """Add advice to a ValueError that a `guessed` length may have caused."""
+    try:
+        yield
+    except ValueError as error:
+        if not guessed:
+            raise
+        raise ValueError(f"{error} Give the lengths of {guessed} in sizes=.") from error.__cause__
 
 
 def with_stored_functions(spec: Spec, roles: Collection[str]) -> Spec:
-    """Return a spec whose functions in these `roles` are stored, or name one that cannot be."""
-    if not any(_live(var, roles) for var in spec.variables):
+    """Replace the spec's Python functions in these `roles` by their exported programs."""
+    if not any(_python_functions(var, roles) for var in spec.variables):
         return spec
     matched, guessed = trial_levels(spec)
 
-    def changed(var: Var) -> Var:
+    def stored(var: Var) -> Var:
         found = {}
-        for role, function in _live(var, roles).items():
-            given = (
-                var.of
-                if isinstance(var, Derived) and role == "function"
-                else (var.changed(dtype=None),)
-            )
+        for role, function in _python_functions(var, roles).items():
+            given: Any = (var.changed(dtype=None),)
+            if isinstance(var, Derived) and role == "function":
+                given = var.of
             shapes = argument_shapes(given, matched.sizes)
             free = [dim for dim in dims_of(given) if dim in guessed]
-            try:
-                found[role] = _stored(function, f"The {role} of {var.name!r}", shapes, bool(free))
-            except ValueError as error:
-                raise hinted(error, free) from error.__cause__
+            with suggesting_sizes(free):
+                found[role] = _store(function, f"The {role} of {var.name!r}", shapes, bool(free))
         return var.changed(**found)
 
-    inputs, outputs = (side.mapped(changed, deep=True) for side in (spec.inputs, spec.outputs))
+    inputs, outputs = (side.mapped(stored, deep=True) for side in (spec.inputs, spec.outputs))
     return replace(spec, inputs=inputs, outputs=outputs)
 
 
-def _live(var: Var, roles: Collection[str]) -> dict[str, Any]:
+def _python_functions(var: Var, roles: Collection[str]) -> dict[str, Any]:
     functions = {role: getattr(var, role, None) for role in roles}
     return {role: x for role, x in functions.items() if not isinstance(x, StoredFunction | None)}
 
 
-class _Wrapper(torch.nn.Module):
+class _FunctionModule(torch.nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
         self.function = function
@@ -225,18 +216,16 @@ class _Wrapper(torch.nn.Module):
         return self.function(*tensors)
 
 
-def _stored(function: Any, title: str, shapes: ArgumentShapes, guessed: bool) -> StoredFunction:
-    """If some lengths are `guessed`, the stored function may not depend on them."""
+def _store(function: Any, title: str, shapes: ArgumentShapes, guessed: bool) -> StoredFunction:
+    """Export a function. If some of its lengths are `guessed`, it must work at others too."""
     try_function(function, title, shapes)
     given, name = tuple(next(function_examples(shapes, 5))), name_of(function)
-    axes = (
-        {0: torch.export.Dim.DYNAMIC} | dict.fromkeys(range(1, x.ndim), torch.export.Dim.AUTO)
-        for x in given
-    )
+    batch, other = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
+    axes = tuple({i: other if i else batch for i in range(x.ndim)} for x in given)
     refusal = f"{title}, {name}, cannot be saved"
     try:
         with dummy.unobserved(), quietly():
-            program = torch.export.export(_Wrapper(function), given, dynamic_shapes=(tuple(axes),))
+            program = torch.export.export(_FunctionModule(function), given, dynamic_shapes=(axes,))
             taken = exported.examples(program).values()
             bounds = [[exported.bounds(program, n) for n in x.shape] for x in taken]
             module = exported.scriptable(program)
@@ -246,31 +235,25 @@ def _stored(function: Any, title: str, shapes: ArgumentShapes, guessed: bool) ->
             f"{refusal}: torch.export cannot follow it ({first_line(error):.160}). Write it in "
             "torch alone, without NumPy, and with torch.where for a branch on its data."
         ) from error
-    if not _alike(function, stored, shapes):
+    if not _same_results(function, stored, shapes):
         raise ValueError(f"{refusal}: its exported program gives other results.")
-    # Export follows one side of a branch on a length, and may not say so.
+    # torch.export may silently follow one side of a branch on a length.
     longer = [(tuple(n + 1 for n in shape), dtype) for shape, dtype in shapes]
-    if not _alike(function, stored, longer):
-        if guessed:
-            raise ValueError(f"{refusal} for every length of its dims.")
-        exact = [
-            [ends[0], *((n, n) for n in x)] for ends, (x, _) in zip(bounds, shapes, strict=True)
-        ]
-        return StoredFunction.of(module, exact, name, stored.record["id"])
-    return stored
+    if _same_results(function, stored, longer):
+        return stored
+    if guessed:
+        raise ValueError(f"{refusal} for every length of its dims.")
+    exact = [[ends[0], *((n, n) for n in x)] for ends, (x, _) in zip(bounds, shapes, strict=True)]
+    return StoredFunction.of(module, exact, name, stored.record["id"])
 
 
-def _alike(function: Any, stored: StoredFunction, shapes: ArgumentShapes) -> bool:
-    """Whether the two agree, on those dummy values that the function takes."""
-    ours, theirs = (functools.partial(_listed, each) for each in (function, stored))
+def _same_results(function: Any, stored: StoredFunction, shapes: ArgumentShapes) -> bool:
+    """Compare a function with its stored form, on those dummy values that it accepts."""
+    live, saved = (lambda given: [function(*given)]), (lambda given: [stored(*given)])
     with dummy.unobserved():
         return all(
-            not attempt(ours, given, draws=False)
-            or agree(ours, theirs, given, draws=False, share=1e-9)
+            agree(live, saved, given, draws=False, share=1e-9)
             for rows in (1, 9)
             for given in function_examples(shapes, rows)
+            if attempt(live, given, draws=False)
         )
-
-
-def _listed(function: Any, tensors: Any) -> list[torch.Tensor]:
-    return [function(*tensors)]

@@ -19,6 +19,7 @@ from ftorch_dask._cli.arguments import main
 from ftorch_dask._engine import worker
 from ftorch_dask._engine.graph import layers
 from ftorch_dask._io.results import store
+from ftorch_dask._spec.errors import OptionError
 
 
 @pytest.mark.parametrize("output", ["out.zarr", "out.nc"])
@@ -296,6 +297,33 @@ def test_resume_after_sigkill_computes_only_what_is_missing(run, refused, data, 
 def test_a_mistake_is_one_line(refused, line, words):
     refused(line, words)
     assert sorted(map(str, Path().iterdir())) == ["in.nc", "m.pt"]
+
+
+def test_an_option_that_would_help_is_spelled_as_its_flag(refused, data):
+    def spelled(flag, more=""):
+        refused(f"apply m.pt in.nc -o out.nc {more}", f"Here, that is {flag}")
+
+    spelled("--rename SPEC=DATA", "--rename T=ta")
+    spelled("--units NAME=UNITS", "--units T=kg")
+    fd.Parameterization(torch.nn.Conv1d(1, 1, 3), fd.Concat("ps"), "y", halo={"x": 1}).save("m.pt")
+    spelled("--boundary DIM=RULE")
+    stepping = fd.Parameterization(mlp(2, 1), fd.Concat("ps", "h"), "new", state={"new": "h"})
+    stepping.save("m.pt")
+    data.assign(h=data["ps"].isel(time=0, drop=True)).to_netcdf("in.nc")
+    spelled("--along DIM")
+
+
+@pytest.mark.parametrize("option", ["rename", "boundary", "units", "initial", "rollout"])
+def test_each_spelled_flag_is_one_that_the_command_has(refused, monkeypatch, capsys, option):
+    def fail(args):
+        raise OptionError("Something is lacking.", option)
+
+    with pytest.raises(SystemExit):
+        main(["apply", "--help"])
+    flag = "--along" if option == "rollout" else f"--{option}"
+    assert f"[{flag} " in capsys.readouterr().out
+    monkeypatch.setattr("ftorch_dask._cli.commands.apply", fail)
+    refused(CHUNKED, f"Something is lacking. Here, that is {flag} ")
 
 
 def test_a_truncated_classic_file_is_not_read_as_zeros(refused, data):

@@ -252,12 +252,12 @@ def test_a_lock_from_a_killed_run_elsewhere_is_taken(run, data, hasty, left, mon
 
 def test_a_live_run_elsewhere_keeps_its_output(hasty, monkeypatch):
     file = Location.of("out.zarr.lock")
-    with destination.lock_held(file, "out.zarr") as confirm:
+    with destination._lock_held(file, "out.zarr") as confirm:
         monkeypatch.setattr(destination, "_host", lambda: "another node")
         with (
             pytest.warns(match="elsewhere"),
             pytest.raises(RuntimeError, match="Another run is writing"),
-            destination.lock_held(file, "out.zarr"),
+            destination._lock_held(file, "out.zarr"),
         ):
             pass
         confirm()

@@ -1,11 +1,12 @@
-"""Joining files a variable at a time. Every piece is used, or is the same as one that is."""
+"""Joining files, one variable at a time.
 
-from __future__ import annotations
+No data is dropped silently: each file's piece of a variable is used, or equals a piece that is.
+"""
 
 import contextlib
 import itertools
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +20,9 @@ from ftorch_dask._spec.horizontal import horizontal_axis
 
 Files = dict[str, xr.Dataset]
 Labels = dict[Hashable, xr.Variable]
-_GIVEN = "__given_labels__"  # with --concat-dim, the dim's own labels, while ranks order the files
+_SET_ASIDE = "__given_labels__"  # holds a dim's labels while `_numbered` replaces them
 _VERTICAL = re.compile("(?i)height|depth|lev|pres|alt|isobaric|surface|^z$")
+_CONCAT_ADVICE = "To join them in the order given, pass --concat-dim."
 
 
 class MisfitError(ValueError):
@@ -28,13 +30,13 @@ class MisfitError(ValueError):
         return f"The inputs do not fit together: {self.args[0]}"
 
 
-class _RepeatedError(MisfitError):
+class _ConflictError(MisfitError):
     """Two files have other values for the same labels."""
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """Some of a variable, with the labels of the file that it starts in."""
+    """A part of a variable, with its labels and the name of the first file that it comes from."""
 
     file: str
     variable: xr.Variable
@@ -46,18 +48,14 @@ def joined(files: Files, required: Sequence[str], along: str | None) -> xr.Datas
 
     The `required` variables and their coordinates must fit. Any other is dropped with a warning.
     """
-    files = _ranked(files, required, along) if along else files
+    files = _numbered(files, required, along) if along else files
     used = {file: x for file, x in files.items() if any(name in x.variables for name in required)}
-    # A coordinate counts where it lies along a required variable of its own file.
-    coords = {
-        name: None
-        for data in used.values()
-        for each in required
-        for name in (data[each].coords if each in data.variables else ())
-    }
-    result = _Result(along)
-    for name in dict.fromkeys([*required, *coords, *[_GIVEN] * bool(along)]):
-        result.add(name, used, required)
+    # A coordinate is required too, if it belongs to a required variable in its own file.
+    arrays = (data[name] for data in used.values() for name in required if name in data.variables)
+    coords = dict.fromkeys(name for array in arrays for name in array.coords)
+    result = _Joiner(required, along)
+    for name in dict.fromkeys([*required, *coords, *[_SET_ASIDE] * bool(along)]):
+        result.add(name, used)
     for file in (file for file in files if file not in used):
         _require_no_other_steps(file, files[file], result.labels, required)
     contributing = set(used)
@@ -66,89 +64,91 @@ def joined(files: Files, required: Sequence[str], along: str | None) -> xr.Datas
         holders = holders or {file: x for file, x in files.items() if name in x.variables}
         if name not in result.variables and name not in coords and name not in result.labels:
             try:
-                result.add(name, holders, required)
+                result.add(name, holders)
                 contributing |= set(holders) if name in result.variables else set()
             except MisfitError as error:
                 warn(f"{name!r} is left out. {error}")
     if unused := [file for file in files if file not in contributing]:
         warn(f"Nothing is read from {', '.join(unused)}, for lack of {list(required)}.")
-    named = {*coords, *(name for data in used.values() for name in data.coords), _GIVEN}
+    named = {*coords, *(name for data in used.values() for name in data.coords), _SET_ASIDE}
     data = xr.Dataset(result.variables, result.labels, _agreed([x.attrs for x in used.values()]))
     data = data.set_coords([name for name in named if name in data.variables])
     if along:
         data = data.drop_vars(along)
-        data = data.assign_coords({along: data.variables[_GIVEN]}) if _GIVEN in data else data
+        if _SET_ASIDE in data:
+            data = data.assign_coords({along: data.variables[_SET_ASIDE]})
     unlimited = {dim for x in used.values() for dim in x.encoding.get("unlimited_dims", ())}
-    data = data.drop_vars(_GIVEN, errors="ignore")
+    data = data.drop_vars(_SET_ASIDE, errors="ignore")
     data.encoding = {"unlimited_dims": unlimited}
     return data
 
 
-class _Result:
+class _Joiner:
     """The variables that are joined so far, and the labels that they share."""
 
-    def __init__(self, along: str | None) -> None:
-        self._along = along
+    def __init__(self, required: Sequence[str], along: str | None) -> None:
+        self._required, self._along = required, along
         self.variables: dict[Hashable, xr.Variable] = {}
         self.labels: Labels = {}
-        self._first: dict[Hashable, tuple[Hashable, _Piece]] = {}
+        self._first_with_dim: dict[Hashable, tuple[Hashable, _Piece]] = {}
 
-    def add(self, name: Hashable, files: Files, required: Sequence[str]) -> None:
+    def add(self, name: Hashable, files: Files) -> None:
+        """Join one variable from the files that have it."""
         pieces = [
             _Piece(file, data.variables[name], {d: data.variables[d] for d in data.indexes})
             for file, data in files.items()
             if name in data.variables and name not in data.indexes
         ]
         if not pieces:
-            for file, data in files.items() if name not in self.labels else ():
-                if name in data.indexes:  # a dim that no other variable has
-                    self._fit(
-                        name, _Piece(file, data.variables[name], {name: data.variables[name]})
-                    )
-                    return
+            file = next((file for file, data in files.items() if name in data.indexes), None)
+            if file and name not in self.labels:  # the labels of a dim that no variable has
+                labels = files[file].variables[name]
+                self._share_dims(name, _Piece(file, labels, {name: labels}))
             return
         _require_one_unit(name, pieces)
         try:
-            piece = self._joined(name, pieces, files, required)
-        except _RepeatedError:
-            if name not in required and _is_a_level(name, pieces[0].variable):
-                return  # as for a temperature at 2 m and a wind at 10 m
+            piece = self._join_pieces(name, pieces, files)
+        except _ConflictError:
+            if name not in self._required and _is_scalar_level(name, pieces[0].variable):
+                return  # such as the heights of a temperature at 2 m and a wind at 10 m
             raise
-        self._fit(name, piece)
+        self._share_dims(name, piece)
         self.variables[name] = piece.variable.copy(deep=False)
         self.variables[name].attrs = _agreed([each.variable.attrs for each in pieces])
 
-    def _joined(
-        self, name: Hashable, pieces: list[_Piece], files: Files, required: Sequence[str]
-    ) -> _Piece:
-        dims, along = pieces[0].variable.dims, self._along
-        if name not in required:
-            with contextlib.suppress(_RepeatedError):
-                return _join(name, pieces, [d for d in dims if along in (None, d)], True)
-            # It differs between files, as the date of a forecast does, and so gains their dim.
-            others = [dim for dim in _differing(pieces, pieces[0].labels) if dim not in dims]
-            spread = [_along(piece, dim) for piece in pieces for dim in others[:1]] or pieces
-            piece = _join(name, spread, [*others[:1], *dims], True)
-            if horizontal_axis(attrs=piece.variable.attrs) and dims:
-                warn(f"{name!r} differs between the inputs, so it now varies along {others[0]!r}.")
-            return piece
-        every = {d for x in files.values() for n in required if n in x for d in x[n].dims}
-        return _join(name, pieces, [d for d in dims if along in (None, d)], set(dims) < every)
+    def _join_pieces(self, name: Hashable, pieces: list[_Piece], files: Files) -> _Piece:
+        dims = pieces[0].variable.dims
+        joinable = [dim for dim in dims if self._along in (None, dim)]
+        if name in self._required:
+            # One that lacks some dim, as orography lacks time, may be repeated in every file.
+            every = {d for x in files.values() for n in self._required if n in x for d in x[n].dims}
+            return _join(name, pieces, joinable, repeats=set(dims) < every)
+        with contextlib.suppress(_ConflictError):
+            return _join(name, pieces, joinable, repeats=True)
+        # It differs between files, as the date of a forecast does, and so gains their dim.
+        gained = [dim for dim in _differing_dims(pieces, pieces[0].labels) if dim not in dims][:1]
+        spread = [_broadcast(piece, dim) for piece in pieces for dim in gained] or pieces
+        piece = _join(name, spread, [*gained, *dims], repeats=True)
+        if horizontal_axis(attrs=piece.variable.attrs) and dims:
+            warn(f"{name!r} differs between the inputs, so it now varies along {gained[0]!r}.")
+        return piece
 
-    def _fit(self, name: Hashable, piece: _Piece) -> None:
-        own = {dim: piece.labels[dim] for dim in piece.variable.dims if dim in piece.labels}
+    def _share_dims(self, name: Hashable, piece: _Piece) -> None:
+        """Check a variable's dims against the variables before it, and record any that are new."""
         for dim in piece.variable.dims:
-            other, first = self._first.get(dim, (name, piece))
+            other, first = self._first_with_dim.get(dim, (name, piece))
             first = replace(first, labels=self.labels)
-            _require_alike(dim, first, piece, (f"{other!r} in", f"{name!r} in"), both=False)
-        self._first = dict.fromkeys(piece.variable.dims, (name, piece)) | self._first
-        self.labels |= {dim: x for dim, x in own.items() if dim not in self.labels}
+            _require_alike(dim, first, piece, (f"{other!r} in ", f"{name!r} in "))
+        for dim in piece.variable.dims:
+            self._first_with_dim.setdefault(dim, (name, piece))
+            if dim in piece.labels:
+                self.labels.setdefault(dim, piece.labels[dim])
 
 
-def _ranked(files: Files, required: Sequence[str], along: str) -> Files:
-    """Label the steps of each file by their place in the order given."""
-    steps, start = _with_steps(files, required, along), 0
-    # A grid file may have a step of its own, which is none of these.
+def _numbered(files: Files, required: Sequence[str], along: str) -> Files:
+    """Label the files' steps 0, 1, 2 and so on, so that joining by labels keeps their order."""
+    steps, start = _files_with_steps(files, required, along), 0
+    # A grid file may have this dim too, but it adds no step.
     others = {file: x.drop_dims(along, errors="ignore") for file, x in files.items()}
     held = {name for data in steps.values() for name in required if name in data.variables}
     for file, data in steps.items():
@@ -159,15 +159,16 @@ def _ranked(files: Files, required: Sequence[str], along: str) -> Files:
         count, new = data.sizes.get(along, 1), along not in data.dims
         stacked = {n: data.variables[n] for n in held - {along} if new and n in data.data_vars}
         if along in data.variables:
-            data = data.assign({_GIVEN: data.variables[along].to_base_variable()}).drop_vars(along)
-            stacked |= {_GIVEN: data.variables[_GIVEN]} if new else {}
+            labels = data.variables[along].to_base_variable()
+            data = data.assign({_SET_ASIDE: labels}).drop_vars(along)
+            stacked |= {_SET_ASIDE: data.variables[_SET_ASIDE]} if new else {}
         data = data.assign({name: lazy.repeated(x, along, 1) for name, x in stacked.items()})
         steps[file], start = data.assign_coords({along: start + np.arange(count)}), start + count
     return others | steps
 
 
-def _with_steps(files: Files, required: Sequence[str], along: str) -> Files:
-    """Tell the files that are steps `along` a dim from those, such as a grid, that hold for all."""
+def _files_with_steps(files: Files, required: Sequence[str], along: str) -> Files:
+    """Select the files that have steps `along` a dim, and not those, such as a grid, with none."""
     given = [(name, x[name]) for x in files.values() for name in required if name in x.variables]
     if any(along in x.dims or along in x.coords for _, x in given):
         return {file: x for file, x in files.items() if along in x.dims or along in x.variables}
@@ -177,12 +178,11 @@ def _with_steps(files: Files, required: Sequence[str], along: str) -> Files:
     return {file: x for file, x in files.items() if main in x or file not in static}
 
 
-def _along(piece: _Piece, dim: Hashable) -> _Piece:
-    count = piece.labels[dim].size
-    return replace(piece, variable=lazy.repeated(piece.variable, dim, count))
+def _broadcast(piece: _Piece, dim: Hashable) -> _Piece:
+    return replace(piece, variable=lazy.repeated(piece.variable, dim, piece.labels[dim].size))
 
 
-def _differing(pieces: Sequence[_Piece], dims: Any) -> list[Hashable]:
+def _differing_dims(pieces: Sequence[_Piece], dims: Iterable[Hashable]) -> list[Hashable]:
     labelled = (dim for dim in dims if all(dim in piece.labels for piece in pieces))
     first = pieces[0].labels
     return [dim for dim in labelled if not all(x.labels[dim].equals(first[dim]) for x in pieces)]
@@ -190,12 +190,11 @@ def _differing(pieces: Sequence[_Piece], dims: Any) -> list[Hashable]:
 
 def _join(name: Hashable, pieces: list[_Piece], dims: list[Hashable], repeats: bool) -> _Piece:
     """Join along each of `dims` whose labels differ. With `repeats`, equal pieces count as one."""
-    differing = _differing(pieces, dims)
-    if not differing:
+    if not (differing := _differing_dims(pieces, dims)):
         first = pieces[0]
         for other in pieces[1:]:
             if not (repeats and _same(first, other)):
-                raise _RepeatedError(_repeat(name, first, other))
+                raise _ConflictError(_conflict_message(name, first, other))
         return first
     dim = min(differing, key=lambda dim: not times.is_time(dim, pieces[0].labels[dim]))
     groups: dict[Any, list[_Piece]] = {}
@@ -209,7 +208,10 @@ def _join(name: Hashable, pieces: list[_Piece], dims: list[Hashable], repeats: b
                 f"{part.variable.dims} in {part.file}."
             )
         for across in (each for each in part.variable.dims if each != dim):
-            _require_alike(across, parts[0], part, ("", ""), both=True)
+            _require_alike(across, parts[0], part)
+            if (across in parts[0].labels) != (across in part.labels):
+                files = f"{parts[0].file} and {part.file}"
+                raise MisfitError(f"{across!r} has labels in only one of {files}.")
     given = [part.labels[dim] for part in parts]
     values = np.concatenate([each.values for each in given])
     labels = xr.Variable((dim,), values, _agreed([x.attrs for x in given]), given[0].encoding)
@@ -220,74 +222,60 @@ def _join(name: Hashable, pieces: list[_Piece], dims: list[Hashable], repeats: b
 def _same(first: _Piece, other: _Piece) -> bool:
     dims = first.variable.dims
     labelled = [dim for dim in dims if dim in first.labels and dim in other.labels]
-    # Copies, since a comparison keeps what it reads.
+    # Compare copies, or the variables would keep in memory all that is read.
     a, b = (piece.variable.copy(deep=False) for piece in (first, other))
-    return not _differing([first, other], labelled) and a.equals(b)
+    return not _differing_dims([first, other], labelled) and a.equals(b)
 
 
-def _repeat(name: Hashable, first: _Piece, other: _Piece) -> str:
+def _conflict_message(name: Hashable, first: _Piece, other: _Piece) -> str:
     dims = [dim for dim in first.variable.dims if times.is_time(dim, first.labels.get(dim))]
-    if dims and dims[0] in first.labels and first.labels[dims[0]].size:
-        start = times.label(first.labels[dims[0]], first.labels[dims[0]].values[0])
-        same = f"for the same {dims[0]!r}, from {start}. Give one of them, or use --each. To"
-    else:
-        same = "with no label to tell them apart. To"
-    return (
-        f"{first.file} and {other.file} each have their own {name!r} {same} join them in the "
-        "order given, pass --concat-dim."
-    )
+    how = "with no label to tell them apart."
+    if dims and (time := first.labels.get(dims[0])) is not None and time.size:
+        start = times.label(time, time.values[0])
+        how = f"for the same {dims[0]!r}, from {start}. Give one of them, or use --each."
+    return f"{first.file} and {other.file} each have their own {name!r} {how} {_CONCAT_ADVICE}"
 
 
 def _in_order(parts: list[_Piece], dim: Hashable) -> list[_Piece]:
-    """Sort by their labels. One may start where the last ended, as after a restart."""
+    """Sort parts by their labels. One may start where the last ended, as after a restart."""
     indexes = [pd.Index(part.labels[dim].values) for part in parts]
     falling = not all(each.is_monotonic_increasing for each in indexes)
     for part, index in zip(parts, indexes, strict=True):
         if not (index.is_monotonic_decreasing if falling else index.is_monotonic_increasing):
-            raise MisfitError(
-                f"{dim!r} is out of order in {part.file}, or runs the other way elsewhere. To join "
-                "them in the order given, pass --concat-dim."
-            )
-    pairs = sorted(
-        zip(indexes, parts, strict=True), key=lambda x: (x[0][0], x[0][-1]), reverse=falling
-    )
+            fault = f"{dim!r} is out of order in {part.file}, or runs the other way elsewhere."
+            raise MisfitError(f"{fault} {_CONCAT_ADVICE}")
+    pairs = list(zip(indexes, parts, strict=True))
+    pairs.sort(key=lambda pair: (pair[0][0], pair[0][-1]), reverse=falling)
     for (before, first), (after, second) in itertools.pairwise(pairs):
         if after[0] > before[-1] if falling else after[0] < before[-1]:
-            raise MisfitError(
-                f"{first.file} and {second.file} overlap along {dim!r}, from "
-                f"{times.label(second.labels[dim], after[0])}. Give one of them, or use --each. To "
-                "join them in the order given, pass --concat-dim."
-            )
+            start = times.label(second.labels[dim], after[0])
+            fault = f"{first.file} and {second.file} overlap along {dim!r}, from {start}."
+            raise MisfitError(f"{fault} Give one of them, or use --each. {_CONCAT_ADVICE}")
     return [part for _, part in pairs]
 
 
 def _require_alike(
-    dim: Hashable, first: _Piece, other: _Piece, names: tuple[str, str], *, both: bool
+    dim: Hashable, first: _Piece, other: _Piece, prefixes: tuple[str, str] = ("", "")
 ) -> None:
-    """Pieces side by side must match along `dim`. With `both`, both have labels or neither."""
-    a, b = first.labels.get(dim), other.labels.get(dim)
-    here, there = (
-        f"{name} {x.file}".strip() for name, x in zip(names, (first, other), strict=True)
-    )
+    """Check that two pieces have the same length along `dim`, and the same labels if any."""
+    here, there = prefixes[0] + first.file, prefixes[1] + other.file
     if (n := first.variable.sizes[dim]) != (m := other.variable.sizes[dim]):
         raise MisfitError(f"{dim!r} has {n} points for {here} but {m} for {there}.")
+    a, b = first.labels.get(dim), other.labels.get(dim)
     if a is None or b is None:
-        if both and a is not b:
-            raise MisfitError(f"{dim!r} has labels in only one of {here} and {there}.")
-    elif not a.equals(b):
+        return
+    if not a.equals(b):
         i = np.flatnonzero(a.values != b.values)[0]
         raise MisfitError(
             f"{dim!r} has {times.label(a, a.values[i])} for {here} where it has "
             f"{times.label(b, b.values[i])} for {there}. Put them on one grid, or use --each."
         )
-    elif (
-        a.attrs.get("units", "") != b.attrs.get("units", "") and "units" in a.attrs.keys() & b.attrs
-    ):
+    if "units" in a.attrs and "units" in b.attrs and a.attrs["units"] != b.attrs["units"]:
         _require_one_unit(dim, [replace(first, variable=a), replace(other, variable=b)])
 
 
 def _require_one_unit(name: Hashable, pieces: Sequence[_Piece]) -> None:
-    """Joined data has one label, whatever each file said."""
+    """Check that all pieces have the same units, since the joined variable states only one."""
     for key, piece in itertools.product(("units", "units_metadata"), pieces):
         first, units = pieces[0].variable.attrs.get(key), piece.variable.attrs.get(key)
         if units != first:
@@ -300,7 +288,7 @@ def _require_one_unit(name: Hashable, pieces: Sequence[_Piece]) -> None:
 def _require_no_other_steps(
     file: str, data: xr.Dataset, labels: Labels, required: Sequence[str]
 ) -> None:
-    """A file with none of the variables is harmless, unless it stands for steps of its own."""
+    """Refuse a file with none of the required variables, if its time steps would be lost."""
     for dim in (dim for dim in data.indexes if dim in labels):
         own = data.variables[dim]
         lost = own.values[~np.isin(own.values, labels[dim].values)]
@@ -311,7 +299,7 @@ def _require_no_other_steps(
             )
 
 
-def _is_a_level(name: Hashable, variable: xr.Variable) -> bool:
+def _is_scalar_level(name: Hashable, variable: xr.Variable) -> bool:
     attrs = variable.attrs
     named = _VERTICAL.search(str(name)) or _VERTICAL.search(str(attrs.get("standard_name")))
     return not variable.dims and bool(named or attrs.get("axis") == "Z" or "positive" in attrs)

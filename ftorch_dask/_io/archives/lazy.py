@@ -4,8 +4,6 @@ Files are joined before they are chunked. So chunks can be sized by the result, 
 files is still one task.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import uuid
@@ -18,13 +16,13 @@ from xarray.core import indexing
 
 from ftorch_dask._engine.graph.chunks import stored_chunks
 
-Key = tuple[slice, ...]
+_Key = tuple[slice, ...]
 
 
-class _Array(xr.backends.BackendArray):
-    """An array that `read` gives a block of, for slices with positive steps."""
+class _LazyArray(xr.backends.BackendArray):
+    """An array whose values come from `read`, which takes slices with positive steps."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any, read: Callable[[Key], Any]) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: Any, read: Callable[[_Key], Any]) -> None:
         self.shape, self.dtype, self._read = shape, dtype, read
 
     def __getitem__(self, key: Any) -> np.ndarray:
@@ -37,47 +35,61 @@ class _Array(xr.backends.BackendArray):
         return np.asarray(block, self.dtype)[(*kept, ...)]
 
 
+def chunked(data: xr.Dataset, lengths: Mapping[Hashable, int]) -> xr.Dataset:
+    """Chunk a lazy dataset. Other dims are whole."""
+    token, variables = uuid.uuid4().hex, {}  # a hash would go through every file's handle
+    for name, variable in data.variables.items():
+        if name not in data.indexes and variable.ndim:
+            wanted = {dim: lengths.get(dim, n) or -1 for dim, n in variable.sizes.items()}
+            stored = wanted | {d: n for d, n in stored_chunks(variable).items() if d in lengths}
+            encoding = variable.encoding
+            compressed = "chunks" in encoding or encoding.get("zlib") or encoding.get("zstd")
+            # A compressed chunk is read once and then split, and not once for each part.
+            split = compressed and all(stored[d] >= wanted[d] for d in wanted)
+            read = variable.chunk(stored if split else wanted, name=f"read-{name}-{token}")
+            variables[name] = read.chunk(wanted)
+    return data.assign(variables)
+
+
 def concatenated(variables: Sequence[xr.Variable], dim: Hashable) -> xr.Variable:
     first, axis = variables[0], variables[0].get_axis_num(dim)
     edges = [0, *itertools.accumulate(each.sizes[dim] for each in variables)]
     shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
     dtype = np.result_type(*(each.dtype for each in variables))
-    pieces = [
-        each if each.dims == first.dims else each.transpose(*first.dims) for each in variables
-    ]
+    pieces = [x if x.dims == first.dims else x.transpose(*first.dims) for x in variables]
     read = functools.partial(_read_pieces, pieces, edges, axis)
-    return _like(first, first.dims, _Array(shape, dtype, read))
+    return _like(first, first.dims, _LazyArray(shape, dtype, read))
 
 
 def repeated(variable: xr.Variable, dim: Hashable, count: int) -> xr.Variable:
     """Broadcast along a new first dim."""
     read = functools.partial(_read_repeated, variable, count)
-    array = _Array((count, *variable.shape), variable.dtype, read)
+    array = _LazyArray((count, *variable.shape), variable.dtype, read)
     return _like(variable, (dim, *variable.dims), array)
 
 
 def refusing(variable: xr.Variable, value: Any, message: str) -> xr.Variable:
     """Wrap a variable, so that reading this `value` from it is an error."""
     read = functools.partial(_read_refusing, variable, value, message)
-    return _like(variable, variable.dims, _Array(variable.shape, variable.dtype, read))
+    return _like(variable, variable.dims, _LazyArray(variable.shape, variable.dtype, read))
 
 
 def reopening(open: Callable[[], xr.Dataset]) -> xr.Dataset:
-    """Give a dataset that holds only labels, and calls `open` wherever it is read."""
+    """Give a dataset that holds only labels, and calls `open` again in the process that reads."""
     data, variables = open(), {}
     for name, x in data.variables.items():
-        array = _Array(x.shape, x.dtype, functools.partial(_read_reopening, open, name))
+        array = _LazyArray(x.shape, x.dtype, functools.partial(_read_reopening, open, name))
         variables[name] = x if name in data.indexes else _like(x, x.dims, array)
     out = xr.Dataset(variables, attrs=data.attrs).copy()
     out.encoding = dict(data.encoding)
     return out
 
 
-def _like(variable: xr.Variable, dims: Sequence[Hashable], array: _Array) -> xr.Variable:
+def _like(variable: xr.Variable, dims: Sequence[Hashable], array: _LazyArray) -> xr.Variable:
     return xr.Variable(dims, indexing.LazilyIndexedArray(array), variable.attrs, variable.encoding)
 
 
-def _read_pieces(pieces: list[xr.Variable], edges: list[int], axis: int, key: Key) -> np.ndarray:
+def _read_pieces(pieces: list[xr.Variable], edges: list[int], axis: int, key: _Key) -> np.ndarray:
     wanted, blocks = np.arange(edges[-1])[key[axis]], []
     owners = np.searchsorted(edges, wanted, "right") - 1
     for number in np.unique(owners):
@@ -88,34 +100,16 @@ def _read_pieces(pieces: list[xr.Variable], edges: list[int], axis: int, key: Ke
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)
 
 
-def _read_repeated(variable: xr.Variable, count: int, key: Key) -> np.ndarray:
+def _read_repeated(variable: xr.Variable, count: int, key: _Key) -> np.ndarray:
     block = variable[key[1:]].values
     return np.broadcast_to(block, (len(range(count)[key[0]]), *block.shape))
 
 
-def _read_reopening(open: Callable[[], xr.Dataset], name: Hashable, key: Key) -> np.ndarray:
+def _read_reopening(open: Callable[[], xr.Dataset], name: Hashable, key: _Key) -> np.ndarray:
     return open().variables[name][key].values.copy()  # a view would keep the whole file
 
 
-def _read_refusing(variable: xr.Variable, value: Any, message: str, key: Key) -> np.ndarray:
+def _read_refusing(variable: xr.Variable, value: Any, message: str, key: _Key) -> np.ndarray:
     if ((block := variable[key].values) == value).any():
         raise ValueError(message)
     return block
-
-
-def chunked(data: xr.Dataset, lengths: Mapping[Hashable, int]) -> xr.Dataset:
-    """Chunk a lazy dataset. Other dims are whole."""
-    token, variables = uuid.uuid4().hex, {}  # a hash would go through every file's handle
-    for name, variable in data.variables.items():
-        if name not in data.indexes and variable.ndim:
-            wanted = {dim: lengths.get(dim, n) or -1 for dim, n in variable.sizes.items()}
-            stored = wanted | {d: n for d, n in stored_chunks(variable).items() if d in lengths}
-            # A compressed chunk is read once and then split, and not once for each part.
-            split = _compressed(variable) and all(stored[d] >= wanted[d] for d in wanted)
-            read = variable.chunk(stored if split else wanted, name=f"read-{name}-{token}")
-            variables[name] = read.chunk(wanted)
-    return data.assign(variables)
-
-
-def _compressed(variable: xr.Variable) -> bool:
-    return "chunks" in variable.encoding or any(map(variable.encoding.get, ("zlib", "zstd")))

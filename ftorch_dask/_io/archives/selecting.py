@@ -1,7 +1,5 @@
 """Selecting part of the data by label, and taking means over it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -16,7 +14,7 @@ from ftorch_dask._spec.horizontal import horizontal_axis
 
 
 def selected(data: xr.Dataset, texts: Mapping[str, str], kept: Collection[Hashable]) -> xr.Dataset:
-    """A single label drops its dim, as in xarray, unless it is a date or the dim is `kept`."""
+    """Select by label. One label drops its dim, unless it is a date or the dim is `kept`."""
     picks: dict[str, Any] = {}
     for dim, text in texts.items():
         if dim not in data.indexes:
@@ -66,7 +64,7 @@ def _by_date(dates: np.ndarray, text: str) -> np.ndarray:
 
 
 def mean(out: xr.Dataset, dims: Sequence[str], results: Sequence[Hashable]) -> xr.Dataset:
-    """Each point counts the same, NaN is skipped, and sums are in float64."""
+    """Take an unweighted mean in float64, skipping NaN."""
     present = list(dict.fromkeys(dim for name in results for dim in out[name].dims))
     if unknown := [dim for dim in dims if dim not in present]:
         raise ValueError(f"--mean has {unknown}, but the result's dims are {present}.")

@@ -1,7 +1,5 @@
 """Times as the numbers that files hold. They are decoded only to be compared."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -17,8 +15,9 @@ _CALENDARS = {
     "365_day": "noleap",
     "366_day": "all_leap",
 }
-_FINER = ("hours", "minutes", "seconds", "microseconds", "nanoseconds")
+_FINER_UNITS = ("hours", "minutes", "seconds", "microseconds", "nanoseconds")
 _CODER = xr.coders.CFDatetimeCoder(time_unit="us")  # nanoseconds end in 2262
+TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False)  # other durations stay numbers
 
 
 def is_dated(variable: xr.Variable) -> bool:
@@ -40,23 +39,13 @@ def dates(variable: xr.Variable) -> xr.Variable:
             raise ValueError(f"{error} is no fixed length of time") from error
 
 
-def restated(variable: xr.Variable, units: str, dtype: str = "float64") -> np.ndarray:
-    """Give a variable's times in other `units` of its calendar."""
-    if variable.attrs["units"] == units:
-        return variable.values.astype(dtype)
-    decoded = dates(variable)
-    decoded.encoding |= {"units": units, "dtype": np.dtype(dtype)}
-    with warnings.catch_warnings(action="ignore"):
-        return _CODER.encode(decoded).values
-
-
 def calendar(variable: xr.Variable) -> str:
     name = str(variable.attrs.get("calendar", "standard")).lower()
     return _CALENDARS.get(name, name)
 
 
 def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
-    """Restate each time, and its bounds, where files count it from different dates."""
+    """Convert each time, and its bounds, to the same units in all the files."""
     files = dict(files)
     names = (name for x in files.values() for name, each in x.variables.items() if is_dated(each))
     for name in dict.fromkeys(names):
@@ -72,7 +61,7 @@ def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
         if all(variable.attrs["units"] == like.attrs["units"] for _, variable in others):
             continue
         try:
-            units, dtype = _common(list(found.values()))
+            units, dtype = _common_units(list(found.values()))
             files |= {file: with_units(files[file], name, units, dtype) for file in found}
         except (ValueError, OverflowError) as error:
             labels = list(dict.fromkeys(each.attrs["units"] for each in found.values()))
@@ -84,31 +73,41 @@ def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
 
 
 def with_units(data: xr.Dataset, name: Hashable, units: str, dtype: str = "float64") -> xr.Dataset:
-    """Restate one time of a dataset, and its bounds."""
+    """Convert one of a dataset's times, and its bounds, to other units."""
     time, changed = data.variables[name], {}
     inherited = {key: time.attrs[key] for key in ("units", "calendar") if key in time.attrs}
     bounds = [x for names in metadata.references(time, metadata.BOUNDS).values() for x in names]
     for each in (each for each in [name, *bounds] if each in data.variables):
         old = data.variables[each]
         labelled = xr.Variable(old.dims, old.values, inherited | old.attrs)
-        values = restated(labelled, units, dtype if each == name else "float64")
+        values = _in_units(labelled, units, dtype if each == name else "float64")
         attrs = old.attrs | ({"units": units} if "units" in old.attrs else {})
         changed[each] = xr.Variable(old.dims, values, attrs)
     return data.assign(changed)
 
 
-def _common(variables: Sequence[xr.Variable]) -> tuple[str, str]:
-    """Choose units and a dtype. Whole numbers stay whole, in finer units if need be."""
+def _in_units(variable: xr.Variable, units: str, dtype: str = "float64") -> np.ndarray:
+    """Give a variable's times in other `units` of its calendar."""
+    if variable.attrs["units"] == units:
+        return variable.values.astype(dtype)
+    decoded = dates(variable)
+    decoded.encoding |= {"units": units, "dtype": np.dtype(dtype)}
+    with warnings.catch_warnings(action="ignore"):
+        return _CODER.encode(decoded).values
+
+
+def _common_units(variables: Sequence[xr.Variable]) -> tuple[str, str]:
+    """Choose units and a dtype for all these times. Integers stay exact, in finer units."""
     step, _, origin = variables[0].attrs["units"].partition(" since ")
     if all(each.dtype.kind in "iu" for each in variables):
-        for units in (f"{each} since {origin}" for each in (step, *_FINER)):
-            if not any((restated(each, units) % 1).any() for each in variables):
+        for units in (f"{each} since {origin}" for each in (step, *_FINER_UNITS)):
+            if not any((_in_units(each, units) % 1).any() for each in variables):
                 return units, "int64"
     return variables[0].attrs["units"], "float64"
 
 
 def label(variable: xr.Variable, value: object) -> str:
-    """Spell one of a coordinate's values, as a date if it is one."""
+    """Format one of a coordinate's values for a message, as a date if it is one."""
     try:
         return str(dates(xr.Variable((), value, variable.attrs)).values).removesuffix(".000000")
     except (ValueError, OverflowError):
@@ -116,7 +115,7 @@ def label(variable: xr.Variable, value: object) -> str:
 
 
 def irregularities(dim: Hashable, labels: xr.Variable) -> Iterator[str]:
-    """Name the repeats and gaps along a dim."""
+    """Give a warning's text for each kind of fault in labels: repeats, blanks and gaps."""
     values = labels.values
     distinct, counts = np.unique(values, return_counts=True)
     if (counts > 1).any():

@@ -1,10 +1,8 @@
 """A parameterization as plain TorchScript for FTorch, with a description of its arguments.
 
-The packing is that of a call, compiled. The file learns the lengths of core dims when it is run, so
-it checks shapes itself, and only its signature and its call of the model are generated source.
+The file packs its arguments with the same code as a call does. It learns the lengths of core dims
+when it is run, and so checks shapes itself. Only its `forward` is generated source.
 """
-
-from __future__ import annotations
 
 import io
 import json
@@ -16,11 +14,11 @@ from typing import Any
 import torch
 
 from ftorch_dask._engine import shapes
-from ftorch_dask._engine.job import Layout, Variable
+from ftorch_dask._engine.job import Variable
 from ftorch_dask._engine.packing import Pack, PackingContext, Split, Unpack, level_span
 from ftorch_dask._engine.planning.variables import input_layouts, output_layouts
-from ftorch_dask._io.export.wrapper import Arguments, Bounds, Joiner, Results, Splitter
-from ftorch_dask._io.storing import hinted, storable_model, trial_levels, with_stored_functions
+from ftorch_dask._io import storing
+from ftorch_dask._io.export.wrapper import Arguments, Bounds, Results, Splitter
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.formats import dropout, exported, torchscript
 from ftorch_dask._models.formats.archive import Archive
@@ -29,52 +27,22 @@ from ftorch_dask._spec.arguments import Const, EntryList
 from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._spec.spec import Spec
 
-
-class Folded(torch.nn.Module):
-    """Its `forward` is defined once it has been scripted."""
-
-    def __init__(self, spec: Spec, model: LoadedModel, packed: bool) -> None:
-        super().__init__()
-        inputs, outputs, sizes = _layouts(spec)
-        fill = spec.missing in ("skip", "fill")
-        context = PackingContext(len(spec.halo), CPU, fill, lambda frozen: frozen.function.module())
-        pairs = zip(inputs, spec.inputs.signature.places, strict=True)
-        taken = [
-            model.input_dtype(at) if x.dtype is None else torch_dtype(x.dtype) for x, at in pairs
-        ]
-        made = [None if x.dtype is None else torch_dtype(x.dtype) for x in spec.outputs.variables]
-        pack = Pack(inputs, taken, context)
-        levels = [level_span(x) for layout in inputs for x in layout.reads]
-        self.model = exported.scriptable(model.exported) if model.exported else model.module
-        self.arguments = Arguments(spec, pack, levels, sizes, _bounds(spec, model))
-        self.results = Results(spec, outputs, Unpack(outputs, made, context), self.arguments)
-        self.keys = list(spec.outputs.keys or [""])
-        self.call = _arguments(self, spec, model)
-        if packed:
-            if not all(var.spatial for var in spec.variables) and spec.halo:
-                raise ValueError("A variable that is not spatial has no place in a packed tensor.")
-            if len(unknown := [dim for dim in spec.inputs.dims if dim not in sizes]) > 1:
-                raise ValueError(
-                    f"One packed tensor cannot tell the lengths of {unknown}: give sizes=."
-                )
-            whole = [Variable(name=x.name, core_dims=x.dims) for x in spec.inputs.listings.values()]
-            self.splitter = Splitter(Split(whole, len(spec.halo)), sizes, unknown)
-            self.joiner = Joiner(len(spec.halo))
+_INTERFACE_FILE = "ftorch_dask_interface.json"
 
 
 def folded(archive: Archive, spec: Spec, packed: bool) -> bytes:
-    """Make the file: one TorchScript module, with the spec folded in around the model."""
+    """Give the bytes of one TorchScript module, with the spec folded in around the model."""
     if mapped := [var.name for var in spec.variables if var.maps]:
         raise ValueError(
             f"{mapped} are scaled by maps, and a file for Fortran cannot know which part of the "
             "grid it is given. Make each map an input, and scale with Derived."
         )
-    spec = with_stored_functions(spec, ("function", "transform"))
-    model = LoadedModel(storable_model(archive, spec), CPU, spec.keep_dropout)
-    module = Folded(spec, model, packed).eval()
+    spec = storing.with_stored_functions(spec, ("function", "transform"))
+    model = LoadedModel(storing.storable_model(archive, spec), CPU, spec.keep_dropout)
+    module = _Folded(spec, model, packed).eval()
+    source = _forward_source(module, spec, model, packed)
     if spec.keep_dropout:
         dropout.in_layers(module)
-    source = _forward(spec, model, module.call, packed)
     described = json.dumps(_interface(spec, module.arguments.sizes, packed), indent=1)
     try:
         return torchscript.write(torchscript.script(module, source), {_INTERFACE_FILE: described})
@@ -85,22 +53,44 @@ def folded(archive: Archive, spec: Spec, packed: bool) -> bytes:
         raise ValueError(message) from error
 
 
-def _layouts(spec: Spec) -> tuple[Sequence[Layout], Sequence[Layout], dict[str, int]]:
-    """Lay the spec out at trial lengths, and give the lengths that the file must insist on."""
-    matched, guessed = trial_levels(spec)
-    stored = {name: {"array": i} for i, name in enumerate(spec.inputs.names)}
-    try:
-        inputs = input_layouts(
-            spec.inputs.unflattened(matched.sizes), matched, stored, {x: {} for x in stored}
-        )
-        outputs = output_layouts(spec.outputs.unflattened(matched.sizes), matched, {})
-    except ValueError as error:
-        raise hinted(error, guessed) from error.__cause__
-    return inputs, outputs, {dim: int(n) for dim, (n, _) in spec.declared_sizes().items()}
+class _Folded(torch.nn.Module):
+    """The model and the modules around it. Its `forward` is added when it is scripted."""
+
+    def __init__(self, spec: Spec, model: LoadedModel, packed: bool) -> None:
+        super().__init__()
+        sizes = {dim: int(n) for dim, (n, _) in spec.declared_sizes().items()}
+        trial, guessed = storing.trial_levels(spec)
+        stored = {name: {"array": i} for i, name in enumerate(spec.inputs.names)}
+        with storing.suggesting_sizes(guessed):
+            entries = spec.inputs.unflattened(trial.sizes)
+            inputs = input_layouts(entries, trial, stored, {name: {} for name in stored})
+            outputs = output_layouts(spec.outputs.unflattened(trial.sizes), trial, {})
+        fill = spec.missing in ("skip", "fill")
+        context = PackingContext(len(spec.halo), CPU, fill, lambda frozen: frozen.function.module())
+        pairs = zip(inputs, spec.inputs.signature.places, strict=True)
+        taken = [
+            model.input_dtype(at) if x.dtype is None else torch_dtype(x.dtype) for x, at in pairs
+        ]
+        made = [None if x.dtype is None else torch_dtype(x.dtype) for x in spec.outputs.variables]
+        pack, unpack = Pack(inputs, taken, context), Unpack(outputs, made, context)
+        levels = [level_span(x) for layout in inputs for x in layout.reads]
+        self.model = exported.scriptable(model.exported) if model.exported else model.module
+        self.arguments = Arguments(spec, pack, levels, sizes, _bounds(spec, model))
+        self.results = Results(spec, list(outputs), unpack, self.arguments, packed)
+        self.keys = list(spec.outputs.keys or [""])
+        if packed:
+            if not all(var.spatial for var in spec.variables) and spec.halo:
+                raise ValueError("A variable that is not spatial has no place in a packed tensor.")
+            if len(unknown := [dim for dim in spec.inputs.dims if dim not in sizes]) > 1:
+                raise ValueError(
+                    f"One packed tensor cannot tell the lengths of {unknown}: give sizes=."
+                )
+            whole = [Variable(name=x.name, core_dims=x.dims) for x in spec.inputs.listings.values()]
+            self.splitter = Splitter(Split(whole, len(spec.halo)), sizes, unknown)
 
 
 def _bounds(spec: Spec, model: LoadedModel) -> Bounds:
-    """As TorchScript, an exported program has lost its guards on shapes."""
+    """List the lengths that an exported program allows, since it loses its guards when scripted."""
     found = []
     for number, key in enumerate(spec.inputs.signature.places):
         if key in model.examples:
@@ -110,24 +100,24 @@ def _bounds(spec: Spec, model: LoadedModel) -> Bounds:
     return found
 
 
-def _forward(spec: Spec, model: LoadedModel, call: str, packed: bool) -> str:
-    """Users' names reach this source only with every symbol removed."""
+def _forward_source(module: _Folded, spec: Spec, model: LoadedModel, packed: bool) -> str:
+    """Write `forward`. Users' names are stripped of symbols, so that they cannot become code."""
     names = [f"x{i}_{re.sub('[^A-Za-z0-9]', '_', x)}" for i, x in enumerate(spec.inputs.names)]
     signature, given = ", ".join(names), f"[{', '.join(names)}]"
     returned = ", ".join(f"outputs[{i}]" for i in range(len(spec.outputs.names)))
     if packed:
-        signature, given, returned = "features", "self.splitter(features)", "self.joiner(outputs)"
+        signature, given, returned = "features", "self.splitter(features)", "outputs[0]"
     return (
         f"def forward(self, {signature}):\n"
         f"    tensors, variables, sizes = self.arguments({given})\n"
-        f"    found = self.model({call})\n"
-        f"    outputs = self.results({_results(spec, model)}, variables, sizes)\n"
+        f"    found = self.model({_arguments_source(module, spec, model)})\n"
+        f"    outputs = self.results({_results_source(spec, model)}, variables, sizes)\n"
         f"    return {returned}\n"
     )
 
 
-def _arguments(owner: torch.nn.Module, spec: Spec, model: LoadedModel) -> str:
-    """Spell the model's arguments. Each Const becomes an attribute of the `owner`."""
+def _arguments_source(owner: _Folded, spec: Spec, model: LoadedModel) -> str:
+    """Write the model's argument list. Each Const becomes an attribute of the `owner`."""
     signature, spelled = spec.inputs.signature, {}
     types = {} if model.exported else torchscript.argument_types(model.module)
     for place, item in signature.items.items():
@@ -149,9 +139,9 @@ def _arguments(owner: torch.nn.Module, spec: Spec, model: LoadedModel) -> str:
         f"[{', '.join(next(texts) for _ in x)}]" if isinstance(x, tuple) else next(texts)
         for x in signature.arguments
     ]
-    return ", ".join(
-        map("=".join, zip(signature.keys, values, strict=True)) if signature.keys else values
-    )
+    if signature.keys:
+        values = [f"{key}={value}" for key, value in zip(signature.keys, values, strict=True)]
+    return ", ".join(values)
 
 
 def _exported_places(spec: Spec, model: LoadedModel) -> list[Any]:
@@ -171,8 +161,8 @@ def _exported_places(spec: Spec, model: LoadedModel) -> list[Any]:
     return list(model.examples)
 
 
-def _results(spec: Spec, model: LoadedModel) -> str:
-    """Spell a list of the model's results, in the spec's order."""
+def _results_source(spec: Spec, model: LoadedModel) -> str:
+    """Write an expression that lists the model's results, in the spec's order."""
     keys, count, names = spec.outputs.keys, len(spec.outputs.entries), None
     paths: Sequence[str]
     if model.exported:
@@ -189,14 +179,10 @@ def _results(spec: Spec, model: LoadedModel) -> str:
     return f"[{', '.join(f'found{path}' for path in picks)}]"
 
 
-_INTERFACE_FILE = "ftorch_dask_interface.json"
-
-
 def _interface(spec: Spec, sizes: Mapping[str, int], packed: bool) -> dict[str, Any]:
     def variables(side: EntryList) -> list[dict[str, Any]]:
-        given = side.listings.values()
         keys = ("name", "dims", "units", "at", "spatial")
-        return [{key: getattr(var, key) for key in keys} for var in given]
+        return [{key: getattr(var, key) for key in keys} for var in side.listings.values()]
 
     return {
         "name": spec.name,
@@ -212,20 +198,16 @@ def _interface(spec: Spec, sizes: Mapping[str, int], packed: bool) -> dict[str, 
 
 
 def describe_interface(archive: Archive) -> str | None:
-    """Spell out the description in a file, if it has one."""
+    """Describe the arguments and results of a file for Fortran. Give None for any other file."""
     with zipfile.ZipFile(io.BytesIO(archive.data)) as file:
-        if not (
-            names := [
-                x for x in file.namelist() if x.partition("/")[2] == f"extra/{_INTERFACE_FILE}"
-            ]
-        ):
+        names = [x for x in file.namelist() if x.partition("/")[2] == f"extra/{_INTERFACE_FILE}"]
+        if not names:
             return None
         record = json.loads(file.read(names[0]))
+    packing = ", flattened and joined as (batch, features)" if record["packed"] else ""
     sizes, lines = record["sizes"], [f"{record['name']!r} for Fortran, in physical units"]
     for side in ("arguments", "results"):
-        lines.append(
-            side.title() + ", flattened and joined as (batch, features)" * record["packed"] + ":"
-        )
+        lines.append(f"{side.title()}{packing}:")
         for number, var in enumerate(record[side], 1):
             dims = ["batch", *var["dims"], *(record["halo"] if var.get("spatial", True) else ())]
             axes = ", ".join(f"{dim}={sizes[dim]}" if dim in sizes else dim for dim in dims)

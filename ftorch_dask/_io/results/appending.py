@@ -3,20 +3,18 @@
 Chunks past a store's end are invisible, so readers see the old steps until the metadata changes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
+from distributed import Client
 
 from ftorch_dask._engine.planning import metadata
 from ftorch_dask._io.archives import times
 from ftorch_dask._io.results import store
 from ftorch_dask._io.results.destination import Destination, Record, changed_parts, stored_record
-from ftorch_dask._io.results.store import Run
 from ftorch_dask._spec.errors import warn
 
 
@@ -25,9 +23,8 @@ def appendable(out: xr.Dataset) -> xr.Dataset:
     for dim in out.indexes:
         labels = out.variables[dim]
         coarse = str(labels.attrs.get("units")).startswith(("day", "hour", "minute"))
-        if times.is_dated(labels) and (
-            labels.dtype == "float32" or (labels.dtype.kind != "f" and coarse)
-        ):
+        inexact = labels.dtype == "float32" or (labels.dtype.kind != "f" and coarse)
+        if times.is_dated(labels) and inexact:
             out = times.with_units(out, dim, labels.attrs["units"])
             out.variables[dim].encoding["_FillValue"] = None
         if times.is_time(dim, labels) and labels.dtype.kind in "iuf":
@@ -50,24 +47,20 @@ def append(
     dim: str,
     destination: Destination,
     record: Record,
-    run: Run,
-    *,
+    client: Client | None,
     random: bool,
 ) -> tuple[int, int]:
-    """Returns how many chunks were computed, and how many the store has."""
+    """Add the steps that the store lacks. Give the count of chunks computed, and the total."""
     path = destination.path
-    old = (
-        store.read(path) if any((path / x).exists() for x in (".zmetadata", "zarr.json")) else None
-    )
-    found = old is not None and stored_record(old)
-    if old is None or not found:
+    old = store.read(path) if store.has_metadata(path) else None
+    if old is None or not (found := stored_record(old)):
         raise FileExistsError(f"{path} was not written by this command, so it cannot add to it.")
     if changed := changed_parts(found, record, ("model", "method")):
         raise ValueError(f"Cannot append: the {changed} changed since {path.name} was written.")
     new = _later_steps(out, old, dim, path.name)
     zarr_format = 3 if (path / "zarr.json").exists() else 2
     record = record | {"overwrite": False, "zarr_format": zarr_format}
-    skeleton = store.skeleton_of(_extended(old, new, results, dim), record)
+    skeleton = store.Skeleton(_extended(old, new, results, dim), record)
     total = len(skeleton.places(every := skeleton.blocks()))
     if not new.sizes[dim]:
         return 0, total
@@ -85,7 +78,7 @@ def append(
         skeleton.remove(path, past)  # any that another attempt left
     blocks = {name: shared[name] + past.get(name, []) for name in shared}
     store.mark(path, record=record, append=dim)
-    store.fill(skeleton, path, blocks, run)
+    store.fill(skeleton, path, blocks, client)
     destination.confirm()
     store.mark(path, record=record, append=dim, documents=skeleton.documents)
     store.publish(path, skeleton.documents)
@@ -96,7 +89,7 @@ def _later_steps(out: xr.Dataset, old: xr.Dataset, dim: str, name: str) -> xr.Da
     """Select the steps that the store lacks, with their times in its units."""
     if dim not in old.indexes:
         raise ValueError(f"{name} has no labels along {dim!r}, to tell which steps are new.")
-    for each in (each for each in out.variables if each in old.variables):
+    for each in [each for each in out.variables if each in old.variables]:
         given, stored = out.variables[each], old.variables[each]
         if times.is_dated(given) and times.is_dated(stored):
             if times.calendar(given) != times.calendar(stored):
@@ -120,9 +113,8 @@ def _later_steps(out: xr.Dataset, old: xr.Dataset, dim: str, name: str) -> xr.Da
             f"earlier {times.label(labels, early[0])}. Write it again, with --overwrite."
         )
     if not fresh.all():
-        warn(
-            f"{name} has {(~fresh).sum():,} of these steps already, and they are left as they are."
-        )
+        count = (~fresh).sum()
+        warn(f"{name} has {count:,} of these steps already, and they are left as they are.")
     joined = xr.Variable(dim, np.concatenate([have[-3:], values[fresh]]), labels.attrs)
     for text in times.irregularities(dim, joined) if fresh.any() else ():
         warn(text)

@@ -1,11 +1,9 @@
 """Where one output goes, the lock that keeps other runs from it, and the record of its run.
 
-Lustre, NFS and object stores may have no locks, and a mark that a killed job left on another node
-cannot be told from a live one by looking. So the holder keeps rewriting its file, and a file that
-stands still is free. No two clocks are compared.
+Lustre, NFS and object stores may have no locks, and a lock file that a killed job left on another
+node looks like a live one. So the holder keeps rewriting its file, and one that stops changing is
+free. No two clocks are compared.
 """
-
-from __future__ import annotations
 
 import _thread
 import contextlib
@@ -32,6 +30,11 @@ from ftorch_dask._spec.errors import warn
 from ftorch_dask._spec.spec import Spec
 
 ROOT_DOCUMENTS = (".zmetadata", "zarr.json", ".zgroup")
+BEAT, PATIENCE = 2.0, 30.0  # seconds between rewrites of a lock, and until a silent one is free
+RECORD_ATTRIBUTE = "ftorch_run"
+Record = dict[str, Any]
+_METHOD_OPTIONS = ("boundary", "group", "keep", "mean", "members", "precision", "rename", "units")
+_WORDS = {"model": "model", "inputs": "inputs", "method": "options", "settings": "options"}
 
 
 class Destination:
@@ -42,16 +45,17 @@ class Destination:
 
     def __init__(self, path: Location, overwrite: bool, resume: bool, append: bool) -> None:
         self.path, self.is_zarr = path, path.suffix == ".zarr"
-        self.partial, self.staging, self._replaced, self._lock = (
-            path.beside(suffix) for suffix in ("partial", "chunks.partial", "replaced", "lock")
-        )
+        self.partial, self.staging = path.beside("partial"), path.beside("chunks.partial")
+        self._replaced, self._lock = path.beside("replaced"), path.beside("lock")
         self.overwrite, self.resume, self.append = overwrite, resume, append
         self.confirm: Callable[[], None] = lambda: None
 
     def check(self, inputs: Sequence[Location]) -> None:
         """Refuse an output that would destroy anything, or that cannot be written."""
-        for ours in (self.path, self.partial, self.staging, self._replaced, self._lock):
-            require_apart(ours, inputs)
+        ours = (self.path, self.partial, self.staging, self._replaced, self._lock)
+        for written, given in itertools.product(ours, inputs):
+            if _overlap(written, given):
+                raise ValueError(f"The output would be written over the input {given}.")
         if self.path.suffix not in (".zarr", ".nc", ".nc4"):
             raise ValueError(
                 f"The output's name must end in .zarr or .nc, and {self.path.name} does not."
@@ -61,7 +65,7 @@ class Destination:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other runs away from this output."""
-        with lock_held(self._lock, self.path) as self.confirm:
+        with _lock_held(self._lock, self.path) as self.confirm:
             self._check_free()
             yield
 
@@ -84,7 +88,8 @@ class Destination:
 
     def _check_free(self) -> None:
         path = self.path
-        if path.is_dir() and path.fs.ls(path.path) and not _is_store(path):
+        signs = (path / name for name in (*ROOT_DOCUMENTS, UNFINISHED))
+        if path.is_dir() and path.fs.ls(path.path) and not any(x.exists() for x in signs):
             raise FileExistsError(
                 f"{path} is a folder that is not a Zarr store. Choose another output."
             )
@@ -100,26 +105,19 @@ class Destination:
             )
 
 
-def require_apart(ours: Location, inputs: Sequence[Location]) -> None:
-    here, exists = PurePosixPath(ours.path), ours.is_local and ours.exists()
-    for given in (each for each in inputs if each.is_local == ours.is_local):
-        there = PurePosixPath(given.path)
-        linked = exists and given.exists() and Path(ours.path).samefile(given.path)
-        if linked or here.is_relative_to(there) or there.is_relative_to(here):
-            raise ValueError(f"The output would be written over the input {given}.")
-
-
-def _is_store(path: Location) -> bool:
-    return any((path / name).exists() for name in (*ROOT_DOCUMENTS, UNFINISHED))
-
-
-BEAT, PATIENCE = 2.0, 30.0  # seconds
+def _overlap(a: Location, b: Location) -> bool:
+    """Tell whether one location is the other, a link to it, or inside it."""
+    if a.is_local != b.is_local:
+        return False
+    linked = a.is_local and a.exists() and b.exists() and Path(a.path).samefile(b.path)
+    here, there = PurePosixPath(a.path), PurePosixPath(b.path)
+    return linked or here.is_relative_to(there) or there.is_relative_to(here)
 
 
 @contextlib.contextmanager
-def lock_held(file: Location, what: object) -> Iterator[Callable[[], None]]:
+def _lock_held(file: Location, what: object) -> Iterator[Callable[[], None]]:
     """Hold `file` for the output `what`. Gives a function that raises if it has been taken over."""
-    holder = {"run": uuid.uuid4().hex, "host": _host(), "process": _identity(os.getpid())}
+    holder = {"run": uuid.uuid4().hex, "host": _host(), "process": _process_identity(os.getpid())}
     taken = RuntimeError(f"Another run took over {what}, while this one was stalled.")
     done, lost = threading.Event(), threading.Event()
 
@@ -176,7 +174,7 @@ def _acquire(file: Location, content: bytes, what: object) -> None:
 def _is_live(file: Location, found: bytes) -> bool:
     holder = _parsed(found)
     if holder.get("host") == _host():
-        return _identity(holder["process"][0]) == holder["process"]
+        return _process_identity(holder["process"][0]) == holder["process"]
     warn(f"{file.name} is from a run elsewhere. Waiting {PATIENCE:g} s for a sign that it lives.")
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
@@ -199,7 +197,7 @@ def _host() -> str:
     return f"{socket.gethostname()} {space.readlink() if space.exists() else ''}"
 
 
-def _identity(pid: int) -> list[float] | None:
+def _process_identity(pid: int) -> list[float] | None:
     """Tell a live process from a later one with its number."""
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
@@ -208,20 +206,17 @@ def _identity(pid: int) -> list[float] | None:
     return None
 
 
-RECORD_ATTRIBUTE = "ftorch_run"
-Record = dict[str, Any]
-_OF_VALUES = ("boundary", "group", "keep", "mean", "members", "precision", "rename", "units")
-_WORDS = {"model": "model", "inputs": "inputs", "method": "options", "settings": "options"}
-
-
 def run_record(
     archive: Archive, spec: Spec, inputs: Sequence[Location], options: Mapping[str, Any]
 ) -> Record:
-    """`method` covers the options that steps added later must share, and `settings` them all."""
+    """Hash what a result depends on, to tell later whether another run would give the same.
+
+    `method` covers the options that appended steps must share, and `settings` covers them all.
+    """
     return {
         "model": _digest([archive.sha256, spec_json.encode(spec)]),
         "inputs": _digest([stamp for each in inputs for stamp in _stamps(each)]),
-        "method": _digest({name: options[name] for name in _OF_VALUES}),
+        "method": _digest({name: options[name] for name in _METHOD_OPTIONS}),
         "settings": _digest(options),
     }
 

@@ -1,7 +1,5 @@
 """A result as it is to be stored: its encoding, and regular chunks."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -20,19 +18,13 @@ def require_plain_names(out: xr.Dataset) -> None:
 
 
 def stored(out: xr.Dataset, results: Collection[Hashable]) -> xr.Dataset:
-    """Free each variable of its input's storage, and read small ones that are not `results`."""
+    """Replace the inputs' chunks and encoding, and load small variables other than `results`."""
     out = out.copy()
-    named = {
-        n for x in out.variables.values() for ns in metadata.references(x).values() for n in ns
-    }
+    references = (metadata.references(x) for x in out.variables.values())
+    named = {name for each in references for names in each.values() for name in names}
     lengths = {d: max(1, *c) for name in results for d, c in out.variables[name].chunksizes.items()}
-    small = {
-        name: variable
-        for name, variable in out.variables.items()
-        if name not in results
-        and name not in out.indexes
-        and (variable.nbytes < _SMALL_BYTES or variable.dtype.kind not in "iuf")
-    }
+    rest = ((n, x) for n, x in out.variables.items() if n not in results and n not in out.indexes)
+    small = {n: x for n, x in rest if x.nbytes < _SMALL_BYTES or x.dtype.kind not in "iuf"}
     read = xr.Dataset(small).compute(scheduler="threads").variables
     for name, variable in out.variables.items():
         if name in small:
@@ -46,11 +38,9 @@ def stored(out: xr.Dataset, results: Collection[Hashable]) -> xr.Dataset:
 
 
 def _encoding(variable: xr.Variable, placing: bool, plain: bool) -> dict[str, Any]:
-    """CF lets no coordinate or bound have a fill value, nor a bound have coordinates."""
+    """Choose an encoding. CF forbids a fill value on coordinates, and coordinates on bounds."""
     # Decoded times, of a core dim, get a dtype wide enough for the later files too.
-    kept = {
-        key: variable.encoding[key] for key in ("units", "calendar") if key in variable.encoding
-    }
+    kept = {key: x for key, x in variable.encoding.items() if key in ("units", "calendar")}
     if "units" in kept:
         kept["dtype"] = "int64" if variable.encoding.get("dtype") == "int64" else "float64"
     gaps = variable.dtype.kind == "f" and (variable.chunks or np.isnan(variable.values).any())

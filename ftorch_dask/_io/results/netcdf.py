@@ -1,7 +1,5 @@
 """A NetCDF file, written by this process alone."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math
@@ -13,15 +11,16 @@ import dask.array as da
 import dask.config
 import numpy as np
 import xarray as xr
+from distributed import Client
 
 from ftorch_dask._io.location import Location
 from ftorch_dask._io.results.destination import Destination
-from ftorch_dask._io.results.store import Run, Skeleton, run_here
+from ftorch_dask._io.results.store import Skeleton, run
 
 _CHUNK_BYTES = 1 << 22
 
 
-def write(out: xr.Dataset, destination: Destination, run: Run, *, compress: bool) -> None:
+def write(out: xr.Dataset, destination: Destination, client: Client | None, compress: bool) -> None:
     out = out.copy()
     labelled: list[Any] = [out, *out.variables.values()]
     for each in labelled:
@@ -32,11 +31,11 @@ def write(out: xr.Dataset, destination: Destination, run: Run, *, compress: bool
             _choose_storage(variable, unlimited, compress)
     destination.discard_partial()
     try:
-        # xarray's lock between workers fails now and then, so they write to a store.
-        out = out if run is run_here else _staged(out, destination.staging, run)
+        # xarray's lock between workers fails now and then, so they write to a Zarr store first.
+        out = out if client is None else _staged(out, destination.staging, client)
         with _local_file(destination) as file, dask.config.set(scheduler="threads"):
             writes = out.to_netcdf(file, engine="netcdf4", compute=False, unlimited_dims=unlimited)
-            run_here(writes.dask, [writes.key])
+            run(writes.dask, [writes.key], None)
     finally:
         destination.discard_partial()
 
@@ -69,15 +68,11 @@ def _choose_storage(variable: xr.Variable, unlimited: set[Any], compress: bool) 
         variable.encoding["chunksizes"] = variable.shape
 
 
-def _staged(out: xr.Dataset, folder: Location, run: Run) -> xr.Dataset:
+def _staged(out: xr.Dataset, folder: Location, client: Client) -> xr.Dataset:
     """Compute `out` into a store, and give it as read lazily from there."""
-    lazy = {
-        name: xr.Variable(x.dims, x.data)
-        for name, x in out.variables.items()
-        if x.chunks is not None
-    }
-    skeleton, out = Skeleton(xr.Dataset(lazy), 2), out.copy()
-    skeleton.fill(folder, skeleton.blocks(), run)
+    lazy = {name: (x.dims, x.data) for name, x in out.variables.items() if x.chunks is not None}
+    skeleton, out = Skeleton(xr.Dataset(lazy), {"zarr_format": 2}), out.copy()
+    skeleton.fill(folder, skeleton.blocks(), client)
     for name, x in skeleton.arrays.items():
         # With the result's own dtype: Zarr's spells out its byte order, and netCDF4 warns of that.
         stored = da.from_array(skeleton.target(folder, name), x.chunks, name=False)
