@@ -1,4 +1,4 @@
-"""The command line. This imports nothing heavy, so that --help is quick."""
+"""The command line. This does not import torch, so that --help is quick."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ftorch_dask._grids.geometry import RULES
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.options import PRECISIONS
 
@@ -118,8 +119,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--chunks", type=_valued_pairs, metavar="DIM=N", help="such as time=4,lat=-1", **_MANY)
     renamed = "the data's word for a name, or CENTRES:FACES"
     add("--rename", type=_pairs, metavar="SPEC=DATA", help=renamed, **_MANY)
-    rules = "periodic, edge, reflect, symmetric, fold-T, fold-F, pole, valid, none or a number"
-    add("--boundary", type=_rules, metavar="DIM=RULE", help=f"{rules}; or LOW:HIGH", **_MANY)
+    rules = f"{', '.join(RULES)} or a number; or LOW:HIGH"
+    add("--boundary", type=_rules, metavar="DIM=RULE", help=rules, **_MANY)
     links = "fv3, or a JSON file of xgcm's face_connections"
     add("--faces", type=_pairs, metavar="DIM=LINKS", help=links)
     add("--concat-dim", metavar="DIM", help="join inputs along this dim, in the order given")
