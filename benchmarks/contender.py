@@ -21,7 +21,7 @@ from dask.system import CPU_COUNT
 from workloads import BOUNDARY, WORKLOADS, for_device
 
 import ftorch_dask as fd
-from ftorch_dask._engine.kernel.threads import keep_batch_memory
+from ftorch_dask._engine.kernel.run import keep_batch_memory
 
 TUNED_PEERS = ("onnx", "batched", "xbatcher")
 PATIENCE = 600  # seconds for one command, after which the process says where it is stuck and ends

@@ -1,7 +1,7 @@
 """Emulate climt's grey longwave scheme: fit it, score it offline with Dask, then couple it.
 
-Run ``python examples/climt_emulator.py``. It needs climt and matplotlib, and writes longwave.pt and
-climt_emulator.png to the current directory.
+Run ``python examples/climt_emulator.py``. It needs climt and matplotlib, and writes longwave.fd.pt
+and climt_emulator.png to the current directory.
 """
 
 from datetime import timedelta
@@ -106,9 +106,9 @@ def plot(error, scheme, emulator):
 
 
 def main(iterations=3000, days=30):
-    fit(examples(10_000, seed=0), iterations).save("longwave.pt")
+    fit(examples(10_000, seed=0), iterations).save("longwave.fd.pt")
 
-    param = fd.load("longwave.pt")  # the one file serves offline and online
+    param = fd.load("longwave.fd.pt")  # the one file serves offline and online
     error = offline_error(param, examples(2000, seed=1))
     print(f"Offline, the heating is off by {float(error.mean()):.3f} K/day (RMS).")
 

@@ -21,7 +21,7 @@ _HOMES = {
     "_benchmark": ("benchmark",),
     "_engine.worker": ("worker_table",),
     "_spec.errors": ("ModelError",),
-    "_models.cache": ("cache_info", "clear_cache"),
+    "_models.loaded": ("cache_info", "clear_cache"),
 }
 
 if TYPE_CHECKING:
@@ -29,20 +29,14 @@ if TYPE_CHECKING:
     from ftorch_dask._engine.worker import worker_table as worker_table
     from ftorch_dask._grids.boundaries import Faces as Faces
     from ftorch_dask._map_blocks import map_blocks as map_blocks
-    from ftorch_dask._models.cache import cache_info as cache_info
-    from ftorch_dask._models.cache import clear_cache as clear_cache
+    from ftorch_dask._models.loaded import cache_info as cache_info, clear_cache as clear_cache
     from ftorch_dask._spec.arguments import Const as Const
-    from ftorch_dask._spec.entries import Concat as Concat
-    from ftorch_dask._spec.entries import Stack as Stack
+    from ftorch_dask._spec.entries import Concat as Concat, Stack as Stack
     from ftorch_dask._spec.errors import ModelError as ModelError
-    from ftorch_dask._spec.variables import Derived as Derived
-    from ftorch_dask._spec.variables import Noise as Noise
-    from ftorch_dask._spec.variables import Var as Var
+    from ftorch_dask._spec.variables import Derived as Derived, Noise as Noise, Var as Var
     from ftorch_dask.model import Model as Model
-    from ftorch_dask.parameterization import Parameterization as Parameterization
-    from ftorch_dask.parameterization import load as load
-    from ftorch_dask.tensors import from_array as from_array
-    from ftorch_dask.tensors import from_blob as from_blob
+    from ftorch_dask.parameterization import Parameterization as Parameterization, load as load
+    from ftorch_dask.tensors import from_array as from_array, from_blob as from_blob
 else:
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 

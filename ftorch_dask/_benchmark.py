@@ -17,7 +17,7 @@ import psutil
 import xarray as xr
 
 from ftorch_dask._checks import enforce
-from ftorch_dask._checks.values import sample_of
+from ftorch_dask._checks.values import read_sample
 from ftorch_dask._engine.graph.chunks import common_chunks
 from ftorch_dask._engine.graph.layers import compute
 from ftorch_dask._engine.job import Job
@@ -94,7 +94,7 @@ def benchmark(
         for count, share in shares.items():
             addresses = _scaled(cluster, client, count, timeout)
             options = dict(call_options)
-            sample, options["boundary"] = sample_of(plan, options.get("boundary"))  # on a worker
+            sample, options["boundary"] = read_sample(plan, options.get("boundary"))  # on a worker
             _warm(client, addresses, param._plan(sample, **options), timeout)
             samples = math.prod(share.sizes[dim] for dim in plan.job.batch)
             out = param(share, **call_options)

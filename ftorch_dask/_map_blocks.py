@@ -6,8 +6,8 @@ from typing import Any
 import dask.array as da
 import xarray as xr
 
-from ftorch_dask._engine.inspection import inspect_here
 from ftorch_dask._engine.planning.plan import plan_inputs
+from ftorch_dask._engine.trials import inspect_here
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.variables import Var
 from ftorch_dask.parameterization import Parameterization

@@ -9,10 +9,9 @@ import torch
 from dask.utils import format_bytes
 
 from ftorch_dask._engine.graph.layers import persist
-from ftorch_dask._models import cache
 from ftorch_dask._models.devices import arithmetic
 from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._models.loaded import deliver
+from ftorch_dask._models.loaded import deliver, load_model
 
 
 class Model:
@@ -95,7 +94,7 @@ class Model:
         """
         tensors = _tensors(inputs, "inputs")
         targets = None if outputs is None else _tensors(outputs, "outputs")
-        model = cache.load(self._archive, tensors[0].device)
+        model = load_model(self._archive, tensors[0].device)
         with (
             torch.set_grad_enabled(requires_grad),
             arithmetic("native", model.device),

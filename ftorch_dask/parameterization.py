@@ -18,15 +18,16 @@ from ftorch_dask._checks.findings import Report
 from ftorch_dask._engine.graph.layers import compute
 from ftorch_dask._engine.planning.plan import Plan, make_plan
 from ftorch_dask._grids.boundaries import Boundary
-from ftorch_dask._io import model_file, storing
-from ftorch_dask._io.export.torchscript import folded
+from ftorch_dask._io import model_file
 from ftorch_dask._io.location import Location
+from ftorch_dask._io.model_file import fitting_arguments
+from ftorch_dask._io.torchscript_export import export_torchscript
 from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._spec import describing, horizontal
+from ftorch_dask._spec import horizontal
 from ftorch_dask._spec.arguments import Entries, EntryList
 from ftorch_dask._spec.errors import warn
 from ftorch_dask._spec.options import Options
-from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.spec import Spec, spec_as_html, spec_as_text
 from ftorch_dask._workflows import gradients
 from ftorch_dask._workflows.rollout.graph import run_rollout
 from ftorch_dask._workflows.rollout.planning import plan_rollout
@@ -142,14 +143,14 @@ class Parameterization:
             missing=missing,
             halo=dict(halo or {}),
             align=copy.copy(align),
-            vectors=horizontal.pairs(vectors),
+            vectors=horizontal.vector_pairs(vectors),
             scale=copy.copy(scale),
             fixed_batch=fixed_batch,
             state=dict(state or {}),
             keep_dropout=keep_dropout,
         )
         signature = self._spec.inputs.signature
-        self._model = model and Model(storing.suited(model._archive, signature))
+        self._model = model and Model(fitting_arguments(model._archive, signature))
 
     model = property(lambda self: self._model)
     name = property(lambda self: self._spec.name)
@@ -608,7 +609,9 @@ class Parameterization:
         >>> y.tolist()
         [2.0]
         """
-        Location.of(path, storage_options).replace(folded(self._archive, self._spec, packed))
+        Location.of(path, storage_options).replace(
+            export_torchscript(self._archive, self._spec, packed)
+        )
 
     @property
     def _archive(self) -> Archive:
@@ -625,10 +628,10 @@ class Parameterization:
         return make_plan(self._spec.renamed(rename), self._archive, data, boundary, options)
 
     def __repr__(self) -> str:
-        return describing.as_text(self._spec, repr(self.model))
+        return spec_as_text(self._spec, repr(self.model))
 
     def _repr_html_(self) -> str:
-        return describing.as_html(self._spec, repr(self.model))
+        return spec_as_html(self._spec, repr(self.model))
 
 
 def load(

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 import xarray as xr
 from distributed import LocalCluster
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 from torch import nn
 
 import ftorch_dask as fd

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ftorch_dask._checks import grids, halos, labels, models, values
 from ftorch_dask._checks.findings import CannotCheckError, Finding, Report
-from ftorch_dask._engine import dummy
 from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_members, plan_outputs
+from ftorch_dask._engine.trials import unobserved
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.errors import warn
@@ -71,7 +71,7 @@ def report(spec: Spec, archive: Archive, data: Any, boundary: Boundary, options:
     options, errors = replace(options, device="cpu"), (ValueError, TypeError, RuntimeError)
     try:
         plan = plan_inputs(spec, data, boundary, options)
-        sample = plan_inputs(spec, *values.sample_of(plan, boundary), options)
+        sample = plan_inputs(spec, *values.read_sample(plan, boundary), options)
     except errors as error:
         return Report(spec.name, (Finding("problem", str(error)),))
     failure = []
@@ -95,7 +95,7 @@ def _findings(
                 if sample:  # only `report` has one; for `enforce`, the model is yet to be trained
                     raise CannotCheckError("The model does not fit the spec.")
             elif all(given):
-                with dummy.unobserved() if "model" in check.needs else nullcontext():
+                with unobserved() if "model" in check.needs else nullcontext():
                     found = list(check.run(*given) or ())
                 yield from found
         except CannotCheckError as error:

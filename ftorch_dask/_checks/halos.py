@@ -13,11 +13,11 @@ import torch
 
 from ftorch_dask._checks.findings import CannotCheckError, Finding
 from ftorch_dask._checks.models import require_inspection
-from ftorch_dask._engine import dummy, shapes
+from ftorch_dask._engine import shapes
 from ftorch_dask._engine.graph.layers import compute
-from ftorch_dask._engine.inspection import inspect
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.planning.plan import Plan
+from ftorch_dask._engine.trials import dummy_tensors, dummy_windows, inspect, trial_key
 from ftorch_dask._grids.geometry import Window
 from ftorch_dask._models.compare import attempt, close, differing
 from ftorch_dask._models.loaded import LoadedModel
@@ -32,7 +32,7 @@ def check_reach(plan: Plan) -> Iterator[Finding]:
         if inspection.random == "yes" and not inspection.draws:
             raise CannotCheckError("It takes random numbers from outside torch.")
         halos = [(x.width, x.padding, x.align, x.scale) for x in job.halos]
-        key = ("reach", axis, *halos, *dummy.signature(job))
+        key = ("reach", axis, *halos, *trial_key(job))
         needed = plan.model.remember(key, partial(_reach, job, plan.model, axis))
         reads = f"Along {halo.dim!r} the model reads"
         if needed is None:
@@ -77,7 +77,7 @@ def _reach(job: Job, model: LoadedModel, axis: int) -> int | None:
         half = (halo.width or 0) + margin + halo.stride
         length = 2 * half + -2 * half % halo.stride
         length += -(length + 2 * halo.padding) % halo.align
-        windows = list(dummy.windows(job, 8))
+        windows = list(dummy_windows(job, 8))
         windows[axis] = Window(-halo.padding, 0, length, length + halo.padding, halo.scale)
         # A model that pools reads further from some cells of a block than from others.
         furthest = max(_reach_from(job, model, windows, axis, half + i) for i in range(halo.stride))
@@ -96,7 +96,7 @@ def _reach_from(job: Job, model: LoadedModel, windows: list[Window], axis: int, 
 
     # NaN passes through a weight however small; a jump passes through a model that cleans NaN.
     for jump in (0.0, 100.0, torch.nan):
-        tensors = dummy.tensors(job, model, rows, windows)
+        tensors = dummy_tensors(job, model, rows, windows)
         for layout, x in zip(job.inputs, tensors, strict=True):
             if x.is_floating_point() and layout.spatial:
                 where = layout.permute.index(along % x.ndim) if layout.permute else along

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ftorch_dask._checks.findings import Finding
-from ftorch_dask._engine import dummy
 from ftorch_dask._engine.planning.plan import Plan
+from ftorch_dask._engine.trials import function_examples, unobserved
 from ftorch_dask._models.compare import attempt, differing
 from ftorch_dask._spec.errors import OptionError
 
@@ -60,8 +60,8 @@ def check_inverses(plan: Plan) -> None:
         if not (var.transform and var.inverse and sizes.keys() >= set(var.dims)):
             continue
         undone = []
-        with dummy.unobserved():
-            for given in dummy.function_examples([(var.shape(sizes), None)], 5):
+        with unobserved():
+            for given in function_examples([(var.shape(sizes), None)], 5):
                 back = attempt(lambda xs, v=var: [v.transform(v.inverse(*xs))], given, draws=False)  # type: ignore[misc]
                 for x in back or ():
                     if x.shape == given[0].shape and (finite := x.isfinite()).any():

@@ -12,18 +12,25 @@ import torch
 from dask.utils import format_bytes
 
 from ftorch_dask._checks.findings import CannotCheckError, Finding
-from ftorch_dask._engine import dummy
 from ftorch_dask._engine.backend import backend_for, require_independent
-from ftorch_dask._engine.backward import GradientPass, Tape
-from ftorch_dask._engine.forward import Tensors
 from ftorch_dask._engine.graph.chunks import chunk_bytes, chunks_of, common_chunks
-from ftorch_dask._engine.inspection import Inspection, inspect, inspect_here, saved_pass
 from ftorch_dask._engine.job import Job
-from ftorch_dask._engine.kernel import sizing
-from ftorch_dask._engine.kernel.batches import why_copied
+from ftorch_dask._engine.kernel.batches import batch_sizing, why_copied
 from ftorch_dask._engine.kernel.chunk import Chunk
 from ftorch_dask._engine.kernel.run import verify_on_real_rows, why_packed
+from ftorch_dask._engine.passes import GradientPass, Tape, Tensors
 from ftorch_dask._engine.planning.plan import Plan
+from ftorch_dask._engine.trials import (
+    ORDINARY,
+    PHYSICAL,
+    Inspection,
+    dummy_tensors,
+    dummy_variables,
+    inspect,
+    inspect_here,
+    saved_pass,
+    trial_key,
+)
 from ftorch_dask._grids.geometry import Window
 from ftorch_dask._models.compare import agree, attempt, differing
 from ftorch_dask._models.devices import CPU
@@ -56,7 +63,7 @@ def check_compiled(plan: Plan) -> None:
             raise CannotCheckError(f"Its Python cannot be copied: {first_line(error)}.") from error
         return gives_the_same(job, model, python, trial.rows, trial.windows)
 
-    if not model.remember(("faithful", original.sha256, *dummy.signature(job)), is_faithful):
+    if not model.remember(("faithful", original.sha256, *trial_key(job)), is_faithful):
         raise ValueError(
             f"{job.name} gives other results once TorchScript has compiled it, as a decorator, a "
             "global hook, torch.jit.is_scripting() or **= can cause. For Python's results, pass "
@@ -68,7 +75,7 @@ def gives_the_same(
     job: Job, model: LoadedModel, other: Any, rows: int, windows: Sequence[Window]
 ) -> bool:
     """Tell whether the module `other` gives what `model` does, on dummy values that both take."""
-    tensors, draws = dummy.tensors(job, model, rows, windows), inspect(job, model).draws
+    tensors, draws = dummy_tensors(job, model, rows, windows), inspect(job, model).draws
     ours, theirs = (
         lambda given, each=each: call_module(each, given, job.signature)[0]
         for each in (model.module, other)
@@ -90,7 +97,7 @@ def check_mixing(plan: Plan) -> None:
 
     def try_dummy_samples() -> None:
         trial = inspection.trials[-1 if plan.job.halos else 0]
-        data = dummy.variables(backend.saved, trial.rows, trial.windows)
+        data = dummy_variables(backend.saved, trial.rows, trial.windows)
         require_independent(backend.saved, inspection, data, trial.windows)
 
     plan.model.remember(("mixing", backend), try_dummy_samples)
@@ -168,7 +175,7 @@ def check_gradients(plan: Plan) -> Iterator[Finding]:
     job, inspection, model = plan.job, require_inspection(plan), plan.model
     gradient, trial = saved_pass(job, model), inspection.trials[-1]
     assert isinstance(gradient, GradientPass)
-    gradient(dummy.variables(gradient, trial.rows, trial.windows), trial.windows)
+    gradient(dummy_variables(gradient, trial.rows, trial.windows), trial.windows)
     wanted = *gradient.varied, asked.of, bool(asked.cotangents)
     key = ("differences", backend_for(job, model), *wanted)
     if missed := model.remember(key, lambda: _missed_outputs(gradient, inspection, asked.of)):
@@ -185,8 +192,8 @@ def _missed_outputs(
 ) -> list[int]:
     """Find those `outputs` whose finite differences disagree with autograd in most samples."""
     trial, missed = inspection.trials[0], set()
-    for span, output in itertools.product((dummy.ORDINARY, *dummy.PHYSICAL), outputs):
-        data = dummy.variables(gradient, trial.rows, trial.windows, span)
+    for span, output in itertools.product((ORDINARY, *PHYSICAL), outputs):
+        data = dummy_variables(gradient, trial.rows, trial.windows, span)
         if _share_missed(gradient, data, trial.windows, output, inspection.draws) > 0.5:
             missed.add(output)
     return sorted(missed)
@@ -229,7 +236,7 @@ def _row_sums(x: torch.Tensor) -> torch.Tensor:
 
 def check_copies(plan: Plan, sample: Plan) -> Iterator[Finding]:
     job, place, backend = plan.job, _largest_chunk(plan), backend_for(plan.job, plan.model)
-    size = sizing.size(job, plan.model, backend, place)
+    size = batch_sizing(job, plan.model, backend, place)
     arrays = []
     for source, array in zip(job.sources, plan.arrays, strict=True):
         cut = array[(*(slice(len(place[d]) if d in place else None) for d in source.dims), ...)]
@@ -254,7 +261,7 @@ def check_memory(plan: Plan, sample: Plan) -> Iterator[Finding]:
             change = f"from {array.chunksize} to {wanted} over {source.dims}"
             yield Finding("warning", f"{source.name!r} will be rechunked {change}.")
     backend = backend_for(job, plan.model)
-    size = sizing.size(job, plan.model, backend, _largest_chunk(plan))
+    size = batch_sizing(job, plan.model, backend, _largest_chunk(plan))
     fused = backend.fused and (job.options.batch_size or backend.fused.batch(1))
     tiles = f", in tiles of up to {' x '.join(map(str, size.sides))}" if size.sides else ""
     read, written = (

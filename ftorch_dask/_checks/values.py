@@ -32,7 +32,7 @@ _REVERSE = "Reverse it, or give the model's labels in coords."
 _LOOK = "Look at its units, its levels, and for a fill value."
 
 
-def sample_of(plan: Plan, boundary: Boundary) -> tuple[xr.Dataset, Boundary]:
+def read_sample(plan: Plan, boundary: Boundary) -> tuple[xr.Dataset, Boundary]:
     """Read points spread along the batch dims, and the middle of the halo dims, from few chunks.
 
     Return a boundary for them too, since a piece of a grid has no fold, pole or faces to join.
@@ -88,7 +88,7 @@ def check_inputs(plan: Plan, sample: Plan) -> Iterator[Finding]:
     cells = features.by_cell(sample.spec, sample.spec.inputs.members, sample.data)
     real_parts = {name: x.data.real for name, x in cells.data.items()}
     real = replace(cells, data=cells.data.copy(data=real_parts))
-    for var in plan.spec.inputs.everything:
+    for var in plan.spec.inputs.all_variables:
         if isinstance(var, Noise):
             continue
         seen, physical = var in plan.spec.inputs.members, features.physical(var)

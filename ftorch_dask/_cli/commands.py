@@ -25,17 +25,18 @@ from ftorch_dask._engine.planning import metadata
 from ftorch_dask._engine.worker import local_threads
 from ftorch_dask._io import model_file
 from ftorch_dask._io.archives import opening, selecting
-from ftorch_dask._io.archives.archive import split
 from ftorch_dask._io.archives.joining import Files
-from ftorch_dask._io.export.torchscript import describe_interface
+from ftorch_dask._io.archives.opening import split
 from ftorch_dask._io.location import Location
-from ftorch_dask._io.results import appending, layout, netcdf, store
-from ftorch_dask._io.results import destination as records
+from ftorch_dask._io.results import destination, store
 from ftorch_dask._io.results.destination import Destination
-from ftorch_dask._models import cache
+from ftorch_dask._io.results.encoding import encoded, require_plain_names, write_netcdf
+from ftorch_dask._io.results.store import append, appendable, is_there
+from ftorch_dask._io.torchscript_export import describe_interface
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.formats import exported, torchscript
 from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.loaded import load_model
 from ftorch_dask._spec.errors import whole_number
 from ftorch_dask.model import Model
 from ftorch_dask.parameterization import Parameterization
@@ -57,7 +58,7 @@ def apply(args: Namespace) -> int:
         tasks = _for_each(request, output, given)
     else:
         destination = _destination(args, output, given)
-        tasks = [_Output(request, args.output, request.files(), request.locations, destination)]
+        tasks = [_OutputFile(request, args.output, request.files(), request.locations, destination)]
     if args.each and output.is_local:
         output.fs.makedirs(output.path, exist_ok=True)
     with _client(args) as client:
@@ -92,7 +93,7 @@ def inspect(args: Namespace) -> int:
     else:
         print(repr(Model(archive)))
         print(describe_interface(archive) or "No spec: this is a plain model file.")
-    loaded = cache.load(archive, CPU)
+    loaded = load_model(archive, CPU)
     count = sum(weight.numel() for weight in loaded.weights())
     format, opened = exported if loaded.exported else torchscript, loaded.exported or loaded.module
     print(f"Forward: {format.signature(opened)}\nWeights: {count:,} ({loaded.dtype or 'no dtype'})")
@@ -116,7 +117,7 @@ def _destination(args: Namespace, path: Location, given: list[Location]) -> Dest
     return destination
 
 
-class _Output:
+class _OutputFile:
     """One output. Making it raises every error that can be found without computing it."""
 
     def __init__(
@@ -130,12 +131,12 @@ class _Output:
         self._outline = request.outline(self._data)
         param, options = request.param, request.recorded_options()
         read = [*read, *request.other_files]
-        self._record = records.run_record(param._archive, param._spec, read, options)
+        self._record = destination.run_record(param._archive, param._spec, read, options)
         self._record["zarr_format"] = args.zarr_format or 2
         with warnings.catch_warnings(action="ignore"):  # the run itself gives them
             out = self._finished(request.result(self._data, {}))
         self._bytes = sum(out[name].nbytes for name in self._results)
-        layout.require_plain_names(out)
+        require_plain_names(out)
         if args.append and args.append not in out.indexes:
             raise ValueError(
                 f"--append needs labels along {args.append!r}, and the result has them only along "
@@ -159,7 +160,7 @@ class _Output:
 
     def _write(self, client: Client | None) -> tuple[int, int]:
         request, args, to = self._request, self._request.args, self._destination
-        adding, found = args.append and appending.is_there(to), None
+        adding, found = args.append and is_there(to), None
         if to.is_zarr and (args.resume or args.append) and not adding:
             found = store.resumable(to, self._record)
         # A resumed run keeps its chunks, since another count of workers would choose others.
@@ -171,13 +172,13 @@ class _Output:
 
         def resumed(*state: Any) -> tuple[xr.Dataset | None, store.Blocks]:
             rest, blocks = request.resumed(self._data, lengths, *state)
-            return None if rest is None else appending.appendable(self._stored(rest)), blocks
+            return None if rest is None else appendable(self._stored(rest)), blocks
 
         if adding:
-            random = bool(self._outline.job.draw)
-            return appending.append(out, self._results, args.append, to, record, client, random)
+            random = bool(self._outline.job.call_id)
+            return append(out, self._results, args.append, to, record, client, random)
         if to.is_zarr:
-            return store.write(appending.appendable(out), to, record, found, client, resumed)
+            return store.write(appendable(out), to, record, found, client, resumed)
         total = out[self._results[0]].data.npartitions
         return (total if self._write_netcdf(out, client) else 0), total
 
@@ -186,20 +187,20 @@ class _Output:
         args, path = self._request.args, self._destination.path
         if args.resume and path.exists():
             with opening.raw(path, None) as old:
-                found = records.stored_record(old)
-            if changed := records.changed_parts(found, self._record) if found else "command":
+                found = destination.stored_record(old)
+            if changed := destination.changed_parts(found, self._record) if found else "command":
                 raise ValueError(
                     f"Cannot resume: the {changed} changed since {path.name} was written. Delete "
                     "it, or pass --overwrite to start again."
                 )
             return False
         if args.each:
-            out = out.assign_attrs({records.RECORD_ATTRIBUTE: json.dumps(self._record)})
-        netcdf.write(out, self._destination, client, args.compress)
+            out = out.assign_attrs({destination.RECORD_ATTRIBUTE: json.dumps(self._record)})
+        write_netcdf(out, self._destination, client, args.compress)
         return True
 
     def _stored(self, out: xr.Dataset) -> xr.Dataset:
-        return layout.stored(self._finished(out), self._results)
+        return encoded(self._finished(out), self._results)
 
     def _finished(self, out: xr.Dataset) -> xr.Dataset:
         """Select from a result and average it, as the options say."""
@@ -216,13 +217,13 @@ class _Output:
         return out
 
 
-def _for_each(request: Request, folder: Location, given: list[Location]) -> list[_Output]:
+def _for_each(request: Request, folder: Location, given: list[Location]) -> list[_OutputFile]:
     """Plan every output before any is computed."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"With --each the output is a folder, and {folder} is a file.")
     files, args = request.files(), request.args
     locations = dict(zip(files, request.locations, strict=True))
-    tasks: dict[str, _Output] = {}
+    tasks: dict[str, _OutputFile] = {}
     for file, own in split(files, request.spec).items():
         name = PurePosixPath(locations[file].name)
         stem = name.stem if name.suffix in (".zarr", ".nc", ".nc4", ".cdf") else name.name
@@ -232,7 +233,7 @@ def _for_each(request: Request, folder: Location, given: list[Location]) -> list
         destination = _destination(args, folder / new, given)
         try:
             shown = f"{args.output.rstrip('/')}/{new}"
-            tasks[new] = _Output(request, shown, own, [locations[x] for x in own], destination)
+            tasks[new] = _OutputFile(request, shown, own, [locations[x] for x in own], destination)
         except (ValueError, TypeError) as error:
             error.add_note(f"That is for {file}.")
             raise

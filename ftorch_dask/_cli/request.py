@@ -20,9 +20,9 @@ from ftorch_dask._engine.planning import inputs
 from ftorch_dask._engine.planning.plan import MEMBER, Plan
 from ftorch_dask._grids.boundaries import Boundary, Faces
 from ftorch_dask._io.archives import opening, selecting
-from ftorch_dask._io.archives.archive import combined, expand, open_all
 from ftorch_dask._io.archives.joining import Files
 from ftorch_dask._io.archives.lazy import chunked
+from ftorch_dask._io.archives.opening import combined, expand, open_all
 from ftorch_dask._io.location import Location
 from ftorch_dask._io.results.store import Blocks, Skeleton
 from ftorch_dask._spec.arguments import EntryList
@@ -102,7 +102,7 @@ class Request:
     ) -> tuple[xr.Dataset | None, Blocks]:
         """Give the blocks that a resumed run must write, and any new result to take them from."""
         # Every variable of a chunk must come from one draw.
-        return None, store.with_siblings(missing) if self.outline(data).job.draw else missing
+        return None, store.with_siblings(missing) if self.outline(data).job.call_id else missing
 
     def lengths(self, data: xr.Dataset, outline: Plan, threads: int) -> Lengths:
         """Choose the chunks' lengths, where ``--chunks`` does not."""
@@ -221,7 +221,7 @@ class RolloutRequest(Request):
         with warnings.catch_warnings(action="ignore"):
             rollout, every = self._rollout(data, lengths), store.blocks()
             if self.args.mean or self.result_sel:  # the state was not stored
-                return None, every if rollout.step.job.draw else missing
+                return None, every if rollout.step.job.call_id else missing
             frame, along = rollout.step.horizontal, self.args.along
             orders, stored, absent = {}, [], []
             for x in rollout.stepper.variables:

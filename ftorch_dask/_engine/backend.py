@@ -1,7 +1,5 @@
 """Choosing the backend for a job, and comparing it with the model as saved."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,11 +8,22 @@ from typing import Any
 
 import torch
 
-from ftorch_dask._engine import dummy
-from ftorch_dask._engine.forward import ForwardPass, Tensors
-from ftorch_dask._engine.inspection import Inspection, inspect, longest, saved_pass
 from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.passes import ForwardPass, Tensors
 from ftorch_dask._engine.seeds import DrawAxes, SeededDraws, find_draw_axes
+from ftorch_dask._engine.trials import (
+    IN_A_TRIAL,
+    ORDINARY,
+    PHYSICAL,
+    Inspection,
+    dummy_variables,
+    dummy_windows,
+    inspect,
+    longest_exported,
+    saved_pass,
+    trial_key,
+    unobserved,
+)
 from ftorch_dask._grids.geometry import Window
 from ftorch_dask._models.backends import UnsupportedError
 from ftorch_dask._models.backends.fused.columns import Fused
@@ -23,30 +32,34 @@ from ftorch_dask._models.compare import agree, attempt, mixes_samples
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.loaded import Keys, LoadedModel
 from ftorch_dask._models.program import EXACT, Program, across_samples, is_recurrent
-from ftorch_dask._models.recorder import generalized, record
+from ftorch_dask._models.recorder import record, with_batch_axes
 from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._spec.errors import first_line
 
 _TRIAL_BYTES = 1 << 22  # in the widest layer
 
 
-def backend_for(job: Job, model: LoadedModel, on_cpu: LoadedModel | None = None) -> Backend:
+def backend_for(job: Job, model: LoadedModel, on_cpu: LoadedModel | None = None) -> "Backend":
     """Give the backend that this process uses for jobs like this one.
 
     A model on a GPU is tried `on_cpu`, since a bad dummy index would end that GPU's context.
     """
     layouts = [(x.kind, x.permute, *(y.key for y in x.variables)) for x in job.inputs + job.outputs]
-    reading = job.grid.constants, [bool(x.component) for x in job.sources], job.missing == "fill"
+    reading = (
+        job.grid.has_constants,
+        [bool(x.component) for x in job.sources],
+        job.missing == "fill",
+    )
     halos = [(halo.align, halo.width is None, halo.padding) for halo in job.halos]
     dtypes = [x.dtype for x in job.output_variables]
     rest = repr([reading, halos, dtypes, job.output_keys, _why_not_tuned(job, model)])
-    key = ("backend", job.name, *dummy.signature(job), *dummy.windows(job, 32), *layouts, rest)
+    key = ("backend", job.name, *trial_key(job), *dummy_windows(job, 32), *layouts, rest)
     return model.remember(key, functools.partial(Backend, job, model, on_cpu or model))
 
 
 def _why_not_tuned(job: Job, model: LoadedModel) -> str | None:
     """Say why a job's options rule out the tuned backends, if they do."""
-    too_long = (job.options.batch_size or 0) > longest(job, model, 0)
+    too_long = (job.options.batch_size or 0) > longest_exported(job, model, 0)
     reasons = {
         "optimize=False": not job.options.optimize,
         "the tuned kernels have no gradients": job.derivative,
@@ -70,7 +83,10 @@ class Backend:
         cells = math.prod(each.size for each in self.inspection.windows)
         self._sample_bytes = self.inspection.cell_bytes * cells
         fitting = min(max(_TRIAL_BYTES // self._sample_bytes, 2), 2 if job.halos else 16)
-        self.rows, self.rows_verified = job.fixed_batch or min(fitting, longest(job, model, 0)), 0
+        self.rows, self.rows_verified = (
+            job.fixed_batch or min(fitting, longest_exported(job, model, 0)),
+            0,
+        )
         self.fused: Fused | None = None
         self._ops: TorchOps | None = None
         self._why = _why_not_tuned(job, model) or self.inspection.obstacle
@@ -111,7 +127,7 @@ class Backend:
         """Give the numbers for a job's draws, if it has a seed and may draw any."""
         if job.options.seed is None or self.inspection.random == "no":
             return None
-        with self._on_cpu.lock, dummy.unobserved():
+        with self._on_cpu.lock, unobserved():
             if self._draws is None:
                 self._draws = find_draw_axes(self.saved, self.inspection)
         return SeededDraws(job.options.seed, self._draws, job.grid)
@@ -152,17 +168,17 @@ class Backend:
         if self._sample_bytes * trials[0].rows > 4 * _TRIAL_BYTES:
             raise UnsupportedError("its batches are too large")
         # Run once first, or the recording would hold the making of packing's constants.
-        attempt(forward, dummy.variables(forward, trials[0].rows, ()), self.inspection.draws)
-        first, second = (record(forward, dummy.variables(forward, x.rows, ()))[0] for x in trials)
-        if (program := generalized(first, second)).obstacle:
+        attempt(forward, dummy_variables(forward, trials[0].rows, ()), self.inspection.draws)
+        first, second = (record(forward, dummy_variables(forward, x.rows, ()))[0] for x in trials)
+        if (program := with_batch_axes(first, second)).obstacle:
             functions = self._job.has_functions and f"in packing, {program.obstacle}"
             raise UnsupportedError(functions or "a variable is cast to integers")
         fused = Fused(program, forward)
         # Any other model could branch on the batch size, and do something else in a large batch.
         if not (self._on_cpu.exported or self._job.fixed_batch):
             rows = min(max(_TRIAL_BYTES // self._sample_bytes, 8), 1 << 14)
-            many = record(forward, dummy.variables(forward, rows, ()))[0]
-            if obstacle := generalized(first, many).obstacle:
+            many = record(forward, dummy_variables(forward, rows, ()))[0]
+            if obstacle := with_batch_axes(first, many).obstacle:
                 raise UnsupportedError(obstacle)
         self.fused = fused
         return f"fused kernel, {fused.summary}"
@@ -178,10 +194,10 @@ class Backend:
         if self._sample_bytes * 2 > _TRIAL_BYTES:  # real rows will have to do
             return
         rows = self._job.fixed_batch or min(self.rows, 7)
-        make = functools.partial(dummy.variables, self.saved, rows, self.inspection.windows)
-        for span in (dummy.ORDINARY, *dummy.PHYSICAL):
+        make = functools.partial(dummy_variables, self.saved, rows, self.inspection.windows)
+        for span in (ORDINARY, *PHYSICAL):
             yield "values from {:g} to {:g}".format(*span), make(span)
-        data = make(dummy.ORDINARY)
+        data = make(ORDINARY)
         for x in (x.view(-1) for x in data if x.is_floating_point()):
             x[0], x[len(x) // 2], x[-1] = math.nan, math.inf, -math.inf
         yield "NaN and infinity", data
@@ -191,7 +207,7 @@ class Backend:
         tuned: Any = self.fused
         if self._ops:
             call = functools.partial(self._run_torch_ops, self._ops)
-            forward = ForwardPass(self._job, self._on_cpu, CPU, dummy.WHERE, call)
+            forward = ForwardPass(self._job, self._on_cpu, CPU, IN_A_TRIAL, call)
             tuned = functools.partial(forward, windows=windows)
         dtypes = {self._on_cpu.dtype or torch.float64, *self.saved.model_dtypes}
         dtypes |= {torch_dtype(each.dtype) for each in self._job.output_variables}

@@ -1,7 +1,5 @@
 """What the kernel is asked to do: a spec, resolved against one dataset."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +9,9 @@ import numpy as np
 import torch
 
 from ftorch_dask._grids.geometry import Grid, Halo, Placement
-from ftorch_dask._models import cache
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._models.loaded import LoadedModel
+from ftorch_dask._models.loaded import LoadedModel, load_model
 from ftorch_dask._spec.arguments import Signature
 from ftorch_dask._spec.functions import FrozenFunction
 from ftorch_dask._spec.options import Options
@@ -54,11 +51,11 @@ class Variable(Placement):
     factor: float = 1.0
     offset: float = 0.0
     scale: tuple[np.ndarray, np.ndarray] | None = None
-    maps: tuple[Variable, ...] = ()  # a mean and std that are read as the data is
+    maps: "tuple[Variable, ...]" = ()  # a mean and std that are read as the data is
     clip: tuple[float, ...] = ()
     # A transform, or a Derived's function. On an input it takes the variables that it is `of`.
     function: FrozenFunction | None = None
-    of: tuple[Variable, ...] = ()
+    of: "tuple[Variable, ...]" = ()
     narrowed: bool = True  # whether the function gives only the selected levels
     argument_dtype: np.dtype | None = None  # in which a function takes it, if not float64
     distribution: str | None = None  # of a Noise
@@ -82,13 +79,13 @@ class Variable(Placement):
         kind = self.core_dims, self.shape, self.extent, self.distribution, str(self.argument_dtype)
         return kind, steps, scale, *(each.key for each in self.of + self.maps)
 
-    def walk(self) -> Iterator[Variable]:
+    def walk(self) -> "Iterator[Variable]":
         """Yield the variables that this one is computed from, and then itself."""
         for each in self.of:
             yield from each.walk()
         yield self
 
-    def mapped(self, change: Callable[[Variable], Variable]) -> Variable:
+    def mapped(self, change: "Callable[[Variable], Variable]") -> "Variable":
         """Apply `change` to this variable, and to those that it is computed from."""
         return change(replace(self, of=tuple(each.mapped(change) for each in self.of)))
 
@@ -130,7 +127,7 @@ class Layout:
     def permuted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(shape[axis] for axis in self.permute) if self.permute else shape
 
-    def mapped(self, change: Callable[[Variable], Variable]) -> Layout:
+    def mapped(self, change: Callable[[Variable], Variable]) -> "Layout":
         return replace(self, variables=tuple(x.mapped(change) for x in self.variables))
 
 
@@ -166,11 +163,11 @@ class Job:
     derivative: Derivative | None = None
     members: tuple[Variable, ...] = ()  # an array that gives an ensemble its dim, if there is one
     # Tells two calls of a random model apart, which Dask would otherwise compute as one.
-    draw: str | None = None
+    call_id: str | None = None
 
     def load(self, archive: Archive, device: torch.device = CPU) -> LoadedModel:
         """Give the model as this job runs it."""
-        return cache.load(archive, device, self.keep_dropout)
+        return load_model(archive, device, self.keep_dropout)
 
     @property
     def halos(self) -> tuple[Halo, ...]:
@@ -226,7 +223,7 @@ class Job:
         return {dim: n for x in every for dim, n in zip(x.core_dims, x.whole_shape, strict=True)}
 
     @property
-    def spreads(self) -> bool:
+    def adds_overlaps(self) -> bool:
         """Whether results are gradients over padded windows, which add up where those overlap."""
         return bool(self.derivative and self.halos)
 

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftorch_dask._engine import dummy
-from ftorch_dask._engine.forward import ForwardPass, Tensors
-from ftorch_dask._engine.inspection import Inspection, Trial
+from ftorch_dask._engine.passes import ForwardPass, Tensors
+from ftorch_dask._engine.trials import Inspection, Trial, dummy_variables
 from ftorch_dask._grids.geometry import Grid, Points, Window
 from ftorch_dask._models.backends.fused.philox import generate
 from ftorch_dask._models.compare import close
@@ -182,7 +181,7 @@ def _draw_shapes(forward: ForwardPass, rows: int, windows: Sequence[Window]) -> 
         shapes.append(tuple(shape))
         return _halves(shape, normal)
 
-    data = dummy.variables(forward, rows, windows)
+    data = dummy_variables(forward, rows, windows)
     with Redraw(supply):
         forward.unmasked(data, windows)
     return shapes
@@ -205,7 +204,7 @@ def _changed_axes(shape: _Shape, other: _Shape) -> list[int]:
 def _verify_samples(forward: ForwardPass, draws: tuple[DrawAxes, ...], trial: Trial) -> None:
     """Check that a sample's result repeats, and follows it to another place in the batch."""
     rows, windows = trial.rows, trial.windows
-    seeded, data = SeededDraws(0, draws, forward.job.grid), dummy.variables(forward, rows, windows)
+    seeded, data = SeededDraws(0, draws, forward.job.grid), dummy_variables(forward, rows, windows)
 
     def run(order: np.ndarray) -> Tensors:
         with seeded.supply(identities("", order), windows) as supply, Redraw(supply):
@@ -225,7 +224,7 @@ def _verify_tiles(
     """Check that two tiles agree where they overlap, if they do when every draw is a constant."""
     rows, windows, halo = trial.rows, trial.windows, forward.job.halos[index]
     seeded, stride = SeededDraws(0, draws, forward.job.grid), halo.stride
-    data = dummy.variables(forward, rows, _with_longer(windows, index, stride))
+    data = dummy_variables(forward, rows, _with_longer(windows, index, stride))
     axis, window = index - len(windows), windows[index]
     edge = (halo.width or 0) - halo.padding  # where a model's own padding shows
     edge += -edge % stride

@@ -20,12 +20,11 @@ from distributed.metrics import context_meter
 
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.kernel.chunk import Place
-from ftorch_dask._engine.kernel.run import Runner
-from ftorch_dask._engine.kernel.threads import current_threads
+from ftorch_dask._engine.kernel.run import Runner, current_threads
 from ftorch_dask._engine.kernel.transfer import Tally
 from ftorch_dask._models import devices
-from ftorch_dask._models.cache import cache_info
 from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.loaded import cache_info
 
 
 @dataclass
@@ -56,19 +55,19 @@ def run_chunk(
     runner = Runner(job, archive, arrays, place, *device_and_threads(job, tasks))
     runner.chunk.at.update(at or {})
     runner.run()
-    finish(runner)
+    record_work(runner)
     return runner.chunk.results()
 
 
 def device_and_threads(job: Job, tasks: int) -> tuple[torch.device, int]:
     """Choose where one of a job's `tasks` runs in this process, and on how many threads."""
     worker = _current_worker()
-    if job.draw and (worker or multiprocessing.parent_process()):
+    if job.call_id and (worker or multiprocessing.parent_process()):
         _reseed()
     return _device(job.options.device, worker), job.options.threads or _threads(worker, tasks)
 
 
-def finish(runner: Runner) -> None:
+def record_work(runner: Runner) -> None:
     """Check that a runner left the model as it was, and add its work to this worker's record."""
     worker = _current_worker()
     if runner.backend and not runner.backend.fused:

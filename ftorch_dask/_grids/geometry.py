@@ -7,8 +7,6 @@ again, until they lie on stored cells or on a constant.
 The command's --help imports this module, so it must not import torch.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -68,7 +66,7 @@ class Window(NamedTuple):
         """The number of results, which lie on a grid that is `scale` times as fine."""
         return int((self.stop - self.start) * self.scale)
 
-    def moved(self, by: int) -> Window:
+    def moved(self, by: int) -> "Window":
         return Window(self.low + by, self.start + by, self.stop + by, self.high + by, self.scale)
 
 
@@ -198,7 +196,7 @@ class Placement:
     component: Component | None = None
     is_map: bool = False
 
-    def indices(self, grid: Grid, place: Mapping[Hashable, range]) -> dict[Hashable, range]:
+    def indices(self, grid: "Grid", place: Mapping[Hashable, range]) -> dict[Hashable, range]:
         """Give the array's indices in the chunk at `place`, along each batch and halo dim."""
         found = {dim: place[dim] for dim in self.dims if dim in place}
         pairs = zip(grid.halos, self.points, strict=False)
@@ -227,7 +225,7 @@ class Grid:
         return {x.dim: x.edges for x in ([self.faces] if self.faces else []) + [*self.halos]}
 
     @property
-    def constants(self) -> bool:
+    def has_constants(self) -> bool:
         return any(isinstance(rule, float) for halo in self.halos for rule in halo.rules)
 
     @property

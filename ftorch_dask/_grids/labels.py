@@ -29,9 +29,9 @@ def required_order(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.nda
     order = order_of(spec.coords[dim], found)
     if order is None:
         raise ValueError(
-            f"{name!r} has {dim!r} labelled {brief(found)}, but {spec.name} expects "
-            f"{brief(spec.coords[dim])}, in any order. Interpolate to those, or relabel the "
-            "data if only its units differ."
+            f"{name!r} has {dim!r} labelled {format_labels(found)}, but {spec.name} expects "
+            f"{format_labels(spec.coords[dim])}, in any order. Interpolate to those, or relabel "
+            "the data if only its units differ."
         )
     return order
 
@@ -55,5 +55,5 @@ def _comparable(labels: np.ndarray) -> list[object]:
     return (labels.astype(common) if common else labels).tolist()
 
 
-def brief(labels: np.ndarray) -> str:
+def format_labels(labels: np.ndarray) -> str:
     return np.array2string(labels, separator=", ", threshold=8, max_line_width=200)

@@ -1,7 +1,5 @@
 """A chunk's window over one array, as slices of that chunk and of strips from its neighbours."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -32,7 +30,7 @@ class _Strip(NamedTuple):
         low, high = self.cells.start - origin, self.cells.stop - origin
         return slice(high - 1, low - 1 if low else None, -1) if self.step < 0 else slice(low, high)
 
-    def within(self, span: range) -> _Strip:
+    def within(self, span: range) -> "_Strip":
         kept = range(max(span.start, self.positions.start), min(span.stop, self.positions.stop))
         return _Strip(kept, self.first + self.step * (kept.start - self.positions.start), self.step)
 
@@ -51,7 +49,7 @@ class Patch(NamedTuple):
     constant: float | None
 
 
-def reading(grid: Grid, placement: Placement, place: Mapping[Hashable, range]) -> Reading:
+def reading(grid: Grid, placement: Placement, place: Mapping[Hashable, range]) -> "Reading":
     """Give a chunk's Reading of an array. Chunks that differ only along the batch share one."""
     along = [(place[dim], dim in placement.dims) for dim in grid.dims]
     # The key is text, since a grid with a boundary of NaN would never equal its own copy.
@@ -66,7 +64,7 @@ class _CacheKey:
 
 
 @functools.lru_cache(256)
-def _cached_reading(key: _CacheKey) -> Reading:
+def _cached_reading(key: _CacheKey) -> "Reading":
     return Reading(*key.arguments)
 
 

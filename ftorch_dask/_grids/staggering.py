@@ -1,7 +1,5 @@
 """Staggered and reordered horizontal dims: from the data's form to the model's, and back."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -47,7 +45,7 @@ class HorizontalDims:
     sizes: Mapping[Hashable, int]
 
     @classmethod
-    def of(cls, spec: Spec, data: xr.Dataset, boundary: Boundary) -> HorizontalDims:
+    def of(cls, spec: Spec, data: xr.Dataset, boundary: Boundary) -> "HorizontalDims":
         staggers = {dim: _locate_faces(data, dim, face) for dim, face in spec.staggered.items()}
         orders = {dim: _model_order(spec, data, dim) for dim in spec.halo if dim in spec.coords}
         orders = {dim: order for dim, order in orders.items() if order is not None}
@@ -269,7 +267,7 @@ def layout_advice(spec: Spec, dims: Collection[Hashable]) -> str | None:
     return None
 
 
-def check_point(spec: Spec, var: Var, variable: xr.Variable) -> None:
+def require_grid_point(spec: Spec, var: Var, variable: xr.Variable) -> None:
     """Refuse a variable whose horizontal dims are not those of its grid point."""
     horizontal = [dim for dim in variable.dims if dim in (*spec.halo, *spec.staggered.values())]
     if not (wrong := [dim for dim in horizontal if dim not in spec.halo_dims(var)]):

@@ -1,25 +1,58 @@
 """The model file: a model's own archive, with the spec as one more extra file."""
 
+import contextlib
 import hashlib
 import io
+import itertools
 import json
+import math
 import zipfile
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
-from ftorch_dask._io import storing
+import numpy as np
+import torch
+import xarray as xr
+
+from ftorch_dask._checks.findings import CannotCheckError
+from ftorch_dask._checks.models import check_compiled, gives_the_same
+from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.planning.inputs import Levels, match_levels
+from ftorch_dask._engine.planning.plan import Plan, plan_inputs
+from ftorch_dask._engine.planning.variables import argument_shapes, with_derived
+from ftorch_dask._engine.trials import (
+    ArgumentShapes,
+    dummy_tensors,
+    function_examples,
+    inspect,
+    try_function,
+    unobserved,
+)
+from ftorch_dask._models.compare import agree, attempt
+from ftorch_dask._models.devices import CPU
+from ftorch_dask._models.formats import exported, torchscript
 from ftorch_dask._models.formats.archive import SPEC_MEMBER, Archive
+from ftorch_dask._models.loaded import LoadedModel, call_module, load_model
 from ftorch_dask._spec import spec_json
+from ftorch_dask._spec.arguments import Signature, dims_of
+from ftorch_dask._spec.errors import first_line, quietly
+from ftorch_dask._spec.functions import StoredFunction, name_of
+from ftorch_dask._spec.horizontal import by_dim, ratio
+from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
+from ftorch_dask._spec.variables import Derived, Var
 
 VERSION = 2
 _END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 _PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_TRIAL_LENGTH = 16  # how far a dim of unknown length is tried beyond its shortest
 
 
 def write(archive: Archive, spec: Spec) -> bytes:
     """Give the bytes of a model file that holds this model and its spec."""
-    archive = storing.storable_model(archive, spec)
-    spec = storing.with_stored_functions(spec, ("function", "transform", "inverse"))
+    archive = storable_model(archive, spec)
+    spec = with_stored_functions(spec, ("function", "transform", "inverse"))
     model = {"name": archive.name, "sha256": archive.sha256}
     record = {"version": VERSION, "model": model, "spec": spec_json.encode(spec)}
     buffer = io.BytesIO(archive.data)
@@ -82,3 +115,224 @@ def _bare_model(whole: Archive, offset: int, name: str, sha256: str) -> Archive:
     if hashlib.sha256(original).hexdigest() == sha256:
         return Archive(sha256, original, whole.format, name)
     return whole  # Another tool has zipped it again. Its checksums have passed.
+
+
+def fitting_arguments(archive: Archive, signature: Signature) -> Archive:
+    """Fall back to the live module, if its compiled form would refuse these arguments.
+
+    TorchScript takes an argument with no annotation for a tensor.
+    """
+    if not archive.original or all(isinstance(each, int) for each in signature.arguments):
+        return archive
+    types = torchscript.argument_types(load_model(archive, CPU).module)
+    values = signature.filled([torch.empty(0)] * len(signature.places), lambda x: x.on(CPU))
+    keys: Any = signature.keys or range(len(values))
+    pairs = zip(keys, values, strict=True)
+    fits = all(isinstance(x, torch.Tensor) or types.get(key) != "Tensor" for key, x in pairs)
+    return archive if fits else archive.original
+
+
+def storable_model(archive: Archive, spec: Spec) -> Archive:
+    """Give a model that a file can hold.
+
+    A live module that compiled is checked against its Python original. Any other is exported.
+    """
+    if archive.format != "pickle" and not archive.original:
+        return archive
+    model = load_model(archive, CPU)
+    with unobserved():
+        plans = _runnable_plans(spec, model)
+        if archive.original:
+            for plan in plans[:1]:
+                with contextlib.suppress(CannotCheckError):
+                    check_compiled(replace(plan, archive=archive))
+            return archive
+        if not (jobs := [plan.job for plan in plans]):
+            raise ValueError(
+                f"{archive.name} cannot be saved until it has run on dummy values, to be exported. "
+                "Give the lengths of its core dims in sizes=."
+            )
+        try:
+            return Archive.of(exported.write(_export(jobs, archive, model)), archive.name, "pt2")
+        except Exception as error:
+            raise ValueError(
+                f"{archive.name} cannot be saved: TorchScript cannot compile it, nor torch.export "
+                f"follow it ({inspect(jobs[0], model).obstacle or 'see the cause above'}). Write "
+                "branches on its data with torch.where, and give any fixed lengths in sizes=."
+            ) from error
+
+
+def _runnable_plans(spec: Spec, model: LoadedModel) -> list[Plan]:
+    """Plan calls on dummy data that the model accepts: two if it takes core dims of any length."""
+    known = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
+    known |= {dim: len(spec.coords[dim]) for dim in spec.halo if dim in spec.coords}
+    known = {dim: 96 * ratio(by_dim(spec.scale, dim)).denominator for dim in spec.halo} | known
+    all_known = known.keys() >= set(spec.inputs.dims)
+    zero = np.zeros((), "float32" if model.dtype else "float64")
+    # Scaling by maps would tie the data to one grid, and does not change the tensors' shapes.
+    unmapped = spec.inputs.mapped(lambda x: x.with_scaling(1, None) if x.maps else x)
+    spec = replace(spec, inputs=unmapped)
+
+    def plan_at(length: int) -> Plan | None:
+        variables = {}
+        for name, var in spec.inputs.listings.items():
+            dims = (*var.dims, *spec.halo_dims(var))
+            variables[name] = dims, np.broadcast_to(zero, [known.get(dim, length) for dim in dims])
+        data = xr.Dataset(variables)
+        try:
+            return plan_inputs(spec, data, "edge" if spec.halo else None, Options.read())
+        except ValueError:
+            if all_known:
+                raise
+            return None  # the spec's levels, scaling or functions do not take that length
+
+    def accepted(*lengths: int) -> Iterator[Plan]:
+        return (x for x in map(plan_at, lengths) if x and not inspect(x.job, model).failure)
+
+    if all_known:
+        return list(accepted(0))
+    least = _shortest_length(spec)
+    if len(pair := list(accepted(least + 15, least + 23))) == 2:
+        return pair
+    # The length is fixed. Try each one that makes an input as wide as one of the model's layers.
+    lengths = {n for weight in model.weights() for n in weight.shape}
+    if (short := plan_at(least)) and (longer := plan_at(least + 1)):
+        for one, two in zip(short.job.inputs, longer.job.inputs, strict=True):
+            first, step = math.prod(one.shape), math.prod(two.shape) - math.prod(one.shape)
+            lengths |= {least + (n - first) // step for n in lengths if step and n >= first}
+    found = list(itertools.islice(accepted(*sorted(lengths)), 2))
+    return found if len(found) == 1 else []
+
+
+def _export(jobs: list[Job], archive: Archive, model: LoadedModel) -> torch.export.ExportedProgram:
+    """Export the model for the first job, and check that it gives the same results for all."""
+    job, trial = jobs[0], inspect(jobs[0], model).trials[0]
+    tensors = dummy_tensors(job, model, trial.rows, trial.windows)
+    batch = torch.export.Dim.STATIC if job.fixed_batch else torch.export.Dim.DYNAMIC
+    shapes: Any = torch.export.ShapesCollection()
+    for x, layout in zip(tensors, job.inputs, strict=True):
+        axes = (batch, *[torch.export.Dim.AUTO] * (x.ndim - 1))
+        shapes[x] = dict(enumerate(layout.permuted(axes)))
+    with quietly():
+        given = job.signature.bound(tensors)
+        program = torch.export.export(archive.open(CPU), *given, dynamic_shapes=shapes)
+        module = program.module()
+    # torch.export may silently bake in a length, or a value that Python computed. So try others.
+    for each in jobs:
+        trial = inspect(each, model).trials[-1]
+        pairs = zip(each.halos, trial.windows, strict=True)
+        windows = [
+            w if h.width is None else replace(h, edges=(0, 999)).window(0, 40) for h, w in pairs
+        ]
+        call_module(module, dummy_tensors(each, model, trial.rows, windows), each.signature)
+        if not gives_the_same(each, model, module, trial.rows, windows):
+            raise ValueError("The exported program gives other results than the module.")
+    return program
+
+
+def _shortest_length(spec: Spec) -> int:
+    """Give a length of core dim at which every variable's `levels` select something."""
+    spans = [var.levels for var in spec.variables if var.levels]
+    return 1 + max((abs(x.start or 0) + abs(min(x.stop or 0, 0)) for x in spans), default=0)
+
+
+def trial_levels(spec: Spec) -> tuple[Levels, list[str]]:
+    """Choose a length for every core dim, and list the dims for which it is only a guess."""
+    matched = match_levels(spec, None, {})  # type: ignore[arg-type]
+    guessed = [dim for dim in spec.inputs.dims if dim not in matched.sizes]
+    guess = _shortest_length(spec) + _TRIAL_LENGTH
+    matched = replace(matched, sizes=dict.fromkeys(guessed, guess) | matched.sizes)
+    with suggesting_sizes(guessed):
+        matched = with_derived(matched, spec.inputs)
+    new = [dim for dim in spec.outputs.dims if dim not in matched.sizes]
+    return replace(matched, sizes=dict.fromkeys(new, guess) | matched.sizes), guessed + new
+
+
+@contextlib.contextmanager
+def suggesting_sizes(guessed: list[str]) -> Iterator[None]:
+    """Add advice to a ValueError that a `guessed` length may have caused."""
+    try:
+        yield
+    except ValueError as error:
+        if not guessed:
+            raise
+        raise ValueError(f"{error} Give the lengths of {guessed} in sizes=.") from error.__cause__
+
+
+def with_stored_functions(spec: Spec, roles: Collection[str]) -> Spec:
+    """Replace the spec's Python functions in these `roles` by their exported programs."""
+    if not any(_python_functions(var, roles) for var in spec.variables):
+        return spec
+    matched, guessed = trial_levels(spec)
+
+    def stored(var: Var) -> Var:
+        found = {}
+        for role, function in _python_functions(var, roles).items():
+            given: Any = (var.changed(dtype=None),)
+            if isinstance(var, Derived) and role == "function":
+                given = var.of
+            shapes = argument_shapes(given, matched.sizes)
+            free = [dim for dim in dims_of(given) if dim in guessed]
+            with suggesting_sizes(free):
+                found[role] = _store(function, f"The {role} of {var.name!r}", shapes, bool(free))
+        return var.changed(**found)
+
+    inputs, outputs = (side.mapped(stored, deep=True) for side in (spec.inputs, spec.outputs))
+    return replace(spec, inputs=inputs, outputs=outputs)
+
+
+def _python_functions(var: Var, roles: Collection[str]) -> dict[str, Any]:
+    functions = {role: getattr(var, role, None) for role in roles}
+    return {role: x for role, x in functions.items() if not isinstance(x, StoredFunction | None)}
+
+
+class _FunctionModule(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.function(*tensors)
+
+
+def _store(function: Any, title: str, shapes: ArgumentShapes, guessed: bool) -> StoredFunction:
+    """Export a function. If some of its lengths are `guessed`, it must work at others too."""
+    try_function(function, title, shapes)
+    given, name = tuple(next(function_examples(shapes, 5))), name_of(function)
+    batch, other = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
+    axes = tuple({i: other if i else batch for i in range(x.ndim)} for x in given)
+    refusal = f"{title}, {name}, cannot be saved"
+    try:
+        with unobserved(), quietly():
+            program = torch.export.export(_FunctionModule(function), given, dynamic_shapes=(axes,))
+            taken = exported.examples(program).values()
+            bounds = [[exported.bounds(program, n) for n in x.shape] for x in taken]
+            module = exported.scriptable(program)
+            stored = StoredFunction.of(module, bounds, name, spec_json.identity(function))
+    except Exception as error:
+        raise ValueError(
+            f"{refusal}: torch.export cannot follow it ({first_line(error):.160}). Write it in "
+            "torch alone, without NumPy, and with torch.where for a branch on its data."
+        ) from error
+    if not _same_results(function, stored, shapes):
+        raise ValueError(f"{refusal}: its exported program gives other results.")
+    # torch.export may silently follow one side of a branch on a length.
+    longer = [(tuple(n + 1 for n in shape), dtype) for shape, dtype in shapes]
+    if _same_results(function, stored, longer):
+        return stored
+    if guessed:
+        raise ValueError(f"{refusal} for every length of its dims.")
+    exact = [[ends[0], *((n, n) for n in x)] for ends, (x, _) in zip(bounds, shapes, strict=True)]
+    return StoredFunction.of(module, exact, name, stored.record["id"])
+
+
+def _same_results(function: Any, stored: StoredFunction, shapes: ArgumentShapes) -> bool:
+    """Compare a function with its stored form, on those dummy values that it accepts."""
+    live, saved = (lambda given: [function(*given)]), (lambda given: [stored(*given)])
+    with unobserved():
+        return all(
+            agree(live, saved, given, draws=False, share=1e-9)
+            for rows in (1, 9)
+            for given in function_examples(shapes, rows)
+            if attempt(live, given, draws=False)
+        )

@@ -1,10 +1,11 @@
-"""A model in memory on one device: calling it, and noticing if that changes it."""
+"""A model in memory on one device: the cache, calling it, and noticing if that changes it."""
 
 import contextlib
 import re
 import threading
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from ftorch_dask._models.dispatch import ConvolutionTF32, can_intercept, origina
 from ftorch_dask._models.formats import exported, torchscript
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.arguments import Position, Signature
-from ftorch_dask._spec.errors import StatefulModelError, quietly
+from ftorch_dask._spec.errors import StatefulModelError, quietly, whole_number
+from ftorch_dask._spec.options import setting
 
 Keys = tuple[str, ...] | None  # of a model's results, if it returns a dict
 _T = TypeVar("_T")
@@ -26,6 +28,9 @@ _RANDOM = re.compile(
 )
 _LARGEST_HASHED = 1 << 14  # elements. Of a larger tensor, only some are hashed
 _TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+_Key = tuple[str, torch.device, bool]  # a model's hash, its device, and whether dropout is on
+_COUNTS: Counter[str] = Counter()
+_CACHE_LOCK, _LOADING = threading.Lock(), threading.Lock()  # two, so that a slow load delays no hit
 
 
 class LoadedModel:
@@ -69,7 +74,7 @@ class LoadedModel:
         for name, value in own.items():
             plain = isinstance(value, Tensor | int | float | str | list | tuple | dict | None)
             if not plain and any(hasattr(value, each) for each in assigned):
-                raise stateful(self.name, name)
+                raise stateful_error(self.name, name)
 
     def __call__(
         self, tensors: Sequence[Tensor], signature: Signature | None = None
@@ -132,7 +137,7 @@ class LoadedModel:
     def check_state(self) -> None:
         """Raise if running the model has changed it."""
         for name in self.changes():
-            raise stateful(self.name, name)
+            raise stateful_error(self.name, name)
 
 
 @contextlib.contextmanager
@@ -209,7 +214,7 @@ def _has_cudnn(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def stateful(model: str, attribute: str) -> StatefulModelError:
+def stateful_error(model: str, attribute: str) -> StatefulModelError:
     return StatefulModelError(
         f"{model} changes its own state ({attribute!r}) when it runs, so its results would "
         "depend on the order of chunks. Pass that state in and out, with state=. If the "
@@ -246,3 +251,87 @@ def _fingerprint(value: Any) -> Any:
     if hasattr(value, "tobytes"):
         return hash(value.tobytes())
     return repr(value) if isinstance(value, int | float | str | None) else None
+
+
+_MODELS: OrderedDict[_Key, LoadedModel] = OrderedDict()
+
+
+class CacheInfo(NamedTuple):
+    loads: int
+    hits: int
+    size: int
+
+
+def load_model(archive: Archive, device: torch.device, keep_dropout: bool = False) -> LoadedModel:
+    """Return the model on `device`. It is loaded once, however many threads ask."""
+    key = (archive.sha256, device, keep_dropout)
+    if found := _find(key):
+        return found
+    # Weights made under a caller's inference_mode could never be differentiated through.
+    with _LOADING, torch.inference_mode(False):
+        if found := _find(key):
+            return found
+        model = LoadedModel(archive, device, keep_dropout)
+        limit = whole_number(setting("cache_size"), "ftorch.cache_size")
+        with _CACHE_LOCK:
+            _COUNTS["loads"] += 1
+            _MODELS[key] = model
+            # The limit is for each device, since a GPU's model is also loaded on the CPU.
+            for old in [each for each in _MODELS if each[1] == device][:-limit]:
+                del _MODELS[old]
+        return model
+
+
+def _find(key: _Key) -> LoadedModel | None:
+    with _CACHE_LOCK:
+        if key in _MODELS:
+            _COUNTS["hits"] += 1
+            _MODELS.move_to_end(key)
+        return _MODELS.get(key)
+
+
+def cache_info() -> CacheInfo:
+    """Count what this process's cache of models has done.
+
+    ``client.run(fd.cache_info)`` asks every worker.
+
+    Returns
+    -------
+    CacheInfo
+        A named tuple of the models that were loaded (``loads``), the uses of one that was loaded
+        already (``hits``), and the models that are held now (``size``).
+
+    See Also
+    --------
+    clear_cache, worker_table
+
+    Examples
+    --------
+    >>> from ftorch_dask import Model
+    >>> model = Model(torch.nn.ReLU())
+    >>> clear_cache()
+    >>> for _ in range(3):
+    ...     _ = model.forward([torch.ones(1)])
+    >>> cache_info()
+    CacheInfo(loads=1, hits=2, size=1)
+    """
+    with _CACHE_LOCK:
+        return CacheInfo(_COUNTS["loads"], _COUNTS["hits"], len(_MODELS))
+
+
+def clear_cache() -> None:
+    """Drop this process's models, and start its counts again.
+
+    See Also
+    --------
+    cache_info
+
+    Examples
+    --------
+    >>> clear_cache()
+    >>> cache_info()
+    CacheInfo(loads=0, hits=0, size=0)
+    """
+    with _CACHE_LOCK:
+        _MODELS.clear()
+        _COUNTS.clear()

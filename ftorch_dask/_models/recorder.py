@@ -46,7 +46,7 @@ def record(
     return Program(inputs, operations, outputs, constants, varying, recorder.obstacle), results
 
 
-def generalized(first: Program, second: Program) -> Program:
+def with_batch_axes(first: Program, second: Program) -> Program:
     """Return `first` with its batch axes, from a recording of other values and batch size.
 
     It gains an obstacle if anything but lengths differs between the two.

@@ -1,7 +1,5 @@
 """How a spec's entries and constants make up a model's arguments and results."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -134,7 +132,7 @@ class EntryList:
     lone: bool = False
 
     @classmethod
-    def parse(cls, given: Entries, role: str) -> EntryList:
+    def parse(cls, given: Entries, role: str) -> "EntryList":
         keys = tuple(given) if isinstance(given, Mapping) else None
         items: Any = list(given.values()) if isinstance(given, Mapping) else given
         lone, entries = not isinstance(items, list | tuple), []
@@ -174,14 +172,14 @@ class EntryList:
         return [variable for entry in self.entries for variable in members(entry)]
 
     @property
-    def everything(self) -> list[Var]:
+    def all_variables(self) -> list[Var]:
         """The members, each after any variables that it is derived from."""
         return [each for variable in self.members for each in variable.walk()]
 
     @property
     def variables(self) -> list[Var]:
         """The variables that are read from the data, once for each time that they are listed."""
-        return [each for each in self.everything if not isinstance(each, Derived | Noise)]
+        return [each for each in self.all_variables if not isinstance(each, Derived | Noise)]
 
     @cached_property
     def listings(self) -> dict[str, Var]:
@@ -201,10 +199,10 @@ class EntryList:
     def dims(self) -> list[str]:
         return dims_of(self.variables)
 
-    def mapped(self, change: Callable[[Var], Var], *, deep: bool = False) -> EntryList:
+    def mapped(self, change: Callable[[Var], Var], *, deep: bool = False) -> "EntryList":
         return replace(self, entries=tuple(mapped(x, change, deep=deep) for x in self.entries))
 
-    def unflattened(self, sizes: Mapping[str, int]) -> EntryList:
+    def unflattened(self, sizes: Mapping[str, int]) -> "EntryList":
         return replace(self, entries=tuple(unflattened(entry, sizes) for entry in self.entries))
 
 

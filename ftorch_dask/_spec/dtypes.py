@@ -26,6 +26,6 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else _TORCH[numpy_dtype(dtype)]
 
 
-def storable(dtype: torch.dtype) -> np.dtype:
+def storage_dtype(dtype: torch.dtype) -> np.dtype:
     """Give the NumPy dtype for a tensor's values, or float32 for the floats that NumPy lacks."""
     return _NUMPY.get(dtype, np.dtype("float32"))

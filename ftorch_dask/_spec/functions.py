@@ -1,7 +1,5 @@
 """A user's torch function: pickled for the workers, or stored as operators in a model file."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import itertools
@@ -38,7 +36,7 @@ class FrozenFunction:
     data: bytes = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, function: Callable[..., Any], evidence: bytes = b"") -> FrozenFunction:
+    def of(cls, function: Callable[..., Any], evidence: bytes = b"") -> "FrozenFunction":
         """Pickle a function, and give it a token that changes when the function is edited.
 
         A function in a module pickles as its name alone, so its code and `evidence` are hashed too.

@@ -64,7 +64,7 @@ def ratio(scale: Any) -> Fraction:
     )
 
 
-def pairs(vectors: Any) -> Vectors | None:
+def vector_pairs(vectors: Any) -> Vectors | None:
     """Check that `vectors` lists pairs of names, and return them as tuples."""
     if vectors is None:
         return None

@@ -1,16 +1,15 @@
-"""Everything about a parameterization except its weights, and what makes that invalid."""
-
-from __future__ import annotations
+"""Everything about a parameterization except its weights, what makes that invalid, and its repr."""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from html import escape
 from typing import Any
 
 import numpy as np
 
-from ftorch_dask._spec.arguments import EntryList, dims_of
+from ftorch_dask._spec.arguments import Const, EntryList, dims_of
 from ftorch_dask._spec.entries import Entry, Group, Stack, fitting_lengths, members, tensor_axes
 from ftorch_dask._spec.errors import one_of, whole_number
 from ftorch_dask._spec.horizontal import POINTS, Vectors, axes_of, by_dim, ratio
@@ -40,7 +39,7 @@ class Spec:
     scale: float | Mapping[str, float] = 1
     staggered: Mapping[str, str] = field(default_factory=dict)
     renamed_axes: Mapping[str, str] | None = None
-    original: Spec | None = None
+    original: "Spec | None" = None
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -53,7 +52,7 @@ class Spec:
     @property
     def variables(self) -> list[Var]:
         """Every variable of the inputs and outputs, derived or not."""
-        return self.inputs.everything + self.outputs.everything
+        return self.inputs.all_variables + self.outputs.all_variables
 
     @property
     def core_dims(self) -> list[str]:
@@ -132,7 +131,7 @@ class Spec:
                 )
         return order
 
-    def renamed(self, given: Mapping[str, Any] | None) -> Spec:
+    def renamed(self, given: Mapping[str, Any] | None) -> "Spec":
         """Return a copy with these names replaced. A halo dim may get a pair: centres and faces."""
         if not given:
             return self
@@ -245,7 +244,7 @@ def _check_dims(spec: Spec) -> None:
 def _check_inputs(spec: Spec) -> None:
     if not spec.inputs.names:
         raise ValueError("At least one input must come from the data, to say what the samples are.")
-    noise = [var.name for var in spec.inputs.everything if isinstance(var, Noise)]
+    noise = [var.name for var in spec.inputs.all_variables if isinstance(var, Noise)]
     if repeated := _repeats(noise):
         raise ValueError(f"The Noise {repeated} is listed twice, which is two draws. Name each.")
     for entry in spec.inputs.entries:
@@ -254,7 +253,7 @@ def _check_inputs(spec: Spec) -> None:
 
 
 def _check_outputs(spec: Spec) -> None:
-    sized = {*dims_of(spec.inputs.everything), *spec.declared_sizes()}
+    sized = {*dims_of(spec.inputs.all_variables), *spec.declared_sizes()}
     for var in spec.outputs.members:
         if isinstance(var, Derived | Noise) or var.training_range:
             what = "has a training_range" if var.training_range else f"is {type(var).__name__}"
@@ -354,3 +353,63 @@ def _check_grid_position(spec: Spec, var: Var) -> None:
     given = [x for x in spec.inputs.variables if x.name == var.name]
     if len({(x.at, x.spatial) for x in given}) > 1:
         raise ValueError(f"Every listing of {var.name!r} needs the same at= and spatial=.")
+
+
+def spec_as_text(spec: Spec, model: str) -> str:
+    lines = [f"<Parameterization {spec.name!r}>", f"Model:   {model}"]
+    for title, side in (("Inputs:", spec.inputs), ("Outputs:", spec.outputs)):
+        lines.append(title)
+        for heading, variables in _arguments(side, spec):
+            lines += [f"    {heading}", *(f"        {var!r}" for var in variables)]
+    return "\n".join(lines + [f"{key + ':':8} {value}" for key, value in _settings(spec).items()])
+
+
+def spec_as_html(spec: Spec, model: str) -> str:
+    def row(*cells: str, tag: str = "td", span: int = 1) -> str:
+        start = f"<{tag} colspan='{span}' style='text-align: left'>"
+        return f"<tr>{''.join(f'{start}{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    rows = [row(f"Parameterization {spec.name!r}", tag="th", span=5)]
+    rows.append(row(f"Model: {model}", span=5))
+    for title, side in (("Inputs", spec.inputs), ("Outputs", spec.outputs)):
+        rows.append(row(title, "Variable", "Core dims", "Units", "Settings", tag="th"))
+        for heading, variables in _arguments(side, spec):
+            rows += [] if variables else [row(heading, span=5)]
+            for number, var in enumerate(variables):
+                settings = [f"{key}={x}" for key, x in var.settings().items() if key != "units"]
+                cells = var.name, ", ".join(var.dims), str(var.units or ""), ", ".join(settings)
+                rows.append(row("" if number else heading, *cells))
+    rows += [row(f"{key}: {value}", span=5) for key, value in _settings(spec).items()]
+    # Jupyter would otherwise typeset text between two dollar signs.
+    return f"<table class='tex2jax_ignore mathjax_ignore'>{''.join(rows)}</table>"
+
+
+def _arguments(side: EntryList, spec: Spec) -> Iterator[tuple[str, tuple[Var, ...]]]:
+    """Yield a heading for each of the model's arguments or results, with its variables."""
+    for place, item in side.signature.items.items():
+        key = "{}[{}]".format(*place) if isinstance(place, tuple) else place
+        if isinstance(item, Const):
+            yield f"{key}: {item!r}", ()
+            continue
+        entry = side.entries[item]
+        names = tensor_axes(entry, spec.halo)
+        axes = [names[axis] for axis in entry.permute_dims or range(len(names))]
+        flat = entry.flat.items() if isinstance(entry, Group) else ()
+        scaling = "".join(f", {role}=<{values.size} values>" for role, values in flat)
+        yield f"{key}: ({', '.join(axes)}){scaling}", members(entry)
+
+
+def _settings(spec: Spec) -> dict[str, object]:
+    settings = {
+        "Sizes": {dim: n for dim, (n, _) in spec.declared_sizes().items()},
+        "Coords": list(spec.coords),
+        "Missing": spec.missing,
+        "Halo": spec.halo,
+        "Align": spec.align != 1 and spec.align,
+        "Scale": spec.scale != 1 and spec.scale,
+        "Vectors": spec.vectors is not None and str(list(spec.vectors)),
+        "Fixed batch": spec.fixed_batch,
+        "State": spec.state,
+        "Keep dropout": spec.keep_dropout,
+    }
+    return {key: value for key, value in settings.items() if value}

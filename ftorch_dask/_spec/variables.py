@@ -1,7 +1,5 @@
 """One variable, and what is done to it on its way to a model or back."""
 
-from __future__ import annotations
-
 import copy
 import math
 import operator
@@ -200,7 +198,7 @@ class Var(Immutable):
     def size(self, sizes: Mapping[str, int]) -> int:
         return math.prod(self.shape(sizes))
 
-    def walk(self) -> Iterator[Var]:
+    def walk(self) -> "Iterator[Var]":
         """Yield the variables that this one is derived from, and then itself."""
         yield self
 

@@ -14,8 +14,12 @@ The constants have FTorch's values:
 
 Examples
 --------
+Every example in this module assumes these three imports.
+
 >>> import numpy as np
->>> x = torch_tensor_from_array(np.zeros((10, 20, 30)), torch_kCPU, permute_dims=[2, 3, 1])
+>>> import torch
+>>> from ftorch_dask import ftorch as ft
+>>> x = ft.torch_tensor_from_array(np.zeros((10, 20, 30)), ft.torch_kCPU, permute_dims=[2, 3, 1])
 >>> x.get_shape(), x.get_device_index()
 ([20, 30, 10], -1)
 """

@@ -1,6 +1,6 @@
 """Constructing tensors, over the caller's memory or in their own, and deleting them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,6 @@ def torch_tensor_from_array(
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> array = np.zeros((2, 3), order="F")
     >>> x = ft.torch_tensor_from_array(array, ft.torch_kCPU, permute_dims=[2, 1])
     >>> x.get_shape(), x.get_stride()
@@ -105,8 +103,6 @@ def torch_tensor_from_blob(
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> data = np.arange(6.0)
     >>> x = ft.torch_tensor_from_blob(data, 2, [2, 3], [1, 2], ft.torch_kFloat64, ft.torch_kCPU)
     >>> x.tensor.tolist()
@@ -119,124 +115,55 @@ def torch_tensor_from_blob(
     return _linked(host, device_type, device_index, requires_grad)
 
 
-def torch_tensor_empty(
-    ndims: int,
-    tensor_shape: Sequence[int],
-    dtype: int,
-    device_type: int,
-    device_index: int | None = None,
-    requires_grad: bool = False,
-) -> torch_tensor:
-    """Construct a tensor whose values are not set.
+def _constructor(make: Callable[..., torch.Tensor], contents: str) -> Callable[..., torch_tensor]:
+    """Give FTorch's procedure for one of torch's constructors, which all take one form."""
 
-    Parameters
-    ----------
-    ndims : int
-        The length of `tensor_shape`.
-    tensor_shape : sequence of int
-    dtype : int
-        A constant such as ``torch_kFloat32``.
-    device_type : int
-        A constant such as ``torch_kCPU``.
-    device_index : int, optional
-        Which GPU. The default is 0.
-    requires_grad : bool, default False
-        Track gradients with respect to this tensor.
+    def construct(
+        ndims: int,
+        tensor_shape: Sequence[int],
+        dtype: int,
+        device_type: int,
+        device_index: int | None = None,
+        requires_grad: bool = False,
+    ) -> torch_tensor:
+        """Construct a tensor {contents}.
 
-    Returns
-    -------
-    torch_tensor
-        It is row-major, and has no array behind it.
+        Parameters
+        ----------
+        ndims : int
+            The length of `tensor_shape`.
+        tensor_shape : sequence of int
+        dtype : int
+            A constant such as ``torch_kFloat32``.
+        device_type : int
+            A constant such as ``torch_kCPU``.
+        device_index : int, optional
+            Which GPU. The default is 0.
+        requires_grad : bool, default False
+            Track gradients with respect to this tensor.
 
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> ft.torch_tensor_empty(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).get_shape()
-    [1, 3]
-    """
-    shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
-    tensor = torch.empty(shape, dtype=from_constant(DTYPES, dtype, "dtype"), device=device)
-    return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
+        Returns
+        -------
+        torch_tensor
+            It is row-major, and has no array behind it.
 
+        Examples
+        --------
+        >>> ft.{name}(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).get_shape()
+        [1, 3]
+        """
+        shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
+        tensor = make(shape, dtype=from_constant(DTYPES, dtype, "dtype"), device=device)
+        return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
 
-def torch_tensor_zeros(
-    ndims: int,
-    tensor_shape: Sequence[int],
-    dtype: int,
-    device_type: int,
-    device_index: int | None = None,
-    requires_grad: bool = False,
-) -> torch_tensor:
-    """Construct a tensor of zeros.
-
-    Parameters
-    ----------
-    ndims : int
-        The length of `tensor_shape`.
-    tensor_shape : sequence of int
-    dtype : int
-        A constant such as ``torch_kFloat32``.
-    device_type : int
-        A constant such as ``torch_kCPU``.
-    device_index : int, optional
-        Which GPU. The default is 0.
-    requires_grad : bool, default False
-        Track gradients with respect to this tensor.
-
-    Returns
-    -------
-    torch_tensor
-        It is row-major, and has no array behind it.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> ft.torch_tensor_zeros(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).print()
-    tensor([[0., 0., 0.]])
-    """
-    shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
-    tensor = torch.zeros(shape, dtype=from_constant(DTYPES, dtype, "dtype"), device=device)
-    return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
+    name = construct.__name__ = construct.__qualname__ = f"torch_tensor_{make.__name__}"
+    construct.__doc__ = (construct.__doc__ or "").format(contents=contents, name=name)
+    return construct
 
 
-def torch_tensor_ones(
-    ndims: int,
-    tensor_shape: Sequence[int],
-    dtype: int,
-    device_type: int,
-    device_index: int | None = None,
-    requires_grad: bool = False,
-) -> torch_tensor:
-    """Construct a tensor of ones.
-
-    Parameters
-    ----------
-    ndims : int
-        The length of `tensor_shape`.
-    tensor_shape : sequence of int
-    dtype : int
-        A constant such as ``torch_kFloat32``.
-    device_type : int
-        A constant such as ``torch_kCPU``.
-    device_index : int, optional
-        Which GPU. The default is 0.
-    requires_grad : bool, default False
-        Track gradients with respect to this tensor.
-
-    Returns
-    -------
-    torch_tensor
-        It is row-major, and has no array behind it.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> ft.torch_tensor_ones(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).print()
-    tensor([[1., 1., 1.]])
-    """
-    shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
-    tensor = torch.ones(shape, dtype=from_constant(DTYPES, dtype, "dtype"), device=device)
-    return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
+torch_tensor_empty = _constructor(torch.empty, "whose values are not set")
+torch_tensor_zeros = _constructor(torch.zeros, "of zeros")
+torch_tensor_ones = _constructor(torch.ones, "of ones")
 
 
 def torch_tensor_delete(tensor: torch_tensor | Sequence[torch_tensor]) -> None:
@@ -248,7 +175,6 @@ def torch_tensor_delete(tensor: torch_tensor | Sequence[torch_tensor]) -> None:
 
     Examples
     --------
-    >>> from ftorch_dask import ftorch as ft
     >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
     >>> ft.torch_tensor_delete(x)
     >>> x

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from ftorch_dask._io.location import Location
-from ftorch_dask._models import cache, loaded
+from ftorch_dask._models import loaded
 from ftorch_dask._models.devices import arithmetic
 from ftorch_dask._models.formats import torchscript
+from ftorch_dask._models.loaded import load_model
 from ftorch_dask._models.program import Program
 from ftorch_dask._models.recorder import record
 from ftorch_dask._spec.errors import quietly, warn
@@ -47,8 +48,6 @@ class torch_model:
 
     Examples
     --------
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> ft.torch_model_load(torch.nn.Linear(3, 2), ft.torch_kCPU).module.weight.shape
     torch.Size([2, 3])
     """
@@ -93,7 +92,7 @@ class torch_model:
             return opened.module() if self._model.format == "pt2" else opened
 
     def _cached(self) -> loaded.LoadedModel:
-        return cache.load(self._model._archive, self._device)
+        return load_model(self._model._archive, self._device)
 
     def _current(self) -> Any:
         """Return the module that a forward would run, to read and not to change."""
@@ -143,8 +142,6 @@ def torch_model_load(
 
     Examples
     --------
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> ft.torch_model_load(torch.nn.Dropout(), ft.torch_kCPU, is_training=True).is_training()
     True
     """
@@ -189,9 +186,6 @@ def torch_model_forward(
 
     Examples
     --------
-    >>> import numpy as np
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> x, y = np.array([-1.0, 2.0]), np.empty(2)
     >>> inputs, outputs = ([ft.torch_tensor_from_array(a, ft.torch_kCPU)] for a in (x, y))
     >>> model = ft.torch_model_load(torch.nn.ReLU(), ft.torch_kCPU)
@@ -240,8 +234,6 @@ def torch_model_parameters(
 
     Examples
     --------
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> model = ft.torch_model_load(torch.nn.Linear(3, 2), ft.torch_kCPU)
     >>> [each.get_shape() for each in ft.torch_model_parameters(model)]
     [[2, 3], [2]]
@@ -268,8 +260,6 @@ def torch_model_print_parameters(model: torch_model) -> None:
 
     Examples
     --------
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
     >>> ft.torch_model_print_parameters(model)
     weight:
@@ -292,8 +282,6 @@ def torch_model_is_training(model: torch_model) -> bool:
 
     Examples
     --------
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
     >>> ft.torch_model_is_training(model)
     False
@@ -314,8 +302,6 @@ def torch_model_save(model: torch_model, filename: str | os.PathLike[str]) -> No
     Examples
     --------
     >>> import tempfile
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     ft.torch_model_save(model, f"{folder}/prelu.pt")
@@ -341,8 +327,6 @@ def torch_model_delete(model: torch_model) -> None:
 
     Examples
     --------
-    >>> import torch
-    >>> from ftorch_dask import ftorch as ft
     >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
     >>> ft.torch_model_delete(model)
     >>> model.is_training()
@@ -363,7 +347,6 @@ def torch_delete(handle: torch_model | torch_tensor | Sequence[torch_tensor]) ->
 
     Examples
     --------
-    >>> from ftorch_dask import ftorch as ft
     >>> x = ft.torch_tensor_ones(1, [3], ft.torch_kFloat32, ft.torch_kCPU)
     >>> ft.torch_delete(x)
     >>> x

@@ -9,20 +9,10 @@ from ftorch_dask.ftorch._tensor import require_one_device_type, torch_tensor
 __all__ = [
     "torch_tensor_assign",
     "torch_tensor_backward",
-    "torch_tensor_get_device_index",
-    "torch_tensor_get_device_type",
-    "torch_tensor_get_dtype",
     "torch_tensor_get_gradient",
-    "torch_tensor_get_rank",
-    "torch_tensor_get_shape",
-    "torch_tensor_get_stride",
     "torch_tensor_mean",
-    "torch_tensor_print",
-    "torch_tensor_requires_grad",
     "torch_tensor_sum",
     "torch_tensor_to",
-    "torch_tensor_zero",
-    "torch_tensor_zero_grad",
 ]
 
 
@@ -41,8 +31,6 @@ def torch_tensor_assign(output: torch_tensor, input: torch_tensor) -> None:
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> array = np.zeros(2)
     >>> x = ft.torch_tensor_ones(1, [2], ft.torch_kFloat64, ft.torch_kCPU)
     >>> ft.torch_tensor_assign(ft.torch_tensor_from_array(array, ft.torch_kCPU), x + x)
@@ -73,8 +61,6 @@ def torch_tensor_to(
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> array = np.zeros(2, "int32")
     >>> x = ft.torch_tensor_ones(1, [2], ft.torch_kFloat64, ft.torch_kCPU)
     >>> ft.torch_tensor_to(x, ft.torch_tensor_from_array(array, ft.torch_kCPU))
@@ -96,8 +82,6 @@ def torch_tensor_sum(output: torch_tensor, tensor: torch_tensor) -> None:
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> total = np.zeros(1)
     >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat64, ft.torch_kCPU)
     >>> ft.torch_tensor_sum(ft.torch_tensor_from_array(total, ft.torch_kCPU), x)
@@ -120,7 +104,6 @@ def torch_tensor_mean(output: torch_tensor, tensor: torch_tensor) -> None:
 
     Examples
     --------
-    >>> from ftorch_dask import ftorch as ft
     >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
     >>> mean = ft.torch_tensor_empty(1, [1], ft.torch_kFloat32, ft.torch_kCPU)
     >>> ft.torch_tensor_mean(mean, x + x)
@@ -154,8 +137,6 @@ def torch_tensor_backward(
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> x = ft.torch_tensor_from_array(np.array([1.0, 2.0]), ft.torch_kCPU, requires_grad=True)
     >>> seed = ft.torch_tensor_ones(1, [2], ft.torch_kFloat64, ft.torch_kCPU)
     >>> ft.torch_tensor_backward(x**3, seed)
@@ -201,8 +182,6 @@ def torch_tensor_get_gradient(
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> x = ft.torch_tensor_ones(1, [1], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
     >>> ft.torch_tensor_backward(x**3)
     >>> array = np.zeros(1)
@@ -224,214 +203,6 @@ def torch_tensor_get_gradient(
     _require_shape(gradient, tensor.get_shape(), "gradient")
     gradient._fill(tensor.tensor.grad)
     return gradient
-
-
-def torch_tensor_get_rank(tensor: torch_tensor) -> int:
-    """Return a tensor's number of dims.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        0 for a scalar.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_rank(x)
-    2
-    """
-    return tensor.get_rank()
-
-
-def torch_tensor_get_shape(tensor: torch_tensor) -> list[int]:
-    """Return a tensor's shape.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    list of int
-        The length of each dim.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_shape(x)
-    [2, 3]
-    """
-    return tensor.get_shape()
-
-
-def torch_tensor_get_stride(tensor: torch_tensor) -> list[int]:
-    """Return a tensor's strides.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    list of int
-        The step along each dim, in items.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_stride(x)
-    [3, 1]
-    """
-    return tensor.get_stride()
-
-
-def torch_tensor_get_dtype(tensor: torch_tensor) -> int:
-    """Return a tensor's dtype.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        A constant such as ``torch_kFloat32``.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_dtype(x) == ft.torch_kFloat32
-    True
-    """
-    return tensor.get_dtype()
-
-
-def torch_tensor_get_device_type(tensor: torch_tensor) -> int:
-    """Return the type of device that a tensor is on.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        A constant such as ``torch_kCPU``.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_device_type(x) == ft.torch_kCPU
-    True
-    """
-    return tensor.get_device_type()
-
-
-def torch_tensor_get_device_index(tensor: torch_tensor) -> int:
-    """Return the index of the device that a tensor is on.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        -1 on the CPU.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_device_index(x)
-    -1
-    """
-    return tensor.get_device_index()
-
-
-def torch_tensor_requires_grad(tensor: torch_tensor) -> bool:
-    """Return whether gradients are tracked through a tensor.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    bool
-        True also for a result that depends on such a tensor.
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_requires_grad(x)
-    False
-    """
-    return tensor.requires_grad()
-
-
-def torch_tensor_zero(tensor: torch_tensor) -> None:
-    """Fill a tensor, and the array behind it, with zeros.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
-    >>> array = np.ones(2)
-    >>> ft.torch_tensor_zero(ft.torch_tensor_from_array(array, ft.torch_kCPU))
-    >>> array
-    array([0., 0.])
-    """
-    tensor.zero()
-
-
-def torch_tensor_zero_grad(tensor: torch_tensor) -> None:
-    """Fill a tensor's gradient with zeros, if it has one yet.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> x = ft.torch_tensor_ones(1, [1], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
-    >>> ft.torch_tensor_backward(x + x)
-    >>> ft.torch_tensor_zero_grad(x)
-    >>> ft.torch_tensor_get_gradient(x).print()
-    tensor([0.])
-    """
-    tensor.zero_grad()
-
-
-def torch_tensor_print(tensor: torch_tensor) -> None:
-    """Print a tensor's values, in torch's Python format.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Examples
-    --------
-    >>> from ftorch_dask import ftorch as ft
-    >>> ft.torch_tensor_print(ft.torch_tensor_ones(1, [2], ft.torch_kFloat32, ft.torch_kCPU))
-    tensor([1., 1.])
-    """
-    tensor.print()
 
 
 def _require_shape(tensor: torch_tensor, shape: list[int], role: str) -> None:

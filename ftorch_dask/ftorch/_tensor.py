@@ -25,6 +25,16 @@ __all__ = [
     "torch_kMPS",
     "torch_kXPU",
     "torch_tensor",
+    "torch_tensor_get_device_index",
+    "torch_tensor_get_device_type",
+    "torch_tensor_get_dtype",
+    "torch_tensor_get_rank",
+    "torch_tensor_get_shape",
+    "torch_tensor_get_stride",
+    "torch_tensor_print",
+    "torch_tensor_requires_grad",
+    "torch_tensor_zero",
+    "torch_tensor_zero_grad",
 ]
 
 torch_kCPU, torch_kCUDA, torch_kXPU, torch_kMPS = 0, 1, 12, 13
@@ -43,6 +53,208 @@ DTYPES = {
 }
 
 
+def torch_tensor_get_rank(tensor: torch_tensor) -> int:
+    """Return a tensor's number of dims.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        0 for a scalar.
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_rank(x)
+    2
+    """
+    return tensor.tensor.ndim
+
+
+def torch_tensor_get_shape(tensor: torch_tensor) -> list[int]:
+    """Return a tensor's shape.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    list of int
+        The length of each dim.
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_shape(x)
+    [2, 3]
+    """
+    return list(tensor.tensor.shape)
+
+
+def torch_tensor_get_stride(tensor: torch_tensor) -> list[int]:
+    """Return a tensor's strides.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    list of int
+        The step along each dim, in items.
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_stride(x)
+    [3, 1]
+    """
+    return list(tensor.tensor.stride())
+
+
+def torch_tensor_get_dtype(tensor: torch_tensor) -> int:
+    """Return a tensor's dtype.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        A constant such as ``torch_kFloat32``.
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_dtype(x) == ft.torch_kFloat32
+    True
+    """
+    return to_constant(DTYPES, tensor.tensor.dtype)
+
+
+def torch_tensor_get_device_type(tensor: torch_tensor) -> int:
+    """Return the type of device that a tensor is on.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        A constant such as ``torch_kCPU``.
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_device_type(x) == ft.torch_kCPU
+    True
+    """
+    return to_constant(_DEVICES, tensor.tensor.device.type)
+
+
+def torch_tensor_get_device_index(tensor: torch_tensor) -> int:
+    """Return the index of the device that a tensor is on.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    int
+        -1 on the CPU.
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_get_device_index(x)
+    -1
+    """
+    return tensor.tensor.get_device()
+
+
+def torch_tensor_requires_grad(tensor: torch_tensor) -> bool:
+    """Return whether gradients are tracked through a tensor.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Returns
+    -------
+    bool
+        True also for a result that depends on such a tensor.
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
+    >>> ft.torch_tensor_requires_grad(x)
+    False
+    """
+    return tensor.tensor.requires_grad
+
+
+def torch_tensor_zero(tensor: torch_tensor) -> None:
+    """Fill a tensor, and the array behind it, with zeros.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Examples
+    --------
+    >>> array = np.ones(2)
+    >>> ft.torch_tensor_zero(ft.torch_tensor_from_array(array, ft.torch_kCPU))
+    >>> array
+    array([0., 0.])
+    """
+    tensor._drop_graph()
+    tensor.tensor.detach().zero_()
+    tensor._write_back()
+
+
+def torch_tensor_zero_grad(tensor: torch_tensor) -> None:
+    """Fill a tensor's gradient with zeros, if it has one yet.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Examples
+    --------
+    >>> x = ft.torch_tensor_ones(1, [1], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
+    >>> ft.torch_tensor_backward(x + x)
+    >>> ft.torch_tensor_zero_grad(x)
+    >>> ft.torch_tensor_get_gradient(x).print()
+    tensor([0.])
+    """
+    held = tensor.tensor
+    # torch warns if an intermediate result is asked for its gradient.
+    if (held.is_leaf or held.retains_grad) and held.grad is not None:
+        held.grad.detach().zero_()
+
+
+def torch_tensor_print(tensor: torch_tensor) -> None:
+    """Print a tensor's values, in torch's Python format.
+
+    Parameters
+    ----------
+    tensor : torch_tensor
+
+    Examples
+    --------
+    >>> ft.torch_tensor_print(ft.torch_tensor_ones(1, [2], ft.torch_kFloat32, ft.torch_kCPU))
+    tensor([1., 1.])
+    """
+    print(tensor.tensor.detach())
+
+
 class torch_tensor:
     """A handle to a tensor. ``torch_tensor()`` is one that is declared and not yet constructed.
 
@@ -57,8 +269,6 @@ class torch_tensor:
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from ftorch_dask import ftorch as ft
     >>> x = ft.torch_tensor_from_array(np.array([1.0, 2.0]), ft.torch_kCPU)
     >>> (x**2 - x).print()
     tensor([0., 2.], dtype=torch.float64)
@@ -78,95 +288,17 @@ class torch_tensor:
             raise RuntimeError(f"This torch_tensor {self._state}.")
         return self._tensor
 
-    def get_rank(self) -> int:
-        """Return the tensor's number of dims.
-
-        Returns
-        -------
-        int
-            0 for a scalar.
-        """
-        return self.tensor.ndim
-
-    def get_shape(self) -> list[int]:
-        """Return the tensor's shape.
-
-        Returns
-        -------
-        list of int
-            The length of each dim.
-        """
-        return list(self.tensor.shape)
-
-    def get_stride(self) -> list[int]:
-        """Return the tensor's strides.
-
-        Returns
-        -------
-        list of int
-            The step along each dim, in items.
-        """
-        return list(self.tensor.stride())
-
-    def get_dtype(self) -> int:
-        """Return the tensor's dtype.
-
-        Returns
-        -------
-        int
-            A constant such as ``torch_kFloat32``.
-        """
-        return to_constant(DTYPES, self.tensor.dtype)
-
-    def get_device_type(self) -> int:
-        """Return the type of device that the tensor is on.
-
-        Returns
-        -------
-        int
-            A constant such as ``torch_kCPU``.
-        """
-        return to_constant(_DEVICES, self.tensor.device.type)
-
-    def get_device_index(self) -> int:
-        """Return the index of the device that the tensor is on.
-
-        Returns
-        -------
-        int
-            -1 on the CPU.
-        """
-        return self.tensor.get_device()
-
-    def requires_grad(self) -> bool:
-        """Return whether gradients are tracked through the tensor.
-
-        Returns
-        -------
-        bool
-            True also for a result that depends on such a tensor.
-        """
-        return self.tensor.requires_grad
-
-    def zero(self) -> None:
-        """Fill the tensor, and the array behind it, with zeros."""
-        self._drop_graph()
-        self.tensor.detach().zero_()
-        self._write_back()
-
-    def zero_grad(self) -> None:
-        """Fill the tensor's gradient with zeros, if it has one yet."""
-        tensor = self.tensor
-        # torch warns if an intermediate result is asked for its gradient.
-        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
-            tensor.grad.detach().zero_()
-
-    def print(self) -> None:
-        """Print the tensor's values, in torch's Python format."""
-        print(self.tensor.detach())
-
-    rank, shape, stride = get_rank, get_shape, get_stride
-    dtype, device_type, device_index = get_dtype, get_device_type, get_device_index
+    # As in Fortran, these procedures are also bound to the type.
+    get_rank = rank = torch_tensor_get_rank
+    get_shape = shape = torch_tensor_get_shape
+    get_stride = stride = torch_tensor_get_stride
+    get_dtype = dtype = torch_tensor_get_dtype
+    get_device_type = device_type = torch_tensor_get_device_type
+    get_device_index = device_index = torch_tensor_get_device_index
+    requires_grad = torch_tensor_requires_grad
+    zero = torch_tensor_zero
+    zero_grad = torch_tensor_zero_grad
+    print = torch_tensor_print
 
     def __add__(self, other: torch_tensor) -> torch_tensor:
         return self._combine(operator.add, other)

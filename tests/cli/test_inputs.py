@@ -11,8 +11,7 @@ import pytest
 import torch
 import xarray as xr
 from commands import PARAM, assert_written
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import field
 
 import ftorch_dask as fd

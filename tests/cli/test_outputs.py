@@ -76,7 +76,7 @@ def test_the_output_keeps_its_place(run, placed, output):
 
 @BOTH
 def test_keep(run, refused, placed, output, monkeypatch):
-    monkeypatch.setattr("ftorch_dask._io.results.layout._SMALL_BYTES", 100)
+    monkeypatch.setattr("ftorch_dask._io.results.encoding._SMALL_BYTES", 100)
     placed["other"].encoding = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}
     placed.to_netcdf("placed.nc")
     run(f"apply m.pt placed.nc -o {output} --keep other,T --chunks time=4")

@@ -13,9 +13,9 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask import ftorch as ft
 from ftorch_dask._engine.backend import backend_for
-from ftorch_dask._engine.dummy import unobserved
-from ftorch_dask._engine.kernel import run, sizing
-from ftorch_dask._models import cache, devices, dispatch, loaded
+from ftorch_dask._engine.kernel import batches, run
+from ftorch_dask._engine.trials import unobserved
+from ftorch_dask._models import devices, dispatch, loaded
 from ftorch_dask._models.devices import CPU
 
 
@@ -102,7 +102,7 @@ def test_recurrent_layers_leave_cudnn_for_gradients_and_for_exact_arithmetic(wit
     )
     assert watched(param(u, **options))[1].cudnn == {False}
     assert watched(param(u, precision="tf32", **options))[1].cudnn == {True}
-    with cache.load(param._archive, CPU).kernels("bfloat16", gradients=False):
+    with loaded.load_model(param._archive, CPU).kernels("bfloat16", gradients=False):
         assert not torch.backends.cudnn.enabled
     gradient = param.vjp(u, xr.Dataset({"y": 1.0}), precision="tf32", **options)
     assert watched(gradient)[1].cudnn == {False}
@@ -194,9 +194,9 @@ def test_only_real_rows_reach_the_device(monkeypatch):
 def rows_on_a_gpu(param, levels, count):
     job = param._plan(field(x=2, lev=levels)).job
     with unobserved():
-        path = backend_for(job, model := cache.load(param._archive, CPU))
+        path = backend_for(job, model := loaded.load_model(param._archive, CPU))
     gpu = types.SimpleNamespace(**vars(model) | {"device": torch.device("cuda")})
-    return sizing.size(job, gpu, path, {"x": range(count)}).rows
+    return batches.batch_sizing(job, gpu, path, {"x": range(count)}).rows
 
 
 def test_batches_are_sized_by_what_layers_hold_inside():

@@ -5,8 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import xarray as xr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from scipy import stats
 from support import Lambda, chunkings, export, field, jit_load, mlp, path, script, trace
 from torch import nn

@@ -8,8 +8,7 @@ import pytest
 import torch
 import xarray as xr
 from geometry import FV3, OFFSETS, cube, ocean, stencil, values
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import FEWER, Lambda, chunkings, field, jit_load
 from torch import nn
 

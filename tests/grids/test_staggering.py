@@ -7,8 +7,7 @@ import pytest
 import torch
 import xarray as xr
 from geometry import FV3, cube, ocean, stencil
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import FEWER, Lambda, chunkings, field, jit_load, plain
 from torch import nn
 

@@ -22,14 +22,14 @@ from support import (
 from torch import nn
 
 from ftorch_dask._models.program import across_samples
-from ftorch_dask._models.recorder import generalized, record
+from ftorch_dask._models.recorder import record, with_batch_axes
 
 X = 280 + 20 * field(n=60, lev=4)
 
 
 def recorded(module):
     with torch.no_grad():
-        return generalized(
+        return with_batch_axes(
             *(record(lambda xs: [module(*xs)], [torch.rand(n, 4)])[0] for n in (3, 5))
         )
 

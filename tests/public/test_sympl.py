@@ -8,7 +8,7 @@ from support import field, mlp
 
 import ftorch_dask as fd
 from ftorch_dask import Concat, Var
-from ftorch_dask._engine.kernel.threads import torch_threads
+from ftorch_dask._engine.kernel.run import torch_threads
 from ftorch_dask.sympl import TendencyComponent
 
 sympl = pytest.importorskip("sympl")
@@ -130,4 +130,4 @@ def test_the_example_steps_an_emulator_inside_climt(tmp_path, monkeypatch):
     with torch_threads(1):
         change, drift = climt_emulator.main(iterations=400, days=5)
     assert drift < change / 10
-    assert {file.name for file in tmp_path.iterdir()} == {"longwave.pt", "climt_emulator.png"}
+    assert {file.name for file in tmp_path.iterdir()} == {"longwave.fd.pt", "climt_emulator.png"}

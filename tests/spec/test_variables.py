@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from schemes import Stepped, as_columns, columns, dataset
 from support import chunkings, export, field, jit_load, path, trace
 from torch import nn

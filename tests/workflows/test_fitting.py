@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from schemes import LEVELS, T, columns, dataset, ps, q
 from support import chunkings, field, mlp
 

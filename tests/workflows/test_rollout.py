@@ -13,8 +13,7 @@ import torch
 import xarray as xr
 from dask.core import flatten
 from dask.task_spec import Task, TaskRef
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import Lambda, chunkings, field, jit_load, mlp, plain
 from torch import nn
 

@@ -6,8 +6,6 @@ task cuts all the strips that a chunk gives, so a chunk costs two tasks however 
 has.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools
@@ -44,7 +42,9 @@ def scatter(array: da.Array, grid: Grid, variable: Variable) -> da.Array:
     return _exchanged(array, grid, variable, _Scatter)
 
 
-def _exchanged(array: da.Array, grid: Grid, variable: Variable, kind: type[_Exchange]) -> da.Array:
+def _exchanged(
+    array: da.Array, grid: Grid, variable: Variable, kind: "type[_Exchange]"
+) -> da.Array:
     name = f"ftorch_halo-{tokenize(kind.__name__, array.name, grid, variable)}"
     layer = kind(name, array, grid, variable)
     graph = HighLevelGraph.from_collections(name, layer, dependencies=[array])  # type: ignore[list-item]
@@ -52,7 +52,7 @@ def _exchanged(array: da.Array, grid: Grid, variable: Variable, kind: type[_Exch
     return da.Array(graph, name, layer.chunks, meta=meta)
 
 
-class _Strip(NamedTuple):
+class _Transfer(NamedTuple):
     """The chunk `reader` has as its `number`th piece these `cells` of the chunk `owner`."""
 
     reader: _Block
@@ -107,7 +107,7 @@ class _Exchange(Layer):
         return {name: task for key in keys for name, task in self.tasks(key[1:]).items()}
 
     @functools.cached_property
-    def _strips(self) -> tuple[Mapping[_Block, list[_Strip]], Mapping[_Block, list[_Strip]]]:
+    def _strips(self) -> tuple[Mapping[_Block, list[_Transfer]], Mapping[_Block, list[_Transfer]]]:
         """List every strip by its reader, and by its owner."""
         read, owned, edges = defaultdict(list), defaultdict(list), self.grid.edges
         spans = (enumerate(itertools.starmap(range, itertools.pairwise(x))) for x in edges.values())
@@ -120,7 +120,7 @@ class _Exchange(Layer):
                     owner.append(bisect.bisect(ends[:-1], x.start) - 1)
                     index[dim] = slice(x.start - ends[owner[-1]], x.stop - ends[owner[-1]])
                 part = tuple(index.get(dim, slice(None)) for dim in self.variable.dims)
-                strip = _Strip(reader, number, tuple(owner), part)
+                strip = _Transfer(reader, number, tuple(owner), part)
                 read[reader].append(strip)
                 owned[strip.owner].append(strip)
         return read, owned
@@ -158,7 +158,7 @@ class _Scatter(_Exchange):
         return {task.key: task for task in (*cuts.values(), total)}
 
 
-def _cut_strips(strips: list[_Strip], block: Any) -> dict[_Block, dict[int, Any]]:
+def _cut_strips(strips: list[_Transfer], block: Any) -> dict[_Block, dict[int, Any]]:
     found: dict[_Block, dict[int, Any]] = defaultdict(dict)
     for strip in strips:
         # A view would keep the whole neighbour in memory.
@@ -175,7 +175,7 @@ def _only_strips(pieces: list[Any]) -> list[Any]:
     return [None, *pieces[1:]]
 
 
-def _add_strips(strips: list[_Strip], own: list[Any], given: list[list[Any]]) -> Any:
+def _add_strips(strips: list[_Transfer], own: list[Any], given: list[list[Any]]) -> Any:
     total = own[0].copy() if strips else own[0]
     for strip, pieces in zip(strips, given, strict=True):
         total[strip.cells] += pieces[strip.number]

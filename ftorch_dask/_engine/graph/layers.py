@@ -5,8 +5,6 @@ unlike a plain argument, it is not repeated in every task; and unlike a worker p
 every scheduler.
 """
 
-from __future__ import annotations
-
 import math
 import re
 import threading
@@ -45,7 +43,7 @@ def compute(
     assert archive
     if not any(isinstance(array, da.Array) for array in arrays):
         results = run_chunk(job, archive, arrays, {dim: range(n) for dim, n in sizes.items()})
-        return [result[0] for result in results] if job.spreads else results
+        return [result[0] for result in results] if job.adds_overlaps else results
     chunks = common_chunks(job, arrays, sizes)
     job, count = in_chunks(job, chunks), math.prod(map(len, chunks.values()))
     model = model_key(archive, apart=count > _MANY_CHUNKS)
@@ -109,7 +107,7 @@ def _result(
         meta=xp.empty((0,) * len(result.dims), result.dtype),
         align_arrays=False,
     )
-    array = exchange.scatter(array, job.grid, result) if job.spreads else array
+    array = exchange.scatter(array, job.grid, result) if job.adds_overlaps else array
     # The last chunk of a symmetric grid has one more point, and Zarr takes no such chunks.
     longer = {
         result.dims.index(dim): x[0]
@@ -160,7 +158,7 @@ def persist(archive: Archive) -> Archive:
     return replace(archive, persisted=_Persisted(replace(archive, persisted=None), client))
 
 
-def _held_by_cluster(archive: Archive) -> _Persisted | None:
+def _held_by_cluster(archive: Archive) -> "_Persisted | None":
     persisted = archive.persisted
     return persisted if persisted and persisted.client is current_client() else None
 

@@ -1,7 +1,5 @@
 """One task's arrays, lined up for reading and writing by sample."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -52,12 +50,12 @@ class Chunk:
             self._readings[id(variable)] = reading(self.job.grid, variable, self.place)
         return self._readings[id(variable)]
 
-    def source(self, variable: Variable, piece: int = 0, array: int | None = None) -> Samples:
+    def source(self, variable: Variable, piece: int = 0, array: int | None = None) -> "Samples":
         """Line up a piece of a variable's array, or of the `array` of its other component."""
         array = variable.array if array is None else array
         return self._line_up(self._sources[array][piece], self.job.sources[array].dims, variable)
 
-    def result(self, variable: Variable, piece: int = 0, array: int | None = None) -> Samples:
+    def result(self, variable: Variable, piece: int = 0, array: int | None = None) -> "Samples":
         array = variable.array if array is None else array
         dims = self.job.results[array].dims
         return self._line_up(self._results[array][piece], dims, variable, whole=True)
@@ -84,7 +82,7 @@ class Chunk:
         return found.ravel()
 
     def results(self) -> list[Any]:
-        return [each if self.job.spreads else each[0] for each in self._results]
+        return [each if self.job.adds_overlaps else each[0] for each in self._results]
 
     def refresh(self) -> None:
         """Drop any copies of selected levels, since the sources may have changed."""
@@ -92,10 +90,10 @@ class Chunk:
 
     def clear(self) -> None:
         """Fill the results that batches add to, or leave gaps in."""
-        if self.job.spreads or self.job.missing == "skip":
+        if self.job.adds_overlaps or self.job.missing == "skip":
             for result, arrays in zip(self.job.results, self._results, strict=True):
                 for array in arrays:
-                    array.fill(0 if self.job.spreads else result.blank)
+                    array.fill(0 if self.job.adds_overlaps else result.blank)
 
     def refuse_nan(self) -> None:
         for variable in {(x.array, x.levels): x for x in self.job.input_variables}.values():
@@ -142,7 +140,7 @@ class Chunk:
         order = iter(self._batch)
         memory = [next(order) if dim in self._batch else dim for dim in result.dims]
         arrays = []
-        for piece in range(len(self.reading(result).pieces) if self.job.spreads else 1):
+        for piece in range(len(self.reading(result).pieces) if self.job.adds_overlaps else 1):
             ranges = self._ranges(result, piece)
             sizes = self.job.core_sizes | {dim: len(cells) for dim, cells in ranges.items()}
             array = self.xp.empty([sizes[dim] for dim in memory], result.dtype)
@@ -151,7 +149,7 @@ class Chunk:
 
     def _line_up(
         self, array: Any, dims: Sequence[Hashable], variable: Variable, whole: bool = False
-    ) -> Samples:
+    ) -> "Samples":
         """Line up an array that has these `dims`: `whole`, or else on the variable's levels."""
         key = (id(array), dims, variable.core_dims, None if whole else variable.levels)
         if key not in self._lined_up:

@@ -1,32 +1,46 @@
-"""A job on one chunk. Eager calls, Dask tasks, rollouts and coupled models all run this."""
+"""A job on one chunk, and the threads that it runs on. Every kind of call comes through here."""
 
+import ctypes
+import functools
 import itertools
 import math
+import platform
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from ftorch_dask._engine.backend import Backend, backend_for
-from ftorch_dask._engine.backward import GradientPass
-from ftorch_dask._engine.forward import ForwardPass
 from ftorch_dask._engine.job import Job
-from ftorch_dask._engine.kernel import sizing, transfer
-from ftorch_dask._engine.kernel.batches import Columns, columns, cuts, tiles
+from ftorch_dask._engine.kernel import transfer
+from ftorch_dask._engine.kernel.batches import (
+    REUSED_BYTES,
+    Columns,
+    Sizing,
+    batch_sizing,
+    columns,
+    cuts,
+    tiles,
+)
 from ftorch_dask._engine.kernel.chunk import Chunk, Place
-from ftorch_dask._engine.kernel.threads import keep_batch_memory, on_threads, torch_threads
 from ftorch_dask._engine.kernel.transfer import Batch, Scratch, Tally
+from ftorch_dask._engine.passes import ForwardPass, GradientPass
 from ftorch_dask._models.devices import CPU, arithmetic, out_of_memory
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._models.loaded import without_gradients
 from ftorch_dask._spec.errors import LoadError, ModelError
+from ftorch_dask._spec.options import setting
 
 _CANDIDATES = 8  # rows that are read for each one that is wanted, since some will be land
+T = TypeVar("T")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # the numbers of mallopt's parameters
+_LOCK = threading.Lock()
 
 
 class Runner:
@@ -91,9 +105,9 @@ class Runner:
             self._forward = kind(job, model, _packing_device(chunk, device), chunk, backend)
         return backend
 
-    def _size(self, backend: Backend, more_halvings: int = 0) -> sizing.Sizing:
+    def _size(self, backend: Backend, more_halvings: int = 0) -> Sizing:
         halvings = self._halvings + more_halvings
-        return sizing.size(self._job, backend.model, backend, self.chunk.place, halvings)
+        return batch_sizing(self._job, backend.model, backend, self.chunk.place, halvings)
 
     def _prepare(self, backend: Backend) -> None:
         """Get ready for a pass over the chunk. A rollout's later steps keep their batches."""
@@ -235,8 +249,70 @@ def _trial_batches(chunk: Chunk, backend: Backend) -> Iterator[Batch]:
     if job.halos:
         sides = [x.stop - x.start for x in backend.inspection.windows] or [32] * len(job.halos)
         sides = [h.size if h.width is None else n for h, n in zip(job.halos, sides, strict=True)]
-        yield from itertools.islice(tiles(chunk, sizing.Sizing(backend.rows, 1, tuple(sides))), 64)
+        yield from itertools.islice(tiles(chunk, Sizing(backend.rows, 1, tuple(sides))), 64)
     else:
         count = min(chunk.count, _CANDIDATES * backend.rows if backend.rows > 2 else 4)
         numbers = np.linspace(0, chunk.count - 1, count).astype("intp")
         yield Columns(chunk, chunk.xp.asarray(numbers), count)
+
+
+def on_threads(function: Callable[[int], T], count: int) -> list[T]:
+    """Call `function` with each number up to `count` at once. This thread takes number 0."""
+    if count < 2:
+        return [function(0)]
+    with ThreadPoolExecutor(count - 1, "ftorch") as pool:
+        others = pool.map(function, range(1, count))
+        return [function(0), *others]
+
+
+def current_threads() -> int:
+    """Count the threads that torch would use from this one."""
+    with _LOCK:
+        return torch.get_num_threads()
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Let torch use `count` threads from this one, and leave every other thread as it is."""
+    found = current_threads()
+    if found == count:  # setting it would also empty oneDNN's cache
+        yield
+        return
+    _set_here(count)
+    try:
+        yield
+    finally:
+        _set_here(found)
+
+
+def _set_here(count: int) -> None:
+    # torch.set_num_threads also sets the default that new threads adopt. Only a new thread can
+    # read that default, and only another thread can put it back without undoing ours.
+    with _LOCK:
+        default = _on_new_thread(torch.get_num_threads)
+        torch.set_num_threads(count)
+        if default != count:
+            _on_new_thread(torch.set_num_threads, default)
+
+
+def _on_new_thread(function: Callable[..., Any], *args: Any) -> Any:
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def keep_batch_memory() -> None:
+    """Let freed activations be reused, where the next batch would fault their pages in again.
+
+    Dask's Nanny sets MALLOC_TRIM_THRESHOLD_ to 64 kB, under which a batched network spends most of
+    its time in page faults. Blocks above 32 MiB, such as large chunks, still go back at once.
+    """
+    if setting("tune_malloc"):
+        _raise_thresholds()
+
+
+@functools.cache
+def _raise_thresholds() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -21,10 +21,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ftorch_dask._engine.forward import ForwardPass, Packer
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.kernel.batches import Columns, Tile
 from ftorch_dask._engine.kernel.chunk import Chunk, view
+from ftorch_dask._engine.passes import ForwardPass, Packer
 from ftorch_dask._models.backends.fused.columns import Fused, Strided
 from ftorch_dask._models.dispatch import Redraw
 from ftorch_dask._spec.dtypes import numpy_dtype
@@ -239,7 +239,7 @@ def _pool(device: torch.device, process: int) -> ThreadPoolExecutor:
 def run_on_streams(batches: Iterable[Batch], forward: ForwardPass, modes: _Modes) -> Tally:
     """Run host batches on the model's device. A lane enters the caller's `modes` too."""
     tally, device, in_flight = Tally(), forward.model.device, collections.deque[Future[Tally]]()
-    adding = threading.Lock() if forward.job.spreads else nullcontext()
+    adding = threading.Lock() if forward.job.adds_overlaps else nullcontext()
     with _STARTING:
         pool = _pool(device, os.getpid())
     forward.prepare()

@@ -41,7 +41,7 @@ def by_cell(spec: Spec, variables: Sequence[Var], data: Any) -> Plan:
         *(x.changed(dtype=numpy_dtype("f8"), permute_dims=None, mask=None) for x in variables)
     )
     side = EntryList((entry,)).mapped(placed, deep=True)
-    dims, sizes = dims_of(side.everything), spec.declared_sizes()
+    dims, sizes = dims_of(side.all_variables), spec.declared_sizes()
     alone = Spec(
         name=spec.name,
         inputs=side,

@@ -9,8 +9,8 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._grids.labels import brief, order_of, required_order
-from ftorch_dask._grids.staggering import centred, check_point, layout_advice
+from ftorch_dask._grids.labels import format_labels, order_of, required_order
+from ftorch_dask._grids.staggering import centred, layout_advice, require_grid_point
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
@@ -78,11 +78,11 @@ def array_of(name: str, variable: xr.Variable) -> Any:
     return data
 
 
-def spread_sizes(spec: Spec, data: xr.Dataset) -> dict[Hashable, int]:
+def outer_sizes(spec: Spec, data: xr.Dataset) -> dict[Hashable, int]:
     """Check the inputs' dims, and give the lengths of the batch and halo dims, in order."""
     for var in spec.inputs.variables:
         _check_core_dims(spec, var, data.variables[var.name])
-        check_point(spec, var, data.variables[var.name])
+        require_grid_point(spec, var, data.variables[var.name])
     dims = [dim for dim in template(spec, data)[1].dims if dim not in spec.inputs.dims]
     if absent := [dim for dim in dims if dim not in data.dims]:
         raise ValueError(f"rename has {absent[0]!r} for the cells' centres, but the data lacks it.")
@@ -172,8 +172,8 @@ class Levels:
             same = order is not None and (order == np.arange(len(order))).all()
             if order is None or not (same or dim in self.stated):
                 raise ValueError(
-                    f"{title} has {dim!r} as {brief(own)}, but elsewhere it is "
-                    f"{brief(labels)}. If only the order differs, give the model's in "
+                    f"{title} has {dim!r} as {format_labels(own)}, but elsewhere it is "
+                    f"{format_labels(labels)}. If only the order differs, give the model's in "
                     f"coords={{{dim!r}: ...}}. To match by position, pass its .values."
                 )
             values = values.take(order, var.dims.index(dim)) if values.ndim else values

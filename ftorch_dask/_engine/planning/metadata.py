@@ -64,7 +64,7 @@ def valid_range(variable: xr.Variable) -> tuple[float, float] | None:
     return (limits[0], limits[1]) if np.isfinite(limits).any() else None
 
 
-def located(
+def with_grid_variables(
     out: xr.Dataset,
     data: xr.Dataset,
     inputs: Sequence[str],
@@ -112,7 +112,7 @@ def located(
     return out
 
 
-def placing(data: xr.Dataset, inputs: Sequence[str]) -> set[Hashable]:
+def grid_variables(data: xr.Dataset, inputs: Sequence[str]) -> set[Hashable]:
     """Name the variables that could place a result of these `inputs`."""
     given = [data.variables[name] for name in inputs if name in data.variables]
     names = {name for name, x in data.variables.items() if horizontal_axis(attrs=x.attrs)}

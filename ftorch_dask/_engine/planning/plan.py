@@ -11,15 +11,15 @@ import torch
 import xarray as xr
 
 from ftorch_dask._engine import shapes
-from ftorch_dask._engine.inspection import Trial, inspect_here
 from ftorch_dask._engine.job import Job, Variable
 from ftorch_dask._engine.planning import inputs, metadata, variables
+from ftorch_dask._engine.trials import Trial, inspect_here
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.staggering import HorizontalDims, centred
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._models.loaded import LoadedModel
 from ftorch_dask._spec import spec_json
-from ftorch_dask._spec.dtypes import numpy_dtype, storable
+from ftorch_dask._spec.dtypes import numpy_dtype, storage_dtype
 from ftorch_dask._spec.entries import fitting_lengths, is_spatial, members
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
@@ -114,7 +114,7 @@ class Plan:
         out = xr.Dataset(results, self.coords(list(dims), results), attrs)
         shared = [dim for dim in dims if dim in self.shared_dims]
         given = [name for name in self.spec.inputs.names if name in self.data.variables]
-        return metadata.located(out, self.data, given, shared, keep)
+        return metadata.with_grid_variables(out, self.data, given, shared, keep)
 
     def labelled(self, results: Sequence[Any], keep: Sequence[str] | None = None) -> xr.Dataset:
         """Give the model's outputs as a Dataset."""
@@ -136,7 +136,7 @@ def make_plan(
     """Plan a call. Pass the result to `_checks.enforce` before running it."""
     plan = plan_members(plan_outputs(plan_inputs(spec, data, boundary, options), archive))
     if options.seed is None and inspect_here(plan.job, archive).random != "no":
-        plan = replace(plan, job=replace(plan.job, draw=uuid.uuid4().hex))
+        plan = replace(plan, job=replace(plan.job, call_id=uuid.uuid4().hex))
     return plan
 
 
@@ -144,7 +144,7 @@ def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> 
     """Make a plan that has no model, and whose job has no outputs yet."""
     data, labels = inputs.as_dataset(data, spec), data.coords
     given = {name: inputs.find_input(data, name, spec.name) for name in spec.inputs.names}
-    sizes = inputs.spread_sizes(spec, data)
+    sizes = inputs.outer_sizes(spec, data)
     levels = variables.with_derived(inputs.match_levels(spec, data, given), spec.inputs)
     horizontal = HorizontalDims.of(spec, data, boundary)
     if (unflattened := spec.inputs.unflattened(levels.sizes)).entries != spec.inputs.entries:
@@ -261,7 +261,7 @@ def _trial_results(spec: Spec, trial: Trial) -> list[torch.Tensor]:
 
 def _result_dtype(spec: Spec, var: Var, result: torch.Tensor | None) -> np.dtype:
     """Choose an output's dtype: the spec's, or else one that holds the model's `result`."""
-    native = np.dtype(var.dtype) if result is None else storable(result.dtype)
+    native = np.dtype(var.dtype) if result is None else storage_dtype(result.dtype)
     masked = spec.missing in ("skip", "fill")
     if var.dtype is None:
         changed = masked or var.scaled or var.transform is not None or var.clip

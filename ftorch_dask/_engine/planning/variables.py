@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._engine.dummy import ArgumentShapes, try_function
 from ftorch_dask._engine.job import Job, Layout, LevelSelection, Variable
 from ftorch_dask._engine.planning.inputs import Levels
+from ftorch_dask._engine.trials import ArgumentShapes, try_function
 from ftorch_dask._grids.geometry import Component
 from ftorch_dask._grids.labels import order_of
 from ftorch_dask._grids.staggering import HorizontalDims
@@ -25,7 +25,7 @@ from ftorch_dask._spec.variables import Derived, Noise, Var
 def with_derived(levels: Levels, inputs: EntryList) -> Levels:
     """Add the lengths of the dims that only a Derived has, by trying its function."""
     sizes = dict(levels.sizes)
-    for var in inputs.everything:
+    for var in inputs.all_variables:
         if isinstance(var, Noise) and (unknown := [dim for dim in var.dims if dim not in sizes]):
             raise ValueError(f"The Noise {var.name!r} needs the lengths of {unknown} in sizes=.")
         if isinstance(var, Derived) and not sizes.keys() >= set(var.dims):

@@ -1,7 +1,9 @@
-"""A Zarr store, written so that a run that was cut short can go on.
+"""A Zarr store, written or added to so that a run that was cut short can go on.
 
 Its metadata goes in last, so no reader can open it before it is whole, even where nothing can be
 renamed. Until then the file `UNFINISHED` holds the run's record.
+
+Chunks past a store's end are invisible, so readers see the old steps until the metadata changes.
 """
 
 import contextlib
@@ -9,7 +11,7 @@ import json
 import sys
 import uuid
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -27,12 +29,21 @@ from distributed import Client, progress
 from zarr.codecs import BloscCodec
 from zarr.storage import MemoryStore, StorePath
 
+from ftorch_dask._engine.planning import metadata
 from ftorch_dask._engine.worker import local_threads
+from ftorch_dask._io.archives import times
 from ftorch_dask._io.archives.opening import UNFINISHED
 from ftorch_dask._io.archives.times import TIMEDELTAS
 from ftorch_dask._io.location import Location
-from ftorch_dask._io.results import destination as records
-from ftorch_dask._io.results.destination import ROOT_DOCUMENTS, Destination, Record
+from ftorch_dask._io.results import destination
+from ftorch_dask._io.results.destination import (
+    ROOT_DOCUMENTS,
+    Destination,
+    Record,
+    changed_parts,
+    stored_record,
+)
+from ftorch_dask._spec.errors import warn
 
 Blocks = dict[str, list[tuple[int, ...]]]
 _DOCUMENTS = (".zarray", ".zattrs", ".zgroup", ".zmetadata", "zarr.json")
@@ -51,7 +62,7 @@ class Skeleton:
 
     def __init__(self, out: xr.Dataset, record: Record) -> None:
         out, version = out.copy(), record["zarr_format"]
-        out.attrs[records.RECORD_ATTRIBUTE] = json.dumps(record)
+        out.attrs[destination.RECORD_ATTRIBUTE] = json.dumps(record)
         self.arrays = {str(n): x.data for n, x in out.variables.items() if x.chunks is not None}
         self.dims = {name: out.variables[name].dims for name in self.arrays}
         for name in self.arrays:
@@ -174,7 +185,7 @@ def _earlier(folder: Location) -> Earlier | None:
     if found := marker(folder):
         return Earlier(folder, found["record"], False)
     try:
-        record = has_metadata(folder) and records.stored_record(read(folder))
+        record = has_metadata(folder) and destination.stored_record(read(folder))
     except (ValueError, KeyError):  # some other store, or one whose start was cut short
         return None
     return Earlier(folder, record, folder.suffix != ".partial") if record else None
@@ -189,7 +200,7 @@ def resumable(destination: Destination, record: Record) -> Earlier | None:
         raise FileExistsError(
             f"{path} was not written by this run. Move it away, or pass --overwrite to replace it."
         )
-    if found and (changed := records.changed_parts(found.record, record)):
+    if found and (changed := changed_parts(found.record, record)):
         raise ValueError(
             f"Cannot resume: the {changed} changed since {found.folder.name} was started. Run it "
             "as it was, or pass --overwrite to start again."
@@ -288,3 +299,145 @@ def _copy_over(partial: Location, path: Location, record: Record) -> None:
 
 def _put(block: np.ndarray, cells: Sequence[slice], target: Any) -> None:
     target[tuple(cells)] = block
+
+
+def appendable(out: xr.Dataset) -> xr.Dataset:
+    """Store times so that later steps fit: in a long chunk, and as doubles if they count days."""
+    for dim in out.indexes:
+        labels = out.variables[dim]
+        coarse = str(labels.attrs.get("units")).startswith(("day", "hour", "minute"))
+        inexact = labels.dtype == "float32" or (labels.dtype.kind != "f" and coarse)
+        if times.is_dated(labels) and inexact:
+            out = times.with_units(out, dim, labels.attrs["units"])
+            out.variables[dim].encoding["_FillValue"] = None
+        if times.is_time(dim, labels) and labels.dtype.kind in "iuf":
+            out.variables[dim].encoding["chunks"] = (max(labels.size, 4096),)
+    return out
+
+
+def is_there(destination: Destination) -> bool:
+    """Whether there is a finished store to add to. An append that was all but done is completed."""
+    path = destination.path
+    if documents := (marker(path) or {}).get("documents"):
+        publish(path, documents)
+    found = marker(path)
+    return path.exists() and (not found or "append" in found)
+
+
+def append(
+    out: xr.Dataset,
+    results: Collection[Hashable],
+    dim: str,
+    destination: Destination,
+    record: Record,
+    client: Client | None,
+    random: bool,
+) -> tuple[int, int]:
+    """Add the steps that the store lacks. Give the count of chunks computed, and the total."""
+    path = destination.path
+    old = read(path) if has_metadata(path) else None
+    if old is None or not (found := stored_record(old)):
+        raise FileExistsError(f"{path} was not written by this command, so it cannot add to it.")
+    if changed := changed_parts(found, record, ("model", "method")):
+        raise ValueError(f"Cannot append: the {changed} changed since {path.name} was written.")
+    new = _later_steps(out, old, dim, path.name)
+    zarr_format = 3 if (path / "zarr.json").exists() else 2
+    record = record | {"overwrite": False, "zarr_format": zarr_format}
+    skeleton = Skeleton(_extended(old, new, results, dim), record)
+    total = len(skeleton.places(every := skeleton.blocks()))
+    if not new.sizes[dim]:
+        return 0, total
+    past, shared = {}, {}
+    for name in (name for name in every if dim in old.variables[name].dims):
+        axis = old.variables[name].get_axis_num(dim)
+        first, filled = divmod(old.sizes[dim], skeleton.arrays[name].chunksize[axis])
+        # The last chunk may hold old steps too. It is always written again, with them.
+        shared[name] = [b for b in every[name] if b[axis] == first and filled]
+        past[name] = [b for b in every[name] if b[axis] >= first + bool(filled)]
+    if destination.resume and (marker(path) or {}).get("record") == record:
+        past = skeleton.missing(path, past, read=True)
+        past = skeleton.with_siblings(past) if random else past
+    else:
+        skeleton.remove(path, past)  # any that another attempt left
+    blocks = {name: shared[name] + past.get(name, []) for name in shared}
+    mark(path, record=record, append=dim)
+    fill(skeleton, path, blocks, client)
+    destination.confirm()
+    mark(path, record=record, append=dim, documents=skeleton.documents)
+    publish(path, skeleton.documents)
+    return len(skeleton.places(blocks)), total
+
+
+def _later_steps(out: xr.Dataset, old: xr.Dataset, dim: str, name: str) -> xr.Dataset:
+    """Select the steps that the store lacks, with their times in its units."""
+    if dim not in old.indexes:
+        raise ValueError(f"{name} has no labels along {dim!r}, to tell which steps are new.")
+    for each in [each for each in out.variables if each in old.variables]:
+        given, stored = out.variables[each], old.variables[each]
+        if times.is_dated(given) and times.is_dated(stored):
+            if times.calendar(given) != times.calendar(stored):
+                raise ValueError(f"Cannot append: {each!r} has another calendar in {name}.")
+            if given.attrs["units"] != stored.attrs["units"]:
+                out = times.with_units(out, each, stored.attrs["units"])
+        elif given.attrs.get("units") != stored.attrs.get("units"):
+            raise ValueError(f"Cannot append: {each!r} has other units in {name}.")
+    labels, have = out.variables[dim], old.variables[dim].values
+    values = labels.values.astype(have.dtype) if have.dtype.kind == "f" else labels.values
+    if have.dtype.kind == "f" and not np.array_equal(values, labels.values, equal_nan=True):
+        raise ValueError(
+            f"Cannot append: {dim!r} is {have.dtype} in {name}, too coarse for the new steps."
+        )
+    if have.dtype.kind in "iuf" and (np.diff(values) < 0).any():
+        raise ValueError(f"Cannot append: the new steps are not in rising order along {dim!r}.")
+    out = out.isel({dim: np.flatnonzero(fresh := ~np.isin(values, have))})
+    if have.dtype.kind in "iuf" and len(early := values[fresh & ~(values > have.max())]):
+        raise ValueError(
+            f"Cannot append: {name} ends at {times.label(labels, have.max())}, and lacks the "
+            f"earlier {times.label(labels, early[0])}. Write it again, with --overwrite."
+        )
+    if not fresh.all():
+        count = (~fresh).sum()
+        warn(f"{name} has {count:,} of these steps already, and they are left as they are.")
+    joined = xr.Variable(dim, np.concatenate([have[-3:], values[fresh]]), labels.attrs)
+    for text in times.irregularities(dim, joined) if fresh.any() else ():
+        warn(text)
+    return out
+
+
+def _extended(
+    old: xr.Dataset, new: xr.Dataset, results: Collection[Hashable], dim: str
+) -> xr.Dataset:
+    """Join old and new lazily, in the store's own chunks and encoding."""
+    variables: dict[Hashable, xr.Variable] = {}
+    if extra := [name for name in results if name not in old.variables]:
+        raise ValueError(f"Cannot append: the store has no {extra}.")
+    for name, stored in old.variables.items():
+        given = new.variables.get(name)
+        if dim not in stored.dims:
+            if given is not None and not given.equals(stored.compute()):
+                raise ValueError(f"Cannot append: {name!r} differs from that in the store.")
+            variables[name] = stored.compute()
+            continue
+        others = {d: n for d, n in stored.sizes.items() if d != dim}
+        if given is None or dict(given.sizes) != others | {dim: new.sizes[dim]}:
+            raise ValueError(f"Cannot append: the new steps lack a {name!r} like the store's.")
+        given, axis = given.transpose(*stored.dims), stored.get_axis_num(dim)
+        data: Any
+        if name in results or given.chunks:
+            if given.dtype != stored.dtype:
+                raise ValueError(f"Cannot append: {name!r} is {stored.dtype} in the store.")
+            parts = [stored.chunk().data, given.chunk().data]
+            data = da.concatenate(parts, axis).rechunk(stored.encoding["chunks"])
+        else:
+            data = np.concatenate([stored.values, given.values], axis)
+            if stored.dtype.kind in "iuSU" and (data.astype(stored.dtype) != data).any():
+                raise ValueError(
+                    f"Cannot append: the store's {name!r} is {stored.dtype}, which cannot hold "
+                    "the new values."
+                )
+            data = data.astype(stored.dtype)
+        variables[name] = xr.Variable(stored.dims, data, stored.attrs, stored.encoding)
+    for variable in variables.values():
+        variable.encoding.setdefault("_FillValue", None)
+    attrs = old.attrs | {"history": metadata.with_line(old.attrs, f"ftorch-dask: --append {dim}")}
+    return xr.Dataset(variables, attrs=attrs).set_coords(list(old.coords))

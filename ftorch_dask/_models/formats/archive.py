@@ -1,7 +1,5 @@
 """A model as bytes: where they come from, what format they are in, and loading them."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import os
@@ -47,15 +45,15 @@ class Archive:
     data: bytes = field(repr=False, compare=False)
     format: Format = field(compare=False)
     name: str = field(compare=False)
-    original: Archive | None = field(default=None, repr=False, compare=False)
+    original: "Archive | None" = field(default=None, repr=False, compare=False)
     persisted: Any = field(default=None, repr=False, compare=False)
 
     @classmethod
-    def of(cls, data: bytes, name: str, format: Format | None = None) -> Archive:
+    def of(cls, data: bytes, name: str, format: Format | None = None) -> "Archive":
         return cls(hashlib.sha256(data).hexdigest(), data, format or _identify(data, name), name)
 
     @classmethod
-    def read(cls, source: Any, storage_options: Mapping[str, Any] | None = None) -> Archive:
+    def read(cls, source: Any, storage_options: Mapping[str, Any] | None = None) -> "Archive":
         """Take a copy of a model, so that later changes to its source do not reach it."""
         if isinstance(source, str | os.PathLike):
             with fsspec.open(str(source), "rb", expand=False, **(storage_options or {})) as file:

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._checks import enforce
-from ftorch_dask._engine.graph import chunks as chunking
+from ftorch_dask._engine.graph import chunks
 from ftorch_dask._engine.planning import inputs
 from ftorch_dask._engine.planning.plan import Plan, make_plan
 from ftorch_dask._grids.boundaries import Boundary
@@ -41,24 +41,24 @@ class Rollout:
     length: int | None = None
 
     @cached_property
-    def chunks(self) -> chunking.Chunks:
+    def chunks(self) -> chunks.Chunks:
         """A call's chunks, but whole along halo dims, since tasks cannot trade state each step."""
         job, forced = self.stepper.job, self.stepper.forced
         first = [x[0, ...] if n in forced else x for n, x in enumerate(self.arrays)]
         whole = {dim: edges[-1:] for dim, edges in job.grid.edges.items()}
-        return chunking.common_chunks(job, first, self.step.sizes) | whole
+        return chunks.common_chunks(job, first, self.step.sizes) | whole
 
     @cached_property
     def runs(self) -> list[range]:
         """The steps that each task takes, which give the result regular chunks of bounded size."""
         stepper = self.stepper
         job, dim, every, forced = stepper.job, stepper.dim, stepper.every, stepper.forced
-        read = chunking.chunk_bytes(job, [job.sources[n] for n in forced], self.chunks)
-        each = read + chunking.chunk_bytes(job, stepper.variables, self.chunks) / every
+        read = chunks.chunk_bytes(job, [job.sources[n] for n in forced], self.chunks)
+        each = read + chunks.chunk_bytes(job, stepper.variables, self.chunks) / every
         lazy = (self.arrays[n] for n in forced if isinstance(self.arrays[n], da.Array))
         given = max((x.chunksize[0] for x in lazy), default=self.steps)
-        excess = given * each / chunking.chunk_limit()
-        length = self.length or chunking.shortened({dim: given}, [dim], excess)[dim]
+        excess = given * each / chunks.chunk_limit()
+        length = self.length or chunks.shortened({dim: given}, [dim], excess)[dim]
         length -= length % every if every < length < self.steps else 0
         return [range(self.steps)[i : i + length] for i in range(0, self.steps, length)]
 

@@ -12,15 +12,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ftorch_dask._engine.forward import model_dtype
 from ftorch_dask._engine.job import Job, Variable
 from ftorch_dask._engine.kernel.chunk import Place, namespace, unmask
-from ftorch_dask._engine.kernel.run import Runner, modes
-from ftorch_dask._engine.kernel.threads import on_threads
+from ftorch_dask._engine.kernel.run import Runner, modes, on_threads
+from ftorch_dask._engine.passes import model_dtype
 from ftorch_dask._engine.planning.plan import Plan
-from ftorch_dask._engine.worker import device_and_threads, finish
+from ftorch_dask._engine.worker import device_and_threads, record_work
 from ftorch_dask._spec import units
-from ftorch_dask._spec.dtypes import storable
+from ftorch_dask._spec.dtypes import storage_dtype
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
 
@@ -118,7 +117,7 @@ class Stepper:
             return runner
 
         for runner in on_threads(lane, lanes):
-            finish(runner)
+            record_work(runner)
         return *stored, [arrays[number] for number in carried]
 
     def restart(self, stored: list[Any]) -> list[Any]:
@@ -183,7 +182,7 @@ def carried_inputs(
             continue
         made = np.result_type(*(job.output_variables[i].dtype for i in new + rates))
         taking = (i for i, x in enumerate(job.inputs) if source.name in (y.name for y in x.reads))
-        taken = (storable(model_dtype(job, step.model, i)) for i in taking)
+        taken = (storage_dtype(model_dtype(job, step.model, i)) for i in taking)
         if new and made != source.dtype and made not in taken:
             raise ValueError(
                 f"The state {outputs[new[0]].name!r} is {made}, but it becomes {source.name!r}, "

@@ -13,22 +13,20 @@ import torch
 from dask.utils import parse_bytes
 
 from ftorch_dask._checks import enforce
-from ftorch_dask._engine.forward import Packer, model_dtype
 from ftorch_dask._engine.graph.chunks import common_chunks
 from ftorch_dask._engine.job import Job, Layout
-from ftorch_dask._engine.kernel.batches import columns, tiles
+from ftorch_dask._engine.kernel.batches import Sizing, columns, tiles
 from ftorch_dask._engine.kernel.chunk import Chunk, Place
-from ftorch_dask._engine.kernel.sizing import Sizing
-from ftorch_dask._engine.kernel.threads import keep_batch_memory
+from ftorch_dask._engine.kernel.run import keep_batch_memory
 from ftorch_dask._engine.kernel.transfer import Batch, Scratch, tensors_of
+from ftorch_dask._engine.passes import Packer, model_dtype
 from ftorch_dask._engine.planning import features, inputs
 from ftorch_dask._engine.planning.plan import make_plan, plan_inputs
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.geometry import inner_cells
-from ftorch_dask._models import cache
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._models.loaded import LoadedModel
+from ftorch_dask._models.loaded import LoadedModel, load_model
 from ftorch_dask._spec.arguments import EntryList, Signature
 from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._spec.entries import mapped, members
@@ -88,7 +86,7 @@ class Batches(torch.utils.data.IterableDataset):
         self._arrays, self._job, self._sizes = plan.arrays, plan.job, plan.sizes
         self._signature = spec.inputs.signature
         self._samples = math.prod(plan.sizes[dim] for dim in plan.job.batch)
-        model = cache.load(archive, CPU) if archive else None
+        model = load_model(archive, CPU) if archive else None
         self._rows = _RowMaker(plan.job, self._signature, model)
         self._pool_rows = max(1, parse_bytes(buffer) // self._rows.nbytes)
         # One count for each worker of a DataLoader, which iterates over a copy of this object.

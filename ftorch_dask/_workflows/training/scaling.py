@@ -176,7 +176,7 @@ def _profile(values: np.ndarray, var: Var, twin: Var, plan: Plan) -> xr.DataArra
 
 def out_of_range(spec: Spec, archive: Archive | None, data: Any) -> xr.Dataset:
     """Flag the values of each input that are outside its training range."""
-    if not (ranged := [var for var in spec.inputs.everything if var.training_range]):
+    if not (ranged := [var for var in spec.inputs.all_variables if var.training_range]):
         raise ValueError(
             f"No input of {spec.name} has a training_range. Give one, or use fit_scaling."
         )

@@ -1,30 +1,181 @@
-"""What a model does with a job's tensors, read from recordings of it on dummy values."""
+"""Trying a model or a function on dummy values, and what its recordings show."""
 
+import contextlib
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
-from ftorch_dask._engine import dummy, shapes
-from ftorch_dask._engine.backward import GradientPass
-from ftorch_dask._engine.forward import ForwardPass, Tensors
+from ftorch_dask._engine import shapes
 from ftorch_dask._engine.job import Job
+from ftorch_dask._engine.passes import ForwardPass, GradientPass, Tensors, model_dtype
 from ftorch_dask._grids.geometry import Window
-from ftorch_dask._models.compare import repeats_itself
-from ftorch_dask._models.devices import CPU
+from ftorch_dask._models.compare import attempt, mixes_samples, repeats_itself
+from ftorch_dask._models.devices import CPU, arithmetic
 from ftorch_dask._models.formats import exported
 from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._models.loaded import Keys, LoadedModel, attributes, stateful
+from ftorch_dask._models.loaded import (
+    Keys,
+    LoadedModel,
+    attributes,
+    stateful_error,
+    without_gradients,
+)
 from ftorch_dask._models.program import Program, attention_rows, widest_inside
-from ftorch_dask._models.recorder import generalized, record
-from ftorch_dask._spec.errors import LoadError
+from ftorch_dask._models.recorder import record, with_batch_axes
+from ftorch_dask._spec.dtypes import torch_dtype
+from ftorch_dask._spec.errors import LoadError, first_line
+from ftorch_dask._spec.functions import FrozenFunction
 
+# The core shape and the dtype of each of a function's arguments.
+ArgumentShapes = Sequence[tuple[tuple[int, ...], np.dtype | None]]
+IN_A_TRIAL = "a trial with dummy values"
+ORDINARY = (0.25, 0.75)  # which roots and logarithms accept
+# What a model that does its own scaling meets: winds, temperatures, pressures and trace gases.
+PHYSICAL = ((-30.0, 30.0), (200.0, 320.0), (5e4, 1.05e5), (0.0, 2e-9))
 _LARGE_SAMPLE = 1 << 14  # values, past which trials take as few rows as they can
 _IF_ONLY_ON_REAL_DATA = "If it runs only on real data, declare every output's size and dtype."
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run a model here without gradients, and without moving the caller's random numbers on."""
+    with without_gradients(), torch.random.fork_rng(devices=[]), arithmetic(None, CPU):
+        yield
+
+
+def trial_key(job: Job) -> tuple[Hashable, ...]:
+    """Give what a job's tensors depend on, apart from their rows and windows."""
+    layouts = [
+        (layout.shape, layout.permute, str(layout.dtype), layout.scaled, layout.spatial)
+        for layout in job.inputs
+    ]
+    dtypes = [variable.dtype for variable in job.input_variables]
+    return (*layouts, *dtypes, job.signature, job.fixed_batch, len(job.halos), job.has_noise)
+
+
+def dummy_windows(job: Job, cells: int, whole: bool = True) -> tuple[Window, ...]:
+    """Make windows of about `cells`. Dims that are never split keep their length if `whole`."""
+    unsplit = [halo.size if whole else 32 * (1 + axis) for axis, halo in enumerate(job.halos)]
+    lengths = [
+        min(halo.size, unsplit[axis] if halo.width is None else cells + axis * halo.stride)
+        for axis, halo in enumerate(job.halos)
+    ]
+    return tuple(halo.window(0, n) for halo, n in zip(job.halos, lengths, strict=True))
+
+
+def dummy_tensors(
+    job: Job, model: LoadedModel, rows: int, over: Sequence[Window]
+) -> list[torch.Tensor]:
+    """Make the model's arguments, of ordinary values."""
+    random, made = np.random.default_rng(rows), []
+    for index, layout in enumerate(job.inputs):
+        shape = layout.tensor_shape(rows, [window.size for window in over])
+        dtype = model_dtype(job, model, index)
+        made.append(torch.tensor(_values(random, shape, ORDINARY, dtype)).to(model.device, dtype))
+    return made
+
+
+def dummy_variables(
+    forward: ForwardPass, rows: int, over: Sequence[Window], span: tuple[float, float] = ORDINARY
+) -> list[torch.Tensor]:
+    """Make a batch of data that packing takes to values in `span`."""
+    job, random, made = forward.job, np.random.default_rng(rows), []
+    pairs = zip(job.inputs, forward.model_dtypes, strict=True)
+    dtypes = [dtype for layout, dtype in pairs for _ in layout.reads]
+    dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # maps and cotangents
+    for variable, seen, dtype in zip(job.reads, dtypes, forward.dtypes, strict=True):
+        x = _values(random, (rows, *variable.shape, *variable.cells(over)), span, seen)
+        if variable.scale:
+            mean, std = (np.reshape(each, each.shape + (1,) * len(over)) for each in variable.scale)
+            x = x * std + mean
+        for axis, order in variable.orders:
+            x = x.take(np.argsort(order), 1 + axis)
+        made.append(torch.tensor(x).to(forward.home, torch_dtype(dtype)))
+    return made
+
+
+def _values(
+    random: np.random.Generator, shape: Sequence[int], span: tuple[float, float], dtype: torch.dtype
+) -> np.ndarray:
+    """Draw values in `span`. Integers are 1, which suits an index that counts from 0 or 1."""
+    return random.uniform(*span, shape) if dtype.is_floating_point else np.ones(shape)
+
+
+def function_examples(arguments: ArgumentShapes, rows: int) -> Iterator[list[torch.Tensor]]:
+    """Make arguments of ordinary values, and then of each physical size."""
+    random = np.random.default_rng(rows)
+    dtypes = [torch_dtype(dtype or np.dtype("f8")) for _, dtype in arguments]
+    for span in (ORDINARY, *PHYSICAL):
+        pairs = zip(arguments, dtypes, strict=True)
+        yield [torch.tensor(_values(random, (rows, *x), span, t)).to(t) for (x, _), t in pairs]
+
+
+def try_function(
+    function: Callable[..., Any], title: str, arguments: ArgumentShapes
+) -> tuple[FrozenFunction, tuple[int, ...]]:
+    """Freeze a function, and give its result's core shape. It must depend on one sample alone."""
+    with unobserved(), np.errstate(all="ignore"):
+        examples = (next(function_examples(arguments, rows)) for rows in (3, 7))
+        shapes = {_result_shape(function, title, given) for given in examples}
+        if len(shapes) > 1:
+            raise ValueError(f"{title} gives a shape that depends on the number of samples.")
+        trials = [*function_examples(arguments, 5), *_awkward(arguments)]
+        results = [_independent(function, title, given) for given in trials]
+    try:
+        return FrozenFunction.of(function, b"".join(results)), shapes.pop()
+    except Exception as error:
+        raise TypeError(f"{title} cannot be sent to workers: {error}") from error
+
+
+def _awkward(arguments: ArgumentShapes) -> Iterator[list[torch.Tensor]]:
+    """Make arguments whose middle sample is NaN, and then 0, which a function may treat apart."""
+    for value in (torch.nan, 0.0):
+        given, row = next(function_examples(arguments, 5)), torch.tensor(2)
+        yield [x.index_fill(0, row, value) if x.is_floating_point() else x for x in given]
+
+
+def _result_shape(function: Callable, title: str, given: list[torch.Tensor]) -> tuple[int, ...]:
+    shown = ", ".join(str(tuple(x.shape)) for x in given)
+    try:
+        y = function(*given)
+    except Exception as error:
+        raise ValueError(
+            f"{title} raised {type(error).__name__}: {first_line(error)}. It was given float64 "
+            f"tensors of {shown} with dummy values, which are (batch, *core dims). A variable with "
+            "no core dims needs [:, None] to meet a profile."
+        ) from error
+    if not isinstance(y, torch.Tensor) or y.is_complex():
+        raise TypeError(f"{title} must give one real tensor, not {y!r:.60}. Write it in torch.")
+    if y.shape[:1] != given[0].shape[:1]:
+        raise ValueError(
+            f"{title} gave the shape {tuple(y.shape)} for {shown}, where it must give one row for "
+            "each sample."
+        )
+    return tuple(y.shape[1:])
+
+
+def _independent(function: Callable[..., Any], title: str, given: list[torch.Tensor]) -> bytes:
+    """Give the function's result, if it depends on neither chance nor the other samples."""
+
+    def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [function(*tensors).double()]
+
+    if not (results := attempt(run, given, draws=False)):  # it refuses such values
+        return b""
+    if not repeats_itself(run, given):
+        raise ValueError(f"{title} gives other values each time. It may not draw, or keep state.")
+    if mixes_samples(run, given, (0, 2, 4), draws=False, share=1e-9):
+        raise ValueError(
+            f"{title} mixes the samples in a batch, so results would depend on the chunking. "
+            "Axis 0 is the batch: give a mean, a maximum or a sum its dim=."
+        )
+    return results[0].detach().contiguous().numpy().tobytes()
 
 
 @dataclass(frozen=True)
@@ -66,7 +217,7 @@ class Inspection:
     def why_not_tried(self, job: Job, remedy: str = "") -> str:
         """Explain the `failure`, with the `remedy` unless a likelier one is known."""
         if isinstance(self.failure, tuple):
-            return shapes.failure(job, *self.failure, dummy.WHERE, remedy)
+            return shapes.failure(job, *self.failure, IN_A_TRIAL, remedy)
         return str(self.failure)
 
     def require_trials(self, job: Job) -> tuple[Trial, ...]:
@@ -90,7 +241,7 @@ class _RefusedError(Exception):
 
 def inspect(job: Job, model: LoadedModel) -> Inspection:
     """Record the model at two batch sizes, or recall that. A model that keeps state is refused."""
-    key = ("inspection", *dummy.signature(job), *dummy.windows(job, 32))
+    key = ("inspection", *trial_key(job), *dummy_windows(job, 32))
     return model.remember(key, functools.partial(_inspect, job, model))
 
 
@@ -100,17 +251,17 @@ def inspect_here(job: Job, archive: Archive) -> Inspection:
         model = job.load(archive)
     except LoadError as error:
         return Inspection(obstacle="it cannot be loaded here", failure=error)
-    with dummy.unobserved():
+    with unobserved():
         return inspect(job, model)
 
 
-def saved_pass(job: Job, model: LoadedModel, where: str = dummy.WHERE) -> ForwardPass:
+def saved_pass(job: Job, model: LoadedModel, where: str = IN_A_TRIAL) -> ForwardPass:
     """Make a pass for trials, which runs the model as saved. It is backward if the job is."""
     inspection, kind = inspect(job, model), GradientPass if job.derivative else ForwardPass
     return kind(job, model, CPU, where, lambda xs: model(inspection.safe(xs), job.signature))
 
 
-def longest(job: Job, model: LoadedModel, axis: int) -> int:
+def longest_exported(job: Job, model: LoadedModel, axis: int) -> int:
     """Give the most that an exported model takes along the batch axis, 0, or a halo's, from -1."""
     found = [sys.maxsize]
     for i, layout in enumerate(job.inputs):
@@ -136,7 +287,7 @@ def _inspect(job: Job, model: LoadedModel) -> Inspection:
     other, last = trials
     if not (other.program and last.program):
         return replace(unknown, trials=trials, obstacle="its operations cannot be recorded")
-    program = generalized(last.program, other.program)
+    program = with_batch_axes(last.program, other.program)
     if model.source and model.source.escapes:
         program = replace(program, obstacle="it takes values out of torch, or forks")
     # A recording shows only the branches that were taken, and another may write to an input.
@@ -146,7 +297,7 @@ def _inspect(job: Job, model: LoadedModel) -> Inspection:
     if draws or not program.obstacle:
         random = "yes" if draws else "no"
     elif random == "maybe":  # NumPy's draws, for one, show only in the results
-        tensors = dummy.tensors(job, model, last.rows, last.windows)
+        tensors = dummy_tensors(job, model, last.rows, last.windows)
         same = repeats_itself(lambda xs: model(xs, job.signature)[0], tensors)
         random = "maybe" if same else "yes"
     cells = last.rows * math.prod(each.size for each in last.windows)
@@ -167,7 +318,7 @@ def _inspect(job: Job, model: LoadedModel) -> Inspection:
 def _on_any_window(job: Job, model: LoadedModel, rows: int) -> Trial:
     """Try the model on a small window if it takes one, since a whole field is slow to try."""
     cells = 32 if len(job.halos) < 3 else 12
-    small, whole = (dummy.windows(job, cells, whole) for whole in (False, True))
+    small, whole = (dummy_windows(job, cells, whole) for whole in (False, True))
     if small != whole:
         pairs = zip(small, job.halos, strict=True)
         sizes = {window.size * halo.scale for window, halo in pairs if halo.width is None}
@@ -181,7 +332,7 @@ def _on_any_window(job: Job, model: LoadedModel, rows: int) -> Trial:
 
 
 def _trial(job: Job, model: LoadedModel, rows: int, windows: tuple[Window, ...]) -> Trial:
-    tensors, names = dummy.tensors(job, model, rows, windows), None
+    tensors, names = dummy_tensors(job, model, rows, windows), None
 
     def function(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         nonlocal names
@@ -210,13 +361,13 @@ def _refuse_writes(model: LoadedModel, program: Program) -> None:
     if found := [_address(x) for value, x in program.constants.items() if value.storage in written]:
         own = attributes(model.module).items()
         names = (name for name, x in own if isinstance(x, torch.Tensor) and _address(x) in found)
-        raise stateful(model.name, next(names, "a constant"))
+        raise stateful_error(model.name, next(names, "a constant"))
 
 
 def _written_first(changed: dict[str, torch.Tensor], first: Program, second: Program) -> set[str]:
     """Name the attributes that one call set, and that made no difference to the next."""
     read = set(map(_address, second.constants.values()))
-    alike = not generalized(first, second).obstacle
+    alike = not with_batch_axes(first, second).obstacle
     return {name for name, x in changed.items() if alike and _address(x) not in read}
 
 

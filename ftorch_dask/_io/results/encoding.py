@@ -1,10 +1,10 @@
-"""A NetCDF file, written by this process alone."""
+"""How a result is encoded for storage, and writing it as a NetCDF file."""
 
 import contextlib
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import dask.array as da
@@ -13,14 +13,56 @@ import numpy as np
 import xarray as xr
 from distributed import Client
 
+from ftorch_dask._engine.planning import metadata
 from ftorch_dask._io.location import Location
 from ftorch_dask._io.results.destination import Destination
 from ftorch_dask._io.results.store import Skeleton, run
 
+_SMALL_BYTES = 1 << 24
 _CHUNK_BYTES = 1 << 22
 
 
-def write(out: xr.Dataset, destination: Destination, client: Client | None, compress: bool) -> None:
+def require_plain_names(out: xr.Dataset) -> None:
+    for name in map(str, out.variables):
+        if "/" in name or "\\" in name or name.startswith((".", "__")) or name == "zarr.json":
+            raise ValueError(f"A file cannot hold a variable named {name!r}. Use --rename.")
+
+
+def encoded(out: xr.Dataset, results: Collection[Hashable]) -> xr.Dataset:
+    """Replace the inputs' chunks and encoding, and load small variables other than `results`."""
+    out = out.copy()
+    references = (metadata.references(x) for x in out.variables.values())
+    named = {name for each in references for names in each.values() for name in names}
+    lengths = {d: max(1, *c) for name in results for d, c in out.variables[name].chunksizes.items()}
+    rest = ((n, x) for n, x in out.variables.items() if n not in results and n not in out.indexes)
+    small = {n: x for n, x in rest if x.nbytes < _SMALL_BYTES or x.dtype.kind not in "iuf"}
+    read = xr.Dataset(small).compute(scheduler="threads").variables
+    for name, variable in out.variables.items():
+        if name in small:
+            variable.data = read[name].data
+        elif name not in out.indexes:
+            variable.data = variable.chunk({d: lengths.get(d, -1) for d in variable.dims}).data
+        if name not in results:
+            placing = name in out.coords or name in named
+            variable.encoding = _encoding(variable, placing, name in out.data_vars and placing)
+    return out
+
+
+def _encoding(variable: xr.Variable, placing: bool, plain: bool) -> dict[str, Any]:
+    """Choose an encoding. CF forbids a fill value on coordinates, and coordinates on bounds."""
+    # Decoded times, of a core dim, get a dtype wide enough for the later files too.
+    kept = {key: x for key, x in variable.encoding.items() if key in ("units", "calendar")}
+    if "units" in kept:
+        kept["dtype"] = "int64" if variable.encoding.get("dtype") == "int64" else "float64"
+    gaps = variable.dtype.kind == "f" and (variable.chunks or np.isnan(variable.values).any())
+    if placing and not gaps and (kept or variable.dtype.kind == "f"):
+        kept["_FillValue"] = None
+    return kept | ({"coordinates": None} if plain else {})
+
+
+def write_netcdf(
+    out: xr.Dataset, destination: Destination, client: Client | None, compress: bool
+) -> None:
     out = out.copy()
     labelled: list[Any] = [out, *out.variables.values()]
     for each in labelled:

@@ -1,1 +1,0 @@
-"""A parameterization in forms that a Fortran model can run."""
