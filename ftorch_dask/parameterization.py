@@ -16,7 +16,9 @@ import xarray as xr
 from ftorch_dask import _checks
 from ftorch_dask._checks.findings import Report
 from ftorch_dask._engine.graph.layers import compute
-from ftorch_dask._engine.planning.plan import Plan, make_plan
+from ftorch_dask._engine.planning import make_plan
+from ftorch_dask._engine.planning.masks import Mask, masked
+from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._io import model_file
 from ftorch_dask._io.location import Location
@@ -191,7 +193,13 @@ class Parameterization:
 
     @overload
     def __call__(
-        self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
+        self,
+        data: Data,
+        *,
+        rename: Names = None,
+        boundary: Boundary = None,
+        mask: Mask = None,
+        **run_options: Any,
     ) -> xr.Dataset: ...
 
     @overload
@@ -201,6 +209,7 @@ class Parameterization:
         *,
         rename: Names = None,
         boundary: Boundary = None,
+        mask: Mask = None,
         **run_options: Any,
     ) -> xr.DataTree: ...
 
@@ -210,6 +219,7 @@ class Parameterization:
         *,
         rename: Names = None,
         boundary: Boundary = None,
+        mask: Mask = None,
         **run_options: Any,
     ) -> xr.Dataset | xr.DataTree:
         """Apply the model. Dask in gives Dask out, with nothing computed.
@@ -227,10 +237,13 @@ class Parameterization:
             For each halo dim, by the data's name for it: "periodic", "edge", "reflect",
             "symmetric", a number, "fold-T", "fold-F", "pole", "valid" or "none", or a pair of
             those for the low and high ends.
+        mask : DataArray, str or dict, optional
+            True or non-zero where there is data. Elsewhere an input counts as NaN. It may be the
+            name of one of the data's variables, or a dict that gives each input its own.
         **run_options
             `device`, `batch_size`, `optimize`, `precision`, `threads` and `tile_size`. Their
             defaults are in Dask's config, under ``ftorch.``. For a random model, `seed` makes each
-            random number depend only on the seed and on its element's index along each dim, and
+            random number depend only on the seed and on its element's label along each dim, and
             `members` runs so many draws, along a new first dim, "member".
 
         Returns
@@ -250,9 +263,11 @@ class Parameterization:
         array([0., 2.])
         """
         if isinstance(data, xr.DataTree):
-            call = functools.partial(self, rename=rename, boundary=boundary, **run_options)
+            call = functools.partial(
+                self, rename=rename, boundary=boundary, mask=mask, **run_options
+            )
             return map_nodes(data, self._spec.renamed(rename).inputs.names, call)
-        plan = _checks.enforce(self._plan(data, rename, boundary, **run_options))
+        plan = _checks.enforce(self._plan(data, rename, boundary, mask, **run_options))
         return plan.labelled(compute(plan.job, plan.archive, plan.arrays, plan.sizes))
 
     def rollout(
@@ -265,35 +280,41 @@ class Parameterization:
         tendencies: Mapping[str, str] | None = None,
         dt: Any = None,
         every: int = 1,
+        final: bool = False,
         rename: Names = None,
         boundary: Boundary = None,
+        mask: Mask = None,
         **run_options: Any,
-    ) -> xr.Dataset:
+    ) -> Any:
         """Step the model along a dim, carrying its `state` and advancing inputs by its tendencies.
 
         Parameters
         ----------
         data : Dataset or DataArray
-            Step k reads index k of each input that has `dim`. The others are constant.
+            Each step reads its own date, or else its index, from the inputs that have `dim`. The
+            others are constant.
         dim : str
             The dim to step along, such as time.
         initial : Dataset or dict, optional
             Where each state or advanced input starts, if not from the data's first step. A dict
-            may hold numbers. Its own batch dims, such as start dates, are the result's too.
+            may hold numbers. If it has a date, the run starts there. With dates along a dim of its
+            own, each start reads its own forcing, and `dim` counts lead times.
         steps : int, optional
             How many to take. By default, as many as the data has.
         tendencies : dict, optional
             From an output to the input that it advances, by forward Euler and minding its units.
         dt : float or timedelta, optional
-            The time step for `tendencies`, in seconds.
+            The time step, in seconds. Where `dim` has dates or lead times, it comes from them.
         every : int, default 1
             Keep only steps 0, `every`, twice that and so on.
-        rename, boundary, **run_options
+        final : bool, default False
+            Also give the state after the last step, to be the `initial` of the next segment.
+        rename, boundary, mask, **run_options
             As for a call, with `seed` and `members`. All other names are the data's.
 
         Returns
         -------
-        Dataset
+        Dataset, or with `final` two
             Always lazy. Along `dim` it has each step's outputs, and each advanced input as that
             step was given it.
 
@@ -307,11 +328,21 @@ class Parameterization:
         call = self._spec.renamed(rename), self._archive, data, boundary
         stepping = {"initial": initial, "steps": steps, "tendencies": tendencies, "dt": dt}
         options = Options.read(**run_options)
-        return run_rollout(plan_rollout(*call, options, dim=dim, every=every, **stepping))
+        rollout = plan_rollout(
+            *call, options, mask=mask, dim=dim, every=every, final=final, **stepping
+        )
+        return run_rollout(rollout)
 
     @overload
     def jacobian(
-        self, data: Data, of: str, wrt: str, *, rename: Names = None, **run_options: Any
+        self,
+        data: Data,
+        of: str,
+        wrt: str,
+        *,
+        rename: Names = None,
+        mask: Mask = None,
+        **run_options: Any,
     ) -> xr.DataArray: ...
 
     @overload
@@ -322,6 +353,7 @@ class Parameterization:
         wrt: Sequence[str],
         *,
         rename: Names = None,
+        mask: Mask = None,
         **run_options: Any,
     ) -> xr.Dataset: ...
 
@@ -332,6 +364,7 @@ class Parameterization:
         wrt: Sequence[str],
         *,
         rename: Names = None,
+        mask: Mask = None,
         **run_options: Any,
     ) -> Data:
         """Differentiate outputs by inputs, for each sample and in physical units.
@@ -342,7 +375,7 @@ class Parameterization:
             The inputs at which to differentiate.
         of, wrt : str or list of str
             The outputs and the inputs, by the data's names.
-        rename, **run_options
+        rename, mask, **run_options
             As for a call.
 
         Returns
@@ -364,7 +397,7 @@ class Parameterization:
         >>> list(scheme.jacobian(xr.DataArray([0.0], dims="x"), of=["y"], wrt=["u"]))
         ['y_by_u']
         """
-        return gradients.jacobian(self._plan(data, rename, **run_options), of, wrt)
+        return gradients.jacobian(self._plan(data, rename, None, mask, **run_options), of, wrt)
 
     def vjp(
         self,
@@ -374,6 +407,7 @@ class Parameterization:
         *,
         rename: Names = None,
         boundary: Boundary = None,
+        mask: Mask = None,
         **run_options: Any,
     ) -> xr.Dataset:
         """Differentiate ``sum(cotangents * outputs)`` by each input, in physical units.
@@ -386,7 +420,7 @@ class Parameterization:
             Weights for some of the outputs, by the data's names. They are broadcast.
         wrt : str or list of str, optional
             The inputs to differentiate by. By default, every floating-point one.
-        rename, boundary, **run_options
+        rename, boundary, mask, **run_options
             As for a call.
 
         Returns
@@ -404,16 +438,24 @@ class Parameterization:
         >>> scheme.vjp(xr.DataArray([0.0], dims="x"), xr.Dataset({"y": 3.0})).u.values
         array([3.])
         """
-        return gradients.vjp(self._plan(data, rename, boundary, **run_options), cotangents, wrt)
+        return gradients.vjp(
+            self._plan(data, rename, boundary, mask, **run_options), cotangents, wrt
+        )
 
     def check(
-        self, data: Data, *, rename: Names = None, boundary: Boundary = None, **run_options: Any
+        self,
+        data: Data,
+        *,
+        rename: Names = None,
+        boundary: Boundary = None,
+        mask: Mask = None,
+        **run_options: Any,
     ) -> Report:
         """Try a small sample of the data before a big job.
 
         Parameters
         ----------
-        data, rename, boundary, **run_options
+        data, rename, boundary, mask, **run_options
             As for a call.
 
         Returns
@@ -432,14 +474,14 @@ class Parameterization:
         True
         """
         spec, options = self._spec.renamed(rename), Options.read(**run_options)
-        return _checks.report(spec, self._archive, data, boundary, options)
+        return _checks.report(spec, self._archive, masked(spec, data, mask), boundary, options)
 
-    def out_of_range(self, data: Data, *, rename: Names = None) -> xr.Dataset:
+    def out_of_range(self, data: Data, *, rename: Names = None, mask: Mask = None) -> xr.Dataset:
         """Flag the values that lie outside their input's `training_range`. The model is not run.
 
         Parameters
         ----------
-        data, rename
+        data, rename, mask
             As for a call.
 
         Returns
@@ -459,11 +501,11 @@ class Parameterization:
         >>> spec.out_of_range(xr.DataArray([15.0, 288.0], dims="x"))["T"].values
         array([ True, False])
         """
-        archive = self.model and self._archive
-        return scaling.out_of_range(self._spec.renamed(rename), archive, data)
+        spec, archive = self._spec.renamed(rename), self.model and self._archive
+        return scaling.out_of_range(spec, archive, masked(spec, data, mask))
 
     def fit_scaling(
-        self, data: Data, method: str = "standard", *, rename: Names = None
+        self, data: Data, method: str = "standard", *, rename: Names = None, mask: Mask = None
     ) -> Parameterization:
         """Fit scaling and training ranges, level by level, in one pass over the data.
 
@@ -476,7 +518,7 @@ class Parameterization:
         method : {"standard", "range"}
             Whether `std` is the standard deviation, with ``ddof=0``, or the maximum less the
             minimum.
-        rename : dict, optional
+        rename, mask
             As for a call.
 
         Returns
@@ -494,7 +536,7 @@ class Parameterization:
         >>> Parameterization(None, "T", "y").fit_scaling(xr.DataArray([280, 290], dims="x")).inputs
         Var('T', mean=285.0, std=5.0, training_range=(280.0, 290.0))
         """
-        spec = scaling.fitted(self._spec, rename, data, method)
+        spec = scaling.fitted(self._spec, rename, data, method, mask)
         return self.replace(inputs=spec.inputs.given(), outputs=spec.outputs.given())
 
     def batches(
@@ -507,6 +549,7 @@ class Parameterization:
         buffer: int | str = "256 MiB",
         rename: Names = None,
         boundary: Boundary = None,
+        mask: Mask = None,
     ) -> torch.utils.data.IterableDataset:
         """Give training data as the tensors that the model takes, and those that it should return.
 
@@ -522,7 +565,7 @@ class Parameterization:
             Makes the orders repeat from run to run.
         buffer : int or str, default "256 MiB"
             The memory in which samples are mixed, for all of a DataLoader's workers together.
-        rename, boundary
+        rename, boundary, mask
             As for a call.
 
         Returns
@@ -541,7 +584,7 @@ class Parameterization:
         >>> list(Parameterization(None, "u", "y").batches(data, 2))[0]
         ((tensor([1., 2.]),), (tensor([4., 5.]),))
         """
-        call = self._spec.renamed(rename), self.model and self._archive, data, boundary
+        call = self._spec.renamed(rename), self.model and self._archive, data, boundary, mask
         return Batches(*call, size=batch_size, shuffle=shuffle, seed=seed, buffer=buffer)
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
@@ -622,10 +665,15 @@ class Parameterization:
         return self.model._archive
 
     def _plan(
-        self, data: Data, rename: Names = None, boundary: Boundary = None, **run_options: Any
+        self,
+        data: Data,
+        rename: Names = None,
+        boundary: Boundary = None,
+        mask: Mask = None,
+        **run_options: Any,
     ) -> Plan:
-        options = Options.read(**run_options)
-        return make_plan(self._spec.renamed(rename), self._archive, data, boundary, options)
+        spec, options = self._spec.renamed(rename), Options.read(**run_options)
+        return make_plan(spec, self._archive, masked(spec, data, mask), boundary, options)
 
     def __repr__(self) -> str:
         return spec_as_text(self._spec, repr(self.model))

@@ -9,7 +9,8 @@ import sympl
 import xarray as xr
 
 from ftorch_dask._checks import enforce
-from ftorch_dask._engine.planning.plan import Plan, make_plan
+from ftorch_dask._engine.planning import make_plan
+from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.worker import run_chunk
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._spec.options import Options

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from ftorch_dask._checks import grids, halos, labels, models, values
 from ftorch_dask._checks.findings import CannotCheckError, Finding, Report
-from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_members, plan_outputs
+from ftorch_dask._engine.planning.ensembles import plan_members
+from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_outputs
 from ftorch_dask._engine.trials import unobserved
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._models.formats.archive import Archive

@@ -17,7 +17,8 @@ from ftorch_dask._checks import enforce
 from ftorch_dask._engine.graph.chunks import choose_lengths
 from ftorch_dask._engine.graph.layers import compute
 from ftorch_dask._engine.planning import inputs
-from ftorch_dask._engine.planning.plan import MEMBER, Plan
+from ftorch_dask._engine.planning.ensembles import MEMBER
+from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary, Faces
 from ftorch_dask._io.archives import opening, selecting
 from ftorch_dask._io.archives.joining import Files

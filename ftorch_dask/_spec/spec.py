@@ -34,6 +34,7 @@ class Spec:
     align: int | Mapping[str, int]
     fixed_batch: int | None
     keep_dropout: bool = False
+    allow_seams: bool = False
     state: Mapping[str, str] = field(default_factory=dict)
     vectors: Vectors | None = None
     scale: float | Mapping[str, float] = 1

@@ -63,5 +63,6 @@ def test_the_reference_lists_every_name():
 
 
 def test_type_checkers_see_every_name_where_it_is():
-    imports = re.findall(r"^ +from (\S+) import (\w+) as \2$", inspect.getsource(fd), re.M)
-    assert set(imports) == {(getattr(fd, name).__module__, name) for name in fd.__all__}
+    lines = re.findall(r"^ +from (\S+) import (.*)", inspect.getsource(fd), re.M)
+    imports = {(home, x) for home, names in lines for x in re.findall(r"(\w+) as \1\b", names)}
+    assert imports == {(getattr(fd, name).__module__, name) for name in fd.__all__}

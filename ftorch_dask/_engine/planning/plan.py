@@ -1,7 +1,6 @@
 """A spec and a dataset, matched to each other, and the labelled result."""
 
 import math
-import uuid
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -25,8 +24,6 @@ from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
 from ftorch_dask._spec.version import __version__
-
-MEMBER = "member"
 
 
 @dataclass(frozen=True)
@@ -111,6 +108,7 @@ class Plan:
         }
         attrs = metadata.result_attrs(self.data.attrs, provenance)
         attrs |= {} if (seed := self.job.options.seed) is None else {"ftorch_seed": seed}
+        attrs |= {"ftorch_allow_seams": "true"} if self.spec.allow_seams else {}
         out = xr.Dataset(results, self.coords(list(dims), results), attrs)
         shared = [dim for dim in dims if dim in self.shared_dims]
         given = [name for name in self.spec.inputs.names if name in self.data.variables]
@@ -128,16 +126,6 @@ class Plan:
             for var, variable, values in triples
         }
         return self.for_outputs().dataset(found, "results of", keep=keep)
-
-
-def make_plan(
-    spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options
-) -> Plan:
-    """Plan a call. Pass the result to `_checks.enforce` before running it."""
-    plan = plan_members(plan_outputs(plan_inputs(spec, data, boundary, options), archive))
-    if options.seed is None and inspect_here(plan.job, archive).random != "no":
-        plan = replace(plan, job=replace(plan.job, call_id=uuid.uuid4().hex))
-    return plan
 
 
 def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> Plan:
@@ -209,25 +197,6 @@ def plan_outputs(plan: Plan, archive: Archive) -> Plan:
     data = plan.for_outputs().data
     job, maps = variables.with_maps(job, spec.outputs.members, plan.horizontal, levels, data)
     return replace(plan, archive=archive, job=job, arrays=[*plan.arrays, *maps])
-
-
-def plan_members(plan: Plan) -> Plan:
-    """Add any ensemble's members as a first batch dim, which only an array of its own has."""
-    if not (count := plan.job.options.members):
-        return plan
-    job, numbers = plan.job, np.arange(count)
-    if MEMBER in {*plan.sizes, *plan.spec.core_dims, *plan.spec.outputs.names}:
-        raise ValueError(f"members adds the dim {MEMBER!r}, and that name is taken. Rename it.")
-    member = Variable(
-        name=MEMBER, array=len(job.sources), dims=(MEMBER,), dtype=numbers.dtype, extent="point"
-    )
-    outputs = [x.mapped(lambda y: replace(y, dims=(MEMBER, *y.dims))) for x in job.outputs]
-    job = replace(job, batch=(MEMBER, *job.batch), members=(member,), outputs=tuple(outputs))
-    labels = plan.labels.to_dataset()
-    labels = labels.drop_dims(MEMBER, errors="ignore").drop_vars(MEMBER, errors="ignore")
-    labels = labels.assign_coords({MEMBER: (MEMBER, numbers, {"standard_name": "realization"})})
-    sizes = {MEMBER: count, **plan.sizes}
-    return replace(plan, job=job, arrays=[*plan.arrays, numbers], sizes=sizes, labels=labels.coords)
 
 
 def _masks(job: Job, spec: Spec, output: Var) -> tuple[int, ...]:

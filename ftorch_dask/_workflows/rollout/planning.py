@@ -12,8 +12,9 @@ import xarray as xr
 
 from ftorch_dask._checks import enforce
 from ftorch_dask._engine.graph import chunks
-from ftorch_dask._engine.planning import inputs
-from ftorch_dask._engine.planning.plan import Plan, make_plan
+from ftorch_dask._engine.planning import inputs, make_plan
+from ftorch_dask._engine.planning.masks import Mask, masked
+from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.staggering import centred
 from ftorch_dask._models.formats.archive import Archive
@@ -88,6 +89,8 @@ def plan_rollout(
     tendencies: Mapping[str, str] | None,
     dt: Any,
     every: int,
+    mask: Mask = None,
+    final: bool = False,
 ) -> Rollout:
     """Plan a rollout, and raise every error that can be seen without computing the data."""
     tendencies = dict(tendencies or {})
@@ -101,6 +104,7 @@ def plan_rollout(
         raise ValueError(f"A rollout runs along a batch dim, such as 'time', and {dim!r} is none.")
     initial = _initial_dataset(initial, dim, names)
     data = _as_dataset(data, spec, list(initial.data_vars))
+    data = masked(spec, data, mask)
     others = (name for name in spec.inputs.names if name not in names)
     forced = [name for name in others if dim in inputs.find_input(data, name, spec.name).dims]
     steps, every = _step_count(steps, dim, data, forced), whole_number(every, "every")

@@ -20,8 +20,9 @@ from ftorch_dask._engine.kernel.chunk import Chunk, Place
 from ftorch_dask._engine.kernel.run import keep_batch_memory
 from ftorch_dask._engine.kernel.transfer import Batch, Scratch, tensors_of
 from ftorch_dask._engine.passes import Packer, model_dtype
-from ftorch_dask._engine.planning import features, inputs
-from ftorch_dask._engine.planning.plan import make_plan, plan_inputs
+from ftorch_dask._engine.planning import features, inputs, make_plan
+from ftorch_dask._engine.planning.masks import Mask, masked
+from ftorch_dask._engine.planning.plan import plan_inputs
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.geometry import inner_cells
 from ftorch_dask._models.devices import CPU
@@ -52,6 +53,7 @@ class Batches(torch.utils.data.IterableDataset):
         archive: Archive | None,
         data: Any,
         boundary: Boundary,
+        mask: Mask,
         *,
         size: int,
         shuffle: bool,
@@ -60,7 +62,7 @@ class Batches(torch.utils.data.IterableDataset):
     ) -> None:
         self._size, self._shuffle = whole_number(size, "batch_size"), shuffle
         self._seed = np.random.SeedSequence(seed).entropy
-        data = inputs.as_dataset(data, spec)
+        data = inputs.as_dataset(masked(spec, data, mask), spec)
         if absent := [name for name in spec.outputs.names if name not in data.variables]:
             raise ValueError(f"Training needs the outputs in the data too, and it lacks {absent}.")
         if any(by_dim(spec.scale, dim) != 1 for dim in spec.halo):

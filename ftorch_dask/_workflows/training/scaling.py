@@ -16,6 +16,7 @@ from ftorch_dask._checks.labels import check_inverses
 from ftorch_dask._checks.values import training_limits
 from ftorch_dask._engine.kernel.chunk import host
 from ftorch_dask._engine.planning import features, inputs
+from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.arguments import EntryList
@@ -38,11 +39,11 @@ class _Moments(NamedTuple):
     high: Any
 
 
-def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str) -> Spec:
+def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str, mask: Mask) -> Spec:
     """Fill in the scaling, ranges and units that a spec lacks. `names` renames it to the data's."""
     one_of(method, ("standard", "range"), "method")
     theirs = spec.renamed(names)
-    data = inputs.as_dataset(data, theirs)
+    data = inputs.as_dataset(masked(theirs, data, mask), theirs)
     given = [var for var in theirs.inputs.members if not isinstance(var, Noise)]
     targets = [x for x in _unscaled(theirs.outputs) if x.name in data.variables]
     variables = [*given, *map(target, targets)]
