@@ -25,6 +25,18 @@ _FLAGS = {
     "units": "--units NAME=UNITS",
     "initial": "--initial NAME=0",
     "rollout": "--along DIM",
+    "dt": "--dt SECONDS",
+    "steps": "--steps N",
+    "seed": "--seed N",
+    "mask": "--mask NAME, or INPUT=NAME",
+    "weights": "--weights NAME, or --weights none",
+    "chunks": "--chunks DIM=N",
+    "group": "--group NAME",
+    "concat_dim": "--concat-dim DIM",
+    "overwrite": "--overwrite",
+    "resume": "--resume",
+    "append": "--append DIM",
+    "zarr_format": "--zarr-format N",
 }
 
 
@@ -56,7 +68,7 @@ def _one_line(error: Exception) -> str:
     # A model's error has its source between the first line and the last.
     lines = str(error).strip().splitlines() or [type(error).__name__]
     parts = [lines[0], lines[-1], *getattr(error, "__notes__", [])]
-    if isinstance(error, OptionError) and error.option:
+    if isinstance(error, OptionError) and error.option in _FLAGS:
         parts.append(f"Here, that is {_FLAGS[error.option]}.")
     elif isinstance(error, ImportError):
         parts.append("The command needs its extra: pip install 'ftorch-dask[cli]'.")
@@ -86,8 +98,15 @@ def _valued_pairs(text: str) -> list[tuple[str, Any]]:
     return [(key, _number_or_word(value)) for key, value in _pairs(text)]
 
 
+def _for_all_or_some(text: str) -> list[tuple[str, str]]:
+    """Read NAME=VALUE pairs, where a VALUE alone is for all names and gets the name ""."""
+    parts = (part.strip() for part in text.split(","))
+    return [("", part) if part and "=" not in part else _pairs(part)[0] for part in parts]
+
+
 def _rules(text: str) -> list[tuple[str, Any]]:
-    ends = ((dim, tuple(map(_number_or_word, rule.split(":")))) for dim, rule in _pairs(text))
+    pairs = _for_all_or_some(text)
+    ends = ((dim, tuple(map(_number_or_word, rule.split(":")))) for dim, rule in pairs)
     return [(dim, rules if len(rules) > 1 else rules[0]) for dim, rules in ends]
 
 
@@ -115,11 +134,14 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("inputs", metavar="INPUT", nargs="+", help="NetCDF files, Zarr stores, globs or URLs")
     add("--group", metavar="NAME", help="read this NetCDF or Zarr group")
     add("--sel", type=_pairs, metavar="DIM=LABELS", help="as time=2000-01:2000-12,lev=500", **_MANY)
+    add("--isel", type=_pairs, metavar="DIM=CELLS", help="by position, as y=0:-1,x=1:-1", **_MANY)
+    land = "a variable that is 0 where there is no data; or INPUT=NAME for each input"
+    add("--mask", type=_for_all_or_some, metavar="NAME", help=land, **_MANY)
     add("--units", type=_pairs, metavar="NAME=UNITS", help="override a wrong label", **_MANY)
     add("--chunks", type=_valued_pairs, metavar="DIM=N", help="such as time=4,lat=-1", **_MANY)
     renamed = "the data's word for a name, or CENTRES:FACES"
     add("--rename", type=_pairs, metavar="SPEC=DATA", help=renamed, **_MANY)
-    rules = f"{', '.join(RULES)} or a number; or LOW:HIGH"
+    rules = f"{', '.join(RULES)} or a number; or LOW:HIGH. A RULE alone is for all other dims"
     add("--boundary", type=_rules, metavar="DIM=RULE", help=rules, **_MANY)
     links = "fv3, or a JSON file of xgcm's face_connections"
     add("--faces", type=_pairs, metavar="DIM=LINKS", help=links)
@@ -141,7 +163,9 @@ def _add_apply(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("-o", "--output", required=True, help="a path or URL that ends in .zarr or .nc")
     add("--keep", type=_names, metavar="NAME,NAME", help="carry these variables over", **_MANY)
-    add("--mean", type=_names, metavar="DIM,DIM", help="write only this unweighted mean", **_MANY)
+    add("--mean", type=_names, metavar="DIM,DIM", help="write only this weighted mean", **_MANY)
+    sizes = "the cells' sizes for --mean, or none (default: bounds, cell_measures or latitudes)"
+    add("--weights", type=_names, metavar="NAME", help=sizes, **_MANY)
     add("--each", action="store_true", help="OUTPUT is a folder, with an output for each input")
     add("--append", metavar="DIM", help="add the new steps to a finished Zarr store")
     add("--zarr-format", type=int, choices=(2, 3), help="default 2")
@@ -156,7 +180,7 @@ def _add_apply(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="how many (default: as many as the inputs have)")
     add("--every", type=int, metavar="N", help="keep only steps 0, N, 2N and so on")
     add("--tendencies", type=_pairs, metavar="OUTPUT=INPUT", help="advance inputs", **_MANY)
-    add("--dt", type=float, metavar="SECONDS", help="the time step for --tendencies")
+    add("--dt", type=float, metavar="SECONDS", help="the time step (default: from the labels)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--scheduler", metavar="ADDRESS", help="run on a cluster (default: threads here)")
     add("--scheduler-file", metavar="FILE", help="the same, from the scheduler's file")
@@ -186,6 +210,7 @@ def _parser() -> argparse.ArgumentParser:
         ("bench", _add_bench, "Time a model at several local worker counts."),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(along=None, append=None, keep=[], mean=[], weights=[])
         add_own(command)
         add = command.add_argument
         add("--storage-options", type=_storage, metavar="KEY=VALUE", help="for URLs", **_MANY)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import shlex
 import warnings
 from argparse import Namespace
 from collections.abc import Hashable, Mapping
@@ -14,76 +15,169 @@ import dask.array as da
 import xarray as xr
 
 from ftorch_dask._checks import enforce
-from ftorch_dask._engine.graph.chunks import choose_lengths
+from ftorch_dask._engine.graph.chunks import choose_lengths, given_lengths
 from ftorch_dask._engine.graph.layers import compute
-from ftorch_dask._engine.planning import inputs
+from ftorch_dask._engine.planning import inputs, metadata
 from ftorch_dask._engine.planning.ensembles import MEMBER
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary, Faces
-from ftorch_dask._io.archives import opening, selecting
+from ftorch_dask._grids.time_labels import is_dated, is_time
+from ftorch_dask._io.archives import conventions, lazy, means, opening, selecting, times
+from ftorch_dask._io.archives.files import expand
 from ftorch_dask._io.archives.joining import Files
-from ftorch_dask._io.archives.lazy import chunked
-from ftorch_dask._io.archives.opening import combined, expand, open_all
 from ftorch_dask._io.location import Location
 from ftorch_dask._io.results.store import Blocks, Skeleton
 from ftorch_dask._spec.arguments import EntryList
 from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.options import Options
+from ftorch_dask._spec.spec import Spec
 from ftorch_dask._workflows.rollout.graph import Unfinished, finished_chunks, run_rollout
 from ftorch_dask._workflows.rollout.planning import Rollout, plan_rollout
 from ftorch_dask.parameterization import load
 
 Lengths = Mapping[Hashable, int]
 _ROLLOUT_OPTIONS = ("initial", "steps", "every", "tendencies", "dt")
+_READING_OPTIONS = ("group", "concat_dim", "units", "isel", "sel")
 
 
 class Request:
     """What `apply`, `check` and `bench` share. `options` are those of a call.
 
     `spec` has the inputs that are read from the files, and `results` names what is computed.
+    `samples` counts those of the last result that was `finished`.
     """
 
     def __init__(self, args: Namespace) -> None:
         self.args, self.storage = args, dict(args.storage_options)
         self.locations = expand(args.inputs, self.storage)
         self.param = load(args.model, storage_options=self.storage if "://" in args.model else None)
+        for flag in ("sel", "isel", "mask", "boundary"):
+            if len(dict(pairs := getattr(args, flag))) < len(pairs):
+                raise ValueError(f"--{flag} names the same thing twice. Give each one value.")
+        if args.weights and not args.mean:
+            raise ValueError("--weights is for a mean. Name its dims, with --mean.")
         given = {field.name: getattr(args, field.name) for field in fields(Options)}
         self.run_options = {name: value for name, value in given.items() if value is not None}
-        halo, self.boundary = self.param.halo, _boundary(args)
+        halo = self.param.halo
         rename = {k: tuple(x.split(":")) if k in halo and ":" in x else x for k, x in args.rename}
-        self.options: Any = self.run_options | {"rename": rename, "boundary": self.boundary}
         self.spec = self.param._spec.renamed(rename)
-        self.results, self.steps = self.spec.outputs.names, 1
+        self.boundary = _boundary(args, self.spec)
+        self.mask = _for_each(dict(args.mask), self.spec.inputs.names)
+        self.options: Any = self.run_options | {"rename": rename, "boundary": self.boundary}
+        self.options |= {"mask": self.mask}
+        self.results, self.steps, self.samples = self.spec.outputs.names, 1, 0
         self.other_files: list[Location] = []  # files that are read besides the inputs
+        self._weights = [name for name in args.weights if args.weights != ["none"]]
+        self._kept = [*args.keep, *self._weights]
+        self._grid_variables = [*(name for _, name in args.mask), *self._weights]
+        self._started: set[Hashable] = set()  # the inputs that --initial gives
+        self._start_dims: set[Hashable] = set()  # the dims of its files
         # --sel waits for the result along the grid's dims, so that halos come from real cells.
         self.grid_dims = {*self.spec.halo, *self.spec.staggered.values(), *dict(args.faces or ())}
         core, made = set(self.spec.inputs.dims), self.spec.outputs.dims
-        later = {*self.grid_dims, *made} - core
+        later = {*self.grid_dims, *made, *[MEMBER] * bool(args.members)} - core
         # So does a single level, since the model needs its whole column.
         later |= {dim for dim, text in args.sel if ":" not in text and dim in made}
-        if len(dict(args.sel)) < len(args.sel):
-            raise ValueError("--sel names a dim twice. Give each one label, or one range.")
         self.result_sel = {dim: text for dim, text in args.sel if dim in later}
         self._input_sel = {dim: text for dim, text in args.sel if dim not in later}
+        self._whole_dims = [*core, *self.spec.halo, *dict(args.chunks), args.along, args.append]
         for dim in (self._input_sel.keys() & core) - set(self.spec.declared_sizes()):
             warn(f"--sel cuts the core dim {dim!r}, so the model sees only those points of it.")
 
     def files(self) -> Files:
-        return open_all(self.locations, self.spec, self.args.group, dict(self.args.units))
+        """Open the inputs, with one name for each of their dims."""
+        args, spec = self.args, self.spec
+        names = [*spec.inputs.names, *self._kept, *self._grid_variables]
+        files = opening.open_all(self.locations, names, args.group, dict(args.units))
+        opening.require_variables(files, spec.inputs.names, spec.name)
+        labelled = [name for name, _ in args.units if name not in self._started]
+        opening.require_variables(files, [*names, *labelled])
+        for name in conventions.TEXT_DATES:  # which stand for the dim that they label
+            if any(name in x.data_vars and "Time" in x.indexes for x in files.values()):
+                given = self._input_sel.items()
+                self._input_sel = {"Time" if key == name else key: x for key, x in given}
+                args.append = "Time" if args.append == name else args.append
+        files = self._with_nemo_names(files, names)
+        return conventions.on_the_inputs_grid(files, spec.inputs.names, self._grid_variables)
+
+    def _with_nemo_names(self, files: Files, names: list[str]) -> Files:
+        args, spec = self.args, self.spec
+        flagged = [*dict(args.sel + args.isel + args.chunks), *args.mean]
+        named = [*spec.halo, *spec.inputs.dims, *spec.staggered.values()]
+        points = {} if spec.staggered else {var.name: var.at for var in spec.inputs.variables}
+        return conventions.with_nemo_names(files, names, [*named, *flagged], points)
+
+    def each(self) -> dict[Location, Files]:
+        """Give the files behind each output of ``--each``, but for those with none of ``--sel``."""
+        parts, errors = {}, []
+        for file, files in opening.split(self.files(), self.spec).items():
+            try:
+                with warnings.catch_warnings(action="ignore"):  # the run itself gives them
+                    data = self.data(files, self.args.keep)
+            except (ValueError, TypeError) as error:
+                error.add_note(f"That is for {file}.")
+                if not isinstance(error, selecting.NothingSelectedError):
+                    raise
+                errors.append(error)
+                continue
+            dated = any(is_time(name, x) for name, x in data.coords.variables.items() if x.ndim < 2)
+            if self.args.seed is not None and not dated:
+                raise ValueError(
+                    f"{file} has no labelled time, so with --seed and --each every file would get "
+                    "the same random numbers. Apply the model to all of them at once."
+                )
+            parts[opening.input_file(files[file]).location] = files
+        if not parts:
+            raise errors[0]
+        return parts
 
     def data(self, files: Files, keep: list[str]) -> xr.Dataset:
-        """Join and select, with no chunks yet."""
-        data = combined(files, self.spec, keep, self.args.concat_dim)
-        along, append = (getattr(self.args, name, None) for name in ("along", "append"))
-        chunks = dict(self.args.chunks)
-        for dim, n in chunks.items():
-            if n not in ("auto", -1) and not (isinstance(n, int) and n > 0):
-                raise ValueError(f"--chunks takes a whole number, -1 or auto, not {dim}={n}.")
-        # A rollout with no forcing makes its dim itself.
-        if unknown := [dim for dim in chunks if dim not in data.dims and dim != along]:
-            raise ValueError(f"--chunks has {unknown}, but the inputs' dims are {list(data.dims)}.")
-        kept = [*self.spec.inputs.dims, *chunks, along, append]
-        return selecting.selected(data, self._input_sel, kept)
+        """Join, decode and select, with no chunks yet."""
+        names = [*self.spec.inputs.names, *keep, *self._grid_variables]
+        opening.require_variables(files, self.spec.inputs.names, self.spec.name)
+        data = opening.combined(files, names, self.args.concat_dim)
+        for name in self.spec.inputs.names:
+            if is_dated(data.variables[name]):
+                raise TypeError(f"{name!r} holds dates. Convert it to plain numbers.")
+        return self._selected(data, self._start_dims - set(data.dims))
+
+    def _selected(self, data: xr.Dataset, passed_over: set[Any]) -> xr.Dataset:
+        """Apply ``--isel`` and then ``--sel``, except along the dims that are `passed_over`."""
+        cells = {dim: text for dim, text in self.args.isel if dim not in passed_over}
+        labels = {dim: text for dim, text in self._input_sel.items() if dim not in passed_over}
+        data = times.decoded(selecting.by_position(data, cells, self._whole_dims))
+        return selecting.selected(data, labels, self._whole_dims)
+
+    def _chunked(self, data: xr.Dataset, lengths: Lengths) -> xr.Dataset:
+        options = [getattr(self.args, name) for name in _READING_OPTIONS]
+        return lazy.chunked(data, lengths, [options, self.result_sel])
+
+    def finished(self, files: Files, threads: int) -> xr.Dataset:
+        """Give the lazy result for these files: with what is kept, selected, and averaged."""
+        args = self.args
+        if clash := [name for name in self._kept if name in self.results]:
+            raise ValueError(f"{clash} are to be kept, but the model gives too. Use --rename.")
+        data = self.data(files, args.keep)
+        outline = self.outline(data)
+        plan, out = self._computed(data, self.lengths(data, outline, threads))
+        self.samples = math.prod(outline.sizes.values()) * self.steps
+        picks = selecting.positions(out, self.result_sel, [args.append])
+        masked = {x: means.masked_cells(plan, out, x) for x in self.results if args.mean}
+        masked = {name: x.isel(picks, missing_dims="ignore") for name, x in masked.items()}
+        out = selecting.with_rising_longitudes(selecting.taken(out, picks), dict(args.sel))
+        if args.mean:
+            weights = "none" if args.weights == ["none"] else self._weights or None
+            out = means.mean(out, args.mean, masked, weights)
+        return out.assign_attrs(history=self._history(out.attrs))
+
+    def _history(self, attrs: Mapping[Any, Any]) -> Any:
+        """Add to a result's history the flags that change what its numbers mean."""
+        pairs = {name: getattr(self.args, name) for name in ("units", "isel", "sel", "mask")}
+        flags = {name: ["=".join(filter(None, x)) for x in each] for name, each in pairs.items()}
+        flags |= {"mean": self.args.mean, "weights": self.args.weights}
+        words = [x for key, each in flags.items() if each for x in (f"--{key}", ",".join(each))]
+        line = f"ftorch-dask: {shlex.join(words)}"
+        return metadata.with_line(attrs, line) if words else attrs["history"]
 
     def outline(self, data: xr.Dataset) -> Plan:
         """Plan the call on `data` in one chunk, for its errors and its sizes."""
@@ -91,12 +185,15 @@ class Request:
             return self._plan(data, {})
 
     def _plan(self, data: xr.Dataset, lengths: Lengths) -> Plan:
-        return enforce(self.param._plan(chunked(data, lengths), **self.options))
+        return enforce(self.param._plan(self._chunked(data, lengths), **self.options))
 
-    def result(self, data: xr.Dataset, lengths: Lengths) -> xr.Dataset:
+    def _computed(self, data: xr.Dataset, lengths: Lengths) -> tuple[Plan, xr.Dataset]:
         plan = self._plan(data, lengths)
         results = compute(plan.job, plan.archive, plan.arrays, plan.sizes)
-        return plan.labelled(results, self.args.keep)
+        return plan, plan.labelled(results, self._kept)
+
+    def result(self, data: xr.Dataset, lengths: Lengths) -> xr.Dataset:
+        return times.as_numbers(self._computed(data, lengths)[1])
 
     def resumed(
         self, data: xr.Dataset, lengths: Lengths, store: Skeleton, folder: Location, missing: Blocks
@@ -117,36 +214,56 @@ class Request:
         return lengths | padded | {self.spec.staggered[dim]: lengths[dim] for dim in split}
 
     def _given_lengths(self, data: xr.Dataset) -> dict[Hashable, int]:
-        given = {dim: n for dim, n in dict(self.args.chunks).items() if n != "auto"}
-        return {d: data.sizes[d] if n == -1 else n for d, n in given.items() if d in data.dims}
+        """Give the lengths in ``--chunks``. A dim of cell faces is cut where its centres are."""
+        given = dict(self.args.chunks)
+        for centre, face in self.spec.staggered.items():
+            if (n := given.get(face, "auto")) != "auto":
+                if given.get(centre, "auto") not in ("auto", n):
+                    raise ValueError(f"--chunks must be the same for {centre!r} and for {face!r}.")
+                given[centre] = n
+        made = {self.args.along: self.steps} if self.args.along else {}  # by a rollout itself
+        return given_lengths(given, {**data.sizes, **made})
 
     def chunked(self, threads: int) -> xr.Dataset:
         """Give all the data in chunks. If it does not fit the model, a call will say why."""
         data = self.data(self.files(), [])
+        given = self._given_lengths(data)
         try:
-            return chunked(data, self.lengths(data, self.outline(data), threads))
+            return self._chunked(data, self.lengths(data, self.outline(data), threads))
         except (ValueError, TypeError, RuntimeError):
-            return chunked(data, self._given_lengths(data))
+            return self._chunked(data, given)
 
     def recorded_options(self) -> dict[str, Any]:
         """Give `apply`'s options with Dask's config filled in, since that can change too."""
         args = self.args
-        pairs = {name: dict(getattr(args, name)) for name in ("chunks", "sel", "units")}
-        plain = ("concat_dim", "group", "keep", "mean", "zarr_format")
+        pairs = {name: dict(getattr(args, name)) for name in ("chunks", "sel", "isel", "units")}
+        plain = ("concat_dim", "group", "keep", "mean", "weights", "zarr_format")
         run = asdict(Options.read(**self.run_options))
         faces = {"boundary": vars(self.boundary)} if isinstance(self.boundary, Faces) else {}
         return self.options | faces | run | pairs | {name: getattr(args, name) for name in plain}
 
 
-def _boundary(args: Namespace) -> Boundary:
+def _for_each(given: dict[str, Any], names: Any) -> Any:
+    """Give an option as a call takes it, where the value under "" is for all other names."""
+    if "" not in given or len(given) == 1:
+        return given.get("", given or None)
+    return dict.fromkeys(names, given[""]) | {name: x for name, x in given.items() if name}
+
+
+def _boundary(args: Namespace, spec: Spec) -> Boundary:
     """With ``--faces``, ``--boundary outside=RULE`` is for the edges that meet no face."""
-    rules = dict(args.boundary)
     if not args.faces:
-        return rules or None
+        return _for_each(dict(args.boundary), spec.halo)
+    rules = {dim or "outside": rule for dim, rule in args.boundary}
     if len(args.faces) > 1 or rules.keys() - {"outside"}:
         raise ValueError("--faces takes one dim, and then --boundary takes only outside=RULE.")
     dim, links = args.faces[0]
-    return Faces(dim, links if links == "fv3" else json.loads(Path(links).read_bytes()), **rules)
+    try:
+        return Faces(
+            dim, links if links == "fv3" else json.loads(Path(links).read_bytes()), **rules
+        )
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"--faces cannot read {links} as JSON: {error}.") from error
 
 
 def request_for(args: Namespace) -> Request:
@@ -167,29 +284,43 @@ class RolloutRequest(Request):
         tendencies, self._whole = dict(args.tendencies), self.spec
         self._carried = list(dict.fromkeys([*self.spec.state.values(), *tendencies.values()]))
         self.results = [*self.results, *dict.fromkeys(tendencies.values())]
-        initial, every = self._initial(), 1 if args.every is None else args.every
-        self._stepping: Any = {"initial": initial, "tendencies": tendencies, "every": every}
+        self._starts: list[dict[str, float] | xr.Dataset] = list(map(self._start, args.initial))
+        every = 1 if args.every is None else args.every
+        self._stepping: Any = {"tendencies": tendencies, "every": every, "mask": self.mask}
         self._stepping |= {"dim": args.along, "steps": args.steps, "dt": args.dt}
         # From here on, `spec` only says what to read: the inputs that --initial does not start.
-        started, listed = initial.keys() & self._carried, self.spec.inputs.variables
-        read = tuple(x.changed(permute_dims=None) for x in listed if x.name not in started)
+        self._started = {name for start in self._starts for name in start if name in self._carried}
+        listed = self.spec.inputs.variables
+        read = tuple(x.changed(permute_dims=None) for x in listed if x.name not in self._started)
         if not read:
             raise ValueError("--initial gives every input. Give that file as INPUT instead.")
         blank: Any = {"state": {}, "vectors": None, "sizes": {}, "coords": {}}
         self.spec = replace(self.spec, inputs=EntryList(read), outputs=EntryList(()), **blank)
 
-    def _initial(self) -> dict[str, Any]:
+    def _start(self, text: str) -> dict[str, float] | xr.Dataset:
+        """Read one ``--initial``: numbers by name, or files that are selected as the inputs are."""
+        with contextlib.suppress(ValueError):
+            return {name: float(x) for name, x in (pair.split("=") for pair in text.split(","))}
+        locations = expand([text], self.storage)
+        files = opening.open_all(locations, self._carried, None, dict(self.args.units))
+        held = {name for data in files.values() for name in data.variables}
+        if not (names := [name for name in self._carried if name in held]):
+            raise ValueError(f"--initial {text} has none of {self._carried}.")
+        data = opening.combined(self._with_nemo_names(files, names), names, None)
+        self.other_files += locations
+        self._start_dims |= set(data.dims)
+        # A range of the forcing's times must not cut away the date that a start is at.
+        others = dict(self.args.sel + self.args.isel).keys() - set(data.dims)
+        return self._selected(data, {*others, self.args.along})
+
+    def _initial(self, lengths: Lengths) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        for text in self.args.initial:
-            with contextlib.suppress(ValueError):
-                found |= {name: float(x) for name, x in (y.split("=") for y in text.split(","))}
-                continue
-            (file,) = expand([text], self.storage)
-            data = opening.decoded(file, None, self._whole, dict(self.args.units))
-            if not (names := [name for name in self._carried if name in data.variables]):
-                raise ValueError(f"--initial {file.name} has none of {self._carried}.")
-            found |= {name: data[name].load() for name in names}
-            self.other_files.append(file)
+        for start in self._starts:
+            if isinstance(start, xr.Dataset):
+                data = self._chunked(start, lengths)
+                found |= {name: data[name] for name in self._carried if name in data}
+            else:
+                found |= start
         return found
 
     def files(self) -> Files:
@@ -203,12 +334,17 @@ class RolloutRequest(Request):
     def _plan(self, data: xr.Dataset, lengths: Lengths) -> Plan:
         return self._rollout(data, lengths).step
 
-    def result(self, data: xr.Dataset, lengths: Lengths) -> xr.Dataset:
-        return run_rollout(self._rollout(data, lengths), self.args.keep, None)
+    def _computed(self, data: xr.Dataset, lengths: Lengths) -> tuple[Plan, xr.Dataset]:
+        rollout = self._rollout(data, lengths)
+        return rollout.step, run_rollout(rollout, self._kept, None)
 
     def lengths(self, data: xr.Dataset, outline: Plan, threads: int) -> Lengths:
         lengths = dict(super().lengths(data, outline, threads))
-        lengths |= {dim: outline.data.sizes[dim] for dim in self.grid_dims & set(outline.data.dims)}
+        whole = {dim: outline.data.sizes[dim] for dim in self.grid_dims & set(outline.data.dims)}
+        fixed, faces = self._given_lengths(outline.data), whole.keys() - set(self.spec.halo)
+        if cut := [dim for dim in faces if fixed.get(dim, whole[dim]) < whole[dim]]:
+            raise ValueError(f"--chunks cuts {cut[0]!r}, but a rollout takes the whole grid.")
+        lengths |= whole
         with warnings.catch_warnings(action="ignore"):
             fitting = len(self._rollout(data, lengths).runs[0])
         given = dict(self.args.chunks).get(self.args.along, "auto")
@@ -243,7 +379,7 @@ class RolloutRequest(Request):
                     if block[step_axis] >= done.get(place, math.inf):
                         later[name].append(block)
             store.remove(folder, later)  # which may have followed another draw
-            return run_rollout(rollout, self.args.keep, earlier), missing | later
+            return times.as_numbers(run_rollout(rollout, self._kept, earlier)), missing | later
 
     def recorded_options(self) -> dict[str, Any]:
         own = {name: getattr(self.args, name) for name in ("along", *_ROLLOUT_OPTIONS)}
@@ -251,7 +387,7 @@ class RolloutRequest(Request):
 
     def _rollout(self, data: xr.Dataset, lengths: Lengths) -> Rollout:
         options = Options.read(**self.run_options)
-        call = (self._whole, self.param._archive, chunked(data, lengths), self.boundary, options)
-        rollout = plan_rollout(*call, **self._stepping)
+        call = (self._whole, self.param._archive, self._chunked(data, lengths), self.boundary)
+        rollout = plan_rollout(*call, options, initial=self._initial(lengths), **self._stepping)
         self.steps = rollout.steps
         return replace(rollout, length=lengths.get(self.args.along))

@@ -43,6 +43,14 @@ def test_mom6(run, mom6, more):
     xr.testing.assert_allclose(xr.load_dataset(more.split()[0]), expected)
 
 
+def test_chunks_along_faces_are_obeyed_or_refused(run, refused, mom6):
+    run(f"apply {LINE} -o out.zarr --chunks xq=4")
+    out = xr.open_zarr("out.zarr")
+    assert (out.su.chunksizes["xq"][0], out.sv.chunksizes["xh"][0]) == (4, 4)
+    refused(f"apply {LINE} -o o.zarr --chunks xq=4,xh=8", "must be the same")
+    refused(f"apply {LINE} -o o.zarr --chunks xq=4 --along time", "takes the whole grid")
+
+
 def test_a_rollout_on_mom6_resumes(run, mom6):
     line = f"apply {LINE} --along time --chunks time=1 -o out.zarr --resume"
     run(line)

@@ -66,9 +66,13 @@ def test_two_scenarios_are_refused_by_name(run, refused):
     steps([2, 3], 85).to_netcdf("i_rcp85.nc")
     refused("apply a.pt i_*.nc -o out.nc", "i_rcp45.nc and i_rcp85.nc each have their own 'a'")
     steps([2, 3, 4], 85).to_netcdf("i_rcp85.nc")
-    refused("apply a.pt i_*.nc -o out.nc", "overlap along 'time', from 2000-01-03")
-    run("apply a.pt i_*.nc -o out.nc --concat-dim time", warning="'time' repeats 2000-01-03")
-    assert written().y[:, 0].values.tolist() == [1, 1, 45, 45, 85, 85, 85]
+    for option in ("", "--concat-dim time"):
+        refused(f"apply a.pt i_*.nc -o out.nc {option}", "for the same 'time', from 2000-01-03")
+    steps([2.5, 3.5], 85).to_netcdf("i_rcp85.nc")
+    refused("apply a.pt i_*.nc -o out.nc", "overlap along 'time', from 2000-01-03T12")
+    steps([2, 3], 85).to_netcdf("i_rcp85.nc")
+    run("apply a.pt i_rcp*.nc -o out.nc --concat-dim scenario")
+    assert written().y[:, :, 0].values.tolist() == [[45, 45], [85, 85]]
 
 
 @pytest.mark.parametrize("option", ["", "--concat-dim time"])
@@ -85,11 +89,8 @@ def test_a_file_of_another_variable_is_mentioned(run):
     run("apply a.pt i_*.nc -o out.nc", warning="Nothing is read from i_b.nc")
 
 
-def test_repeats_and_gaps_are_named_and_no_step_is_dropped(run):
+def test_a_gap_is_named(run):
     steps([0, 1, 2], 1).to_netcdf("i0.nc")
-    steps([2, 3, 4], 2).to_netcdf("i1.nc")
-    run("apply a.pt i[0-9].nc -o out.nc", warning="'time' repeats 2000-01-03")
-    assert written().y[:, 0].values.tolist() == [1, 1, 1, 2, 2, 2]
     steps([6, 7], 2).to_netcdf("i1.nc")
     run("apply a.pt i[0-9].nc -o gap.nc", warning="gap between 2000-01-03T00:00:00 and 2000-01-07")
     steps([0, 31, 59, 90, 120], 1).to_netcdf("months.nc")
@@ -208,7 +209,7 @@ def test_a_refusal_names_the_coordinate_that_differs(refused, option):
 def test_groups(run, refused, data, source):
     tree = xr.DataTree.from_dict({"Grid/atm": data})
     tree.to_netcdf(source) if source.endswith("nc") else tree.to_zarr(source, zarr_format=2)
-    refused(f"apply m.pt {source} -o out.nc", "'/Grid/atm']: pass --group")
+    refused(f"apply m.pt {source} -o out.nc", "atm']: choose one. Here, that is --group")
     refused(f"apply m.pt {source} -o out.nc --group ocean", "has no group 'ocean'")
     run(f"apply m.pt {source} -o out.nc --group Grid/atm")
     assert_written("out.nc", data)

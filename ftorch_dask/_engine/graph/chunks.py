@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,9 @@ from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
 from ftorch_dask._engine.job import Job, Variable
+from ftorch_dask._grids.time_labels import is_time
+from ftorch_dask._spec.errors import OptionError
+from ftorch_dask._spec.horizontal import horizontal_axis
 
 _FOR_EACH_THREAD = 4  # chunks, so that all finish at about the same time
 _LEAST_BYTES = 1 << 22  # below which a task's own cost shows
@@ -141,6 +145,37 @@ def choose_lengths(
     chunk |= {dim: sizes[dim] for dim in job.halo_dims if dim not in fixed}
     whole = [halo.dim for halo in job.halos if halo.width is None]
     free = [dim for dim in (*job.batch, *job.halo_dims) if dim not in fixed and dim not in whole]
+    return _resized(chunk, sizes, free, cells)
+
+
+def given_lengths(chunks: Mapping[str, Any], sizes: Mapping[Hashable, int]) -> dict[Hashable, int]:
+    """Check the chunks that a user asks for, and give the lengths of those that are not "auto"."""
+    if unknown := [dim for dim in chunks if dim not in sizes]:
+        raise OptionError(f"chunks has {unknown}, but the dims are {list(sizes)}.", "chunks")
+    for dim, n in chunks.items():
+        if n not in ("auto", -1) and not (isinstance(n, numbers.Integral) and int(n) > 0):
+            raise OptionError(f"A chunk is a whole number, -1 or 'auto', not {dim}={n}.", "chunks")
+    return {dim: sizes[dim] if n == -1 else int(n) for dim, n in chunks.items() if n != "auto"}
+
+
+def reading_lengths(data: xr.Dataset, fixed: Mapping[Hashable, int]) -> dict[Hashable, int]:
+    """Give a length for each dim of data that is read with no model in view.
+
+    Time is cut first, and then the horizontal dims, since most models take a whole column.
+    """
+    largest = max(data.variables.values(), key=lambda x: x.nbytes)
+    sizes, stored = {d: max(n, 1) for d, n in largest.sizes.items()}, stored_chunks(largest)
+    steps = [dim for dim in sizes if is_time(dim, data.variables.get(dim))]
+    free = dict.fromkeys([*steps, *filter(horizontal_axis, sizes), *sizes])
+    chunk = {dim: min(n, fixed.get(dim) or stored.get(dim, n)) for dim, n in sizes.items()}
+    cells = max(1, int(chunk_limit(0.25) / largest.dtype.itemsize))  # leaves room for the others
+    return _resized(chunk, sizes, [dim for dim in free if dim not in fixed], cells) | dict(fixed)
+
+
+def _resized(
+    chunk: Mapping[Hashable, int], sizes: Mapping[Hashable, int], free: list[Hashable], cells: int
+) -> dict[Hashable, int]:
+    """Divide or multiply a chunk's lengths along the `free` dims, until it has about `cells`."""
     chunk = shortened(chunk, free, math.prod(chunk.values()) / cells)
     for dim in reversed(free):
         times = cells // math.prod(chunk.values())

@@ -14,18 +14,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ftorch_dask._grids.time_labels import is_dated, is_time
 from ftorch_dask._io.archives import lazy, times
-from ftorch_dask._spec.errors import warn
+from ftorch_dask._io.archives.files import natural_order
+from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.horizontal import horizontal_axis
 
 Files = dict[str, xr.Dataset]
 Labels = dict[Hashable, xr.Variable]
 _SET_ASIDE = "__given_labels__"  # holds a dim's labels while `_numbered` replaces them
 _VERTICAL = re.compile("(?i)height|depth|lev|pres|alt|isobaric|surface|^z$")
-_CONCAT_ADVICE = "To join them in the order given, pass --concat-dim."
+_CONCAT_ADVICE = "To join them in the order given, pass concat_dim."
+_MOST_TO_COMPARE = 1 << 26  # bytes that are read at once
 
 
-class MisfitError(ValueError):
+class MisfitError(OptionError):
     def __str__(self) -> str:
         return f"The inputs do not fit together: {self.args[0]}"
 
@@ -106,6 +109,7 @@ class _Joiner:
                 self._share_dims(name, _Piece(file, labels, {name: labels}))
             return
         _require_one_unit(name, pieces)
+        pieces = [self._with_each_step_once(name, piece) for piece in pieces]
         try:
             piece = self._join_pieces(name, pieces, files)
         except _ConflictError:
@@ -122,16 +126,85 @@ class _Joiner:
         if name in self._required:
             # One that lacks some dim, as orography lacks time, may be repeated in every file.
             every = {d for x in files.values() for n in self._required if n in x for d in x[n].dims}
-            return _join(name, pieces, joinable, repeats=set(dims) < every)
+            return self._join(name, pieces, joinable, repeats=set(dims) < every)
         with contextlib.suppress(_ConflictError):
-            return _join(name, pieces, joinable, repeats=True)
+            return self._join(name, pieces, joinable, repeats=True)
         # It differs between files, as the date of a forecast does, and so gains their dim.
         gained = [dim for dim in _differing_dims(pieces, pieces[0].labels) if dim not in dims][:1]
         spread = [_broadcast(piece, dim) for piece in pieces for dim in gained] or pieces
-        piece = _join(name, spread, [*gained, *dims], repeats=True)
+        piece = self._join(name, spread, [*gained, *dims], repeats=True)
         if horizontal_axis(attrs=piece.variable.attrs) and dims:
             warn(f"{name!r} differs between the inputs, so it now varies along {gained[0]!r}.")
         return piece
+
+    def _join(
+        self, name: Hashable, pieces: list[_Piece], dims: list[Hashable], repeats: bool
+    ) -> _Piece:
+        """Join along each of `dims` whose labels differ.
+
+        Equal pieces count as one if they have labelled times, or with `repeats`.
+        """
+        if not (differing := _differing_dims(pieces, dims)):
+            first = pieces[0]
+            for other in pieces[1:]:
+                if not ((repeats or self._times(first)) and _same(first, other)):
+                    raise self._conflict(name, first, other)
+            return first
+        dim = min(differing, key=lambda dim: not is_time(dim, pieces[0].labels[dim]))
+        _require_one_unit(dim, [replace(piece, variable=piece.labels[dim]) for piece in pieces])
+        groups: dict[Any, list[_Piece]] = {}
+        for piece in (piece for piece in pieces if piece.labels[dim].size):
+            groups.setdefault(tuple(piece.labels[dim].values.tolist()), []).append(piece)
+        parts = [self._join(name, each, dims, repeats) for each in groups.values()]
+        parts = parts if dim == self._along else _sorted(parts, dim)
+        for part in parts[1:]:
+            _require_same_grid(name, parts[0], part, dim)
+        if dim in self._times(parts[0]):
+            parts = self._without_repeats(name, parts, dim)
+        if dim != self._along:
+            _require_no_overlap(parts, dim)
+        given = [part.labels[dim] for part in parts]
+        values = np.concatenate([each.values for each in given])
+        labels = xr.Variable((dim,), values, _agreed([x.attrs for x in given]), given[0].encoding)
+        variable = lazy.concatenated([part.variable for part in parts], dim)
+        return _Piece(parts[0].file, variable, parts[0].labels | {dim: labels})
+
+    def _times(self, piece: _Piece) -> list[Hashable]:
+        """Name the dims along which a piece's labels are times, and not just its steps' numbers."""
+        labels = {dim: piece.labels[dim] for dim in piece.variable.dims if dim in piece.labels}
+        return [d for d, x in labels.items() if is_dated(x) or (is_time(d, x) and d != self._along)]
+
+    def _with_each_step_once(self, name: Hashable, piece: _Piece) -> _Piece:
+        for dim in self._times(piece):
+            (piece,) = self._without_repeats(name, [piece], dim)
+        return piece
+
+    def _without_repeats(self, name: Hashable, parts: list[_Piece], dim: Hashable) -> list[_Piece]:
+        """Keep the first of each time that a restart repeats. A required variable must agree."""
+        index = pd.Index(np.concatenate([part.labels[dim].values for part in parts]))
+        if not (repeated := index.duplicated() & index.notna()).any():
+            return parts
+        steps = [(part, i) for part in parts for i in range(part.labels[dim].size)]
+        for later in np.flatnonzero(repeated) if name in self._required else ():
+            both = steps[np.argmax(index == index[later])], steps[later]
+            a, b = (_cut(part, dim, [i]) for part, i in both)
+            if not _same(a, b):
+                raise self._conflict(name, a, b)
+        kept = np.split(~repeated, np.cumsum([part.labels[dim].size for part in parts]))[:-1]
+        pairs = zip(parts, map(np.flatnonzero, kept), strict=True)
+        return [_cut(part, dim, cells) for part, cells in pairs if len(cells)]
+
+    def _conflict(self, name: Hashable, first: _Piece, other: _Piece) -> _ConflictError:
+        text = f"{first.file} and {other.file} each have their own {name!r}"
+        if (dims := self._times(first)) and (time := first.labels[dims[0]]).size:
+            text = f"{first.file} has two of {name!r}" if first.file == other.file else text
+            text += f" for the same {dims[0]!r}, from {times.label(time, time.values[0])}."
+            if is_dated(time):
+                advice = "Leave one out, or for scenarios pass a new dim's name as concat_dim."
+                return _ConflictError(f"{text} {advice}", "concat_dim")
+        else:
+            text += " with no label to tell them apart."
+        return _ConflictError(f"{text} {_CONCAT_ADVICE}", "concat_dim")
 
     def _share_dims(self, name: Hashable, piece: _Piece) -> None:
         """Check a variable's dims against the variables before it, and record any that are new."""
@@ -146,25 +219,42 @@ class _Joiner:
 
 
 def _numbered(files: Files, required: Sequence[str], along: str) -> Files:
-    """Label the files' steps 0, 1, 2 and so on, so that joining by labels keeps their order."""
+    """Label the files' steps by their dates, or else 0, 1, 2 and so on, in the order given."""
     steps, start = _files_with_steps(files, required, along), 0
+    given = [data.variables.get(along) for data in steps.values()]
+    dated = all(x is not None and is_dated(x) and x.dims in ((), (along,)) for x in given)
+    if any(x is None for x in given):
+        _require_natural_order(list(steps))
     # A grid file may have this dim too, but it adds no step.
     others = {file: x.drop_dims(along, errors="ignore") for file, x in files.items()}
     held = {name for data in steps.values() for name in required if name in data.variables}
     for file, data in steps.items():
         if absent := sorted((held or set(required)) - set(data.variables)):
             raise MisfitError(
-                f"--concat-dim needs the same variables in each, and {file} lacks {absent}."
+                f"to join along {along!r} all need the same variables, and {file} lacks {absent}."
             )
         count, new = data.sizes.get(along, 1), along not in data.dims
         stacked = {n: data.variables[n] for n in held - {along} if new and n in data.data_vars}
+        numbers = xr.Variable(along, start + np.arange(count))
         if along in data.variables:
             labels = data.variables[along].to_base_variable()
+            numbers = xr.Variable(along, np.ravel(labels), labels.attrs) if dated else numbers
             data = data.assign({_SET_ASIDE: labels}).drop_vars(along)
             stacked |= {_SET_ASIDE: data.variables[_SET_ASIDE]} if new else {}
         data = data.assign({name: lazy.repeated(x, along, 1) for name, x in stacked.items()})
-        steps[file], start = data.assign_coords({along: start + np.arange(count)}), start + count
+        steps[file], start = data.assign_coords({along: numbers}), start + count
     return others | steps
+
+
+def _require_natural_order(names: list[str]) -> None:
+    """Refuse numbered files in the order that a shell gives them, where no label would show it."""
+    if len({re.sub("[0-9]+", "", name) for name in names}) == 1 and names == sorted(names):
+        for first, second in itertools.pairwise(names):
+            if natural_order(first) > natural_order(second):
+                raise MisfitError(
+                    f"{first} comes before {second}, as they sort as text, and they have no "
+                    "labels. List them in order, or put the glob in quotes."
+                )
 
 
 def _files_with_steps(files: Files, required: Sequence[str], along: str) -> Files:
@@ -188,70 +278,56 @@ def _differing_dims(pieces: Sequence[_Piece], dims: Iterable[Hashable]) -> list[
     return [dim for dim in labelled if not all(x.labels[dim].equals(first[dim]) for x in pieces)]
 
 
-def _join(name: Hashable, pieces: list[_Piece], dims: list[Hashable], repeats: bool) -> _Piece:
-    """Join along each of `dims` whose labels differ. With `repeats`, equal pieces count as one."""
-    if not (differing := _differing_dims(pieces, dims)):
-        first = pieces[0]
-        for other in pieces[1:]:
-            if not (repeats and _same(first, other)):
-                raise _ConflictError(_conflict_message(name, first, other))
-        return first
-    dim = min(differing, key=lambda dim: not times.is_time(dim, pieces[0].labels[dim]))
-    groups: dict[Any, list[_Piece]] = {}
-    for piece in (piece for piece in pieces if piece.labels[dim].size):
-        groups.setdefault(tuple(piece.labels[dim].values.tolist()), []).append(piece)
-    parts = _in_order([_join(name, each, dims, repeats) for each in groups.values()], dim)
-    for part in parts[1:]:
-        if set(part.variable.dims) != set(parts[0].variable.dims):
-            raise MisfitError(
-                f"{name!r} has the dims {parts[0].variable.dims} in {parts[0].file} but "
-                f"{part.variable.dims} in {part.file}."
-            )
-        for across in (each for each in part.variable.dims if each != dim):
-            _require_alike(across, parts[0], part)
-            if (across in parts[0].labels) != (across in part.labels):
-                files = f"{parts[0].file} and {part.file}"
-                raise MisfitError(f"{across!r} has labels in only one of {files}.")
-    given = [part.labels[dim] for part in parts]
-    values = np.concatenate([each.values for each in given])
-    labels = xr.Variable((dim,), values, _agreed([x.attrs for x in given]), given[0].encoding)
-    variable = lazy.concatenated([part.variable for part in parts], dim)
-    return _Piece(parts[0].file, variable, parts[0].labels | {dim: labels})
+def _cut(piece: _Piece, dim: Hashable, cells: Any) -> _Piece:
+    key = {dim: lazy.as_slice(np.asarray(cells))}
+    return _Piece(piece.file, piece.variable[key], piece.labels | {dim: piece.labels[dim][key]})
 
 
 def _same(first: _Piece, other: _Piece) -> bool:
-    dims = first.variable.dims
-    labelled = [dim for dim in dims if dim in first.labels and dim in other.labels]
-    # Compare copies, or the variables would keep in memory all that is read.
-    a, b = (piece.variable.copy(deep=False) for piece in (first, other))
-    return not _differing_dims([first, other], labelled) and a.equals(b)
+    a, b = first.variable, other.variable
+    labelled = [dim for dim in a.dims if dim in first.labels and dim in other.labels]
+    if a.sizes != b.sizes or _differing_dims([first, other], labelled):
+        return False
+    large = a.nbytes > _MOST_TO_COMPARE
+    keys = [{a.dims[0]: i} for i in range(a.shape[0])] if large else [{}]
+    # Indexing gives copies, so the variables do not keep in memory all that is read.
+    return all(a.isel(key).broadcast_equals(b.isel(key)) for key in keys)
 
 
-def _conflict_message(name: Hashable, first: _Piece, other: _Piece) -> str:
-    dims = [dim for dim in first.variable.dims if times.is_time(dim, first.labels.get(dim))]
-    how = "with no label to tell them apart."
-    if dims and (time := first.labels.get(dims[0])) is not None and time.size:
-        start = times.label(time, time.values[0])
-        how = f"for the same {dims[0]!r}, from {start}. Give one of them, or use --each."
-    return f"{first.file} and {other.file} each have their own {name!r} {how} {_CONCAT_ADVICE}"
+def _falls(parts: list[_Piece], dim: Hashable) -> bool:
+    return not all(pd.Index(part.labels[dim].values).is_monotonic_increasing for part in parts)
 
 
-def _in_order(parts: list[_Piece], dim: Hashable) -> list[_Piece]:
-    """Sort parts by their labels. One may start where the last ended, as after a restart."""
-    indexes = [pd.Index(part.labels[dim].values) for part in parts]
-    falling = not all(each.is_monotonic_increasing for each in indexes)
-    for part, index in zip(parts, indexes, strict=True):
-        if not (index.is_monotonic_decreasing if falling else index.is_monotonic_increasing):
+def _sorted(parts: list[_Piece], dim: Hashable) -> list[_Piece]:
+    falling = _falls(parts, dim)
+    for part in parts if falling else ():
+        if not pd.Index(part.labels[dim].values).is_monotonic_decreasing:
             fault = f"{dim!r} is out of order in {part.file}, or runs the other way elsewhere."
-            raise MisfitError(f"{fault} {_CONCAT_ADVICE}")
-    pairs = list(zip(indexes, parts, strict=True))
-    pairs.sort(key=lambda pair: (pair[0][0], pair[0][-1]), reverse=falling)
-    for (before, first), (after, second) in itertools.pairwise(pairs):
-        if after[0] > before[-1] if falling else after[0] < before[-1]:
-            start = times.label(second.labels[dim], after[0])
-            fault = f"{first.file} and {second.file} overlap along {dim!r}, from {start}."
-            raise MisfitError(f"{fault} Give one of them, or use --each. {_CONCAT_ADVICE}")
-    return [part for _, part in pairs]
+            raise MisfitError(f"{fault} {_CONCAT_ADVICE}", "concat_dim")
+    return sorted(parts, key=lambda x: tuple(x.labels[dim].values[[0, -1]]), reverse=falling)
+
+
+def _require_no_overlap(parts: list[_Piece], dim: Hashable) -> None:
+    """Check that sorted parts follow each other. One may start where the last ended."""
+    falling = _falls(parts, dim)
+    for first, second in itertools.pairwise(parts):
+        end, start = first.labels[dim].values[-1], second.labels[dim].values[0]
+        if start > end if falling else start < end:
+            where = f"along {dim!r}, from {times.label(second.labels[dim], start)}"
+            fault = f"{first.file} and {second.file} overlap {where}. Give one of them."
+            raise MisfitError(f"{fault} {_CONCAT_ADVICE}", "concat_dim")
+
+
+def _require_same_grid(name: Hashable, first: _Piece, other: _Piece, along: Hashable) -> None:
+    if set(other.variable.dims) != set(first.variable.dims):
+        raise MisfitError(
+            f"{name!r} has the dims {first.variable.dims} in {first.file} but "
+            f"{other.variable.dims} in {other.file}."
+        )
+    for dim in (each for each in other.variable.dims if each != along):
+        _require_alike(dim, first, other)
+        if (dim in first.labels) != (dim in other.labels):
+            raise MisfitError(f"{dim!r} has labels in only one of {first.file} and {other.file}.")
 
 
 def _require_alike(
@@ -268,7 +344,7 @@ def _require_alike(
         i = np.flatnonzero(a.values != b.values)[0]
         raise MisfitError(
             f"{dim!r} has {times.label(a, a.values[i])} for {here} where it has "
-            f"{times.label(b, b.values[i])} for {there}. Put them on one grid, or use --each."
+            f"{times.label(b, b.values[i])} for {there}. Put them on one grid."
         )
     if "units" in a.attrs and "units" in b.attrs and a.attrs["units"] != b.attrs["units"]:
         _require_one_unit(dim, [replace(first, variable=a), replace(other, variable=b)])
@@ -281,7 +357,8 @@ def _require_one_unit(name: Hashable, pieces: Sequence[_Piece]) -> None:
         if units != first:
             raise MisfitError(
                 f"{name!r} is in {first!r} in {pieces[0].file} but {units!r} in {piece.file}. "
-                "Correct a wrong label with --units, or use --each."
+                "Convert one of them, or correct a label that is wrong with units=.",
+                "units",
             )
 
 
@@ -292,7 +369,7 @@ def _require_no_other_steps(
     for dim in (dim for dim in data.indexes if dim in labels):
         own = data.variables[dim]
         lost = own.values[~np.isin(own.values, labels[dim].values)]
-        if len(lost) and times.is_time(dim, own):
+        if len(lost) and is_time(dim, own):
             raise MisfitError(
                 f"{file} lacks {list(required)}, and no other file has its {dim!r} of "
                 f"{times.label(own, lost[0])}. Leave it out, if those steps are not wanted."

@@ -6,17 +6,21 @@ files is still one task.
 
 import functools
 import itertools
-import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import tokenize
 from xarray.core import indexing
 
 from ftorch_dask._engine.graph.chunks import stored_chunks
+from ftorch_dask._io.archives.files import InputFile
 
 _Key = tuple[slice, ...]
+_READ = "ftorch_read"
 
 
 class _LazyArray(xr.backends.BackendArray):
@@ -35,20 +39,59 @@ class _LazyArray(xr.backends.BackendArray):
         return np.asarray(block, self.dtype)[(*kept, ...)]
 
 
-def chunked(data: xr.Dataset, lengths: Mapping[Hashable, int]) -> xr.Dataset:
-    """Chunk a lazy dataset. Other dims are whole."""
-    token, variables = uuid.uuid4().hex, {}  # a hash would go through every file's handle
-    for name, variable in data.variables.items():
-        if name not in data.indexes and variable.ndim:
-            wanted = {dim: lengths.get(dim, n) or -1 for dim, n in variable.sizes.items()}
-            stored = wanted | {d: n for d, n in stored_chunks(variable).items() if d in lengths}
-            encoding = variable.encoding
-            compressed = "chunks" in encoding or encoding.get("zlib") or encoding.get("zstd")
+@dataclass(frozen=True, eq=False)
+class _Reader:
+    """A variable as Dask slices it. It has a key in the graph, where its `files` can be found."""
+
+    variable: xr.Variable
+    files: Sequence[InputFile]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    ndim: int
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return self.variable[key].values
+
+
+def chunked(data: xr.Dataset, lengths: Mapping[Hashable, int], options: Any) -> xr.Dataset:
+    """Chunk a dataset that was joined and selected with these `options`. Other dims are whole.
+
+    The arrays' names are the same in every process, for the same options and unchanged files.
+    """
+    files, variables = data.encoding["input_files"], {}
+    token = tokenize([(str(each.location), each.stamp) for each in files], options)
+    for name, x in data.variables.items():
+        if name not in data.indexes and x.ndim and "as_stored" not in x.encoding:
+            wanted = {dim: lengths.get(dim, n) or -1 for dim, n in x.sizes.items()}
+            stored = wanted | {d: n for d, n in stored_chunks(x).items() if d in lengths}
+            compressed = "chunks" in x.encoding or x.encoding.get("zlib") or x.encoding.get("zstd")
             # A compressed chunk is read once and then split, and not once for each part.
             split = compressed and all(stored[d] >= wanted[d] for d in wanted)
-            read = variable.chunk(stored if split else wanted, name=f"read-{name}-{token}")
-            variables[name] = read.chunk(wanted)
-    return data.assign(variables)
+            chunks = [(stored if split else wanted)[dim] for dim in x.dims]
+            array = da.from_array(
+                _Reader(x, files, x.shape, x.dtype, x.ndim),
+                tuple(chunks),
+                name=f"{_READ}-{tokenize(token, name, x.dims, x.shape, chunks)}",
+                fancy=False,
+                meta=np.empty((0,) * x.ndim, x.dtype),
+            )
+            array = array.rechunk(tuple(wanted[dim] for dim in x.dims))
+            variables[name] = xr.Variable(x.dims, array, x.attrs, x.encoding)
+    data = data.assign(variables)
+    data.encoding = {key: x for key, x in data.encoding.items() if key != "input_files"}
+    return data
+
+
+def input_files(data: xr.Dataset) -> list[InputFile]:
+    """Find the files that a lazy dataset is computed from, where we opened them."""
+    layers = getattr(data.__dask_graph__(), "layers", {})
+    readers = (x.get(name) for name, x in layers.items() if name.startswith(f"original-{_READ}"))
+    return list(dict.fromkeys(file for x in readers if isinstance(x, _Reader) for file in x.files))
+
+
+def as_slice(cells: np.ndarray) -> slice | np.ndarray:
+    """Give positions as a slice if they are consecutive, since that is quicker to read."""
+    return slice(cells[0], cells[-1] + 1) if (np.diff(cells) == 1).all() else cells
 
 
 def concatenated(variables: Sequence[xr.Variable], dim: Hashable) -> xr.Variable:

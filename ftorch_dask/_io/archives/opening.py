@@ -1,10 +1,11 @@
-"""Finding and opening input files, lazily decoded, and joining the variables that a model needs."""
+"""Opening input files, lazily decoded, and joining them as one Dataset."""
 
 import functools
 import math
+import os
 import uuid
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -12,73 +13,163 @@ import numpy as np
 import xarray as xr
 from netCDF4 import default_fillvals
 
+from ftorch_dask._engine.graph.chunks import given_lengths, reading_lengths
 from ftorch_dask._engine.planning import metadata
 from ftorch_dask._engine.planning.inputs import find_input
-from ftorch_dask._io.archives import lazy, times
+from ftorch_dask._grids.time_labels import is_time
+from ftorch_dask._io.archives import conventions, lazy, times
+from ftorch_dask._io.archives.files import InputFile, can_list, expand, is_store
 from ftorch_dask._io.archives.joining import Files, MisfitError, joined
 from ftorch_dask._io.location import Location
-from ftorch_dask._spec.errors import warn
+from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.spec import Spec
 
-UNFINISHED = ".unfinished"  # the file that marks a store which `apply` is still writing
+UNFINISHED = ".unfinished"  # the file that marks a store which is still being written
 _TYPE_BYTES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)  # by the type's number in a classic header
+_Path = str | os.PathLike[str]
 
 
-def expand(patterns: Sequence[str], options: Mapping[str, Any]) -> list[Location]:
-    """List the files that these paths, URLs and globs name, each once."""
-    found: list[Location] = []
-    for pattern in patterns:
-        given = Location.of(pattern, options)
-        paths = [given.path] if given.exists() else sorted(given.fs.glob(given.path))
-        if not paths:
-            kind = "local file" if given.is_local else "file"
-            raise FileNotFoundError(f"No {kind} or folder matches {pattern!r}.")
-        found += [Location.of(x) if given.is_local else replace(given, path=x) for x in paths]
-    return list(dict.fromkeys(found))
+def open_archive(
+    paths: _Path | Iterable[_Path],
+    variables: str | Iterable[str] | None = None,
+    *,
+    group: str | None = None,
+    concat_dim: str | None = None,
+    chunks: Mapping[str, int | str] | int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    units: Mapping[str, str] | None = None,
+) -> xr.Dataset:
+    """Open NetCDF files or Zarr stores as one lazy Dataset, joined by their labels.
+
+    Every step is accounted for. A time that a restart repeats is kept once if its values are the
+    same, and is refused if they are not. Cells that were never written are NaN.
+
+    Parameters
+    ----------
+    paths : path, URL or glob, or a list of those
+        The files. They may split any labelled dim, hold a variable each, or describe the grid.
+    variables : str or list of str, optional
+        The variables to read, with the coordinates, bounds and cell measures that place them. By
+        default all are read, and one with no time dim that does not fit is left out with a warning.
+    group : str, optional
+        The NetCDF or Zarr group to read in each file.
+    concat_dim : str, optional
+        Join the files along this dim, in the order given. It is for files with no labels to order
+        them by. A glob is sorted by name, with numbers taken as numbers.
+    chunks : dict, int or "auto", optional
+        Chunk lengths by dim: a number, -1 for the whole dim, or "auto", which is the default.
+    storage_options : dict, optional
+        Options for fsspec, for the URLs.
+    units : dict, optional
+        Units by variable, in place of the files' own wrong labels.
+
+    Returns
+    -------
+    xarray.Dataset
+        Dask arrays, with decoded times. Times that are no dates, such as months since a date, stay
+        numbers.
+
+    Examples
+    --------
+    >>> import tempfile, xarray as xr
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> for name, days in {"first": [0, 1, 2], "restart": [2, 3]}.items():
+    ...     time = ("time", days, {"units": "days since 2000-01-01"})
+    ...     xr.Dataset({"T": ("time", days)}, {"time": time}).to_netcdf(f"{folder.name}/{name}.nc")
+    >>> with open_archive(f"{folder.name}/*.nc") as data:
+    ...     data.time.dt.day.values
+    array([1, 2, 3, 4])
+    >>> folder.cleanup()
+    """
+    locations = expand([paths] if isinstance(paths, str | os.PathLike) else paths, storage_options)
+    names = [variables] if isinstance(variables, str) else variables
+    if (names := None if names is None else list(names)) == []:
+        raise ValueError("variables is empty. Name some, or pass None to read them all.")
+    opened = open_all(locations, names, group, units or {})
+    require_variables(opened, [*(names or ()), *(units or ())])
+    data = times.decoded(combined(conventions.with_nemo_names(opened, names), names, concat_dim))
+    if not isinstance(chunks, Mapping):
+        chunks = dict.fromkeys(map(str, data.dims), "auto" if chunks is None else chunks)
+    lengths = reading_lengths(data, given_lengths(chunks, data.sizes))
+    data = lazy.chunked(data, lengths, [names, group, concat_dim, dict(units or {})])
+    data.set_close(functools.partial(_close, list(opened.values())))
+    return data
+
+
+def _close(files: Iterable[xr.Dataset]) -> None:
+    for data in files:
+        data.close()
 
 
 def open_all(
-    locations: Sequence[Location], spec: Spec, group: str | None, units: Mapping[str, str]
+    locations: Sequence[Location],
+    variables: Collection[str] | None,
+    group: str | None,
+    units: Mapping[str, str],
 ) -> Files:
     """Open each file lazily, under the shortest name that tells it from the others."""
     names = [each.name for each in locations]
     pairs = zip(names if len(set(names)) == len(names) else locations, locations, strict=True)
-    files = {str(name): decoded(each, group, spec, units) for name, each in pairs}
-    try:
-        _require_inputs(files, spec)
-    except ValueError as error:
-        if found := groups(locations[0]):
-            error.add_note(f"{locations[0].name} has the groups {found}: pass --group.")
-        raise
-    if unknown := _absent(units, files):
-        raise ValueError(f"--units has {unknown}, which no input has.")
-    return files
+    return {str(name): _decoded(each, variables, group, units) for name, each in pairs}
 
 
-def combined(files: Files, spec: Spec, keep: Sequence[str], along: str | None) -> xr.Dataset:
-    """Join the inputs, the variables to `keep`, and what places them on Earth and in time."""
-    _require_inputs(files, spec)
-    files = {file: _with_nemo_names(data, spec, keep) for file, data in files.items()}
-    if unknown := _absent(keep, files):
-        raise ValueError(f"--keep has {unknown}, which no input has.")
-    required = list(dict.fromkeys([*spec.inputs.names, *keep]))
+def require_variables(files: Files, names: Sequence[str], model: str | None = None) -> None:
+    """Check that some file has each of these variables, which may be the inputs of a `model`."""
+    if not (absent := _absent(names, files)) and any(x.variables for x in files.values()):
+        return
+    found = xr.Dataset({name: 0 for data in files.values() for name in data.variables})
+    first = input_file(next(iter(files.values()))).location
+    lack = f"{absent} are asked for, which no input has" if absent else "There is nothing to read"
+    if inside := groups(first):
+        raise OptionError(f"{lack}. {first.name} has the groups {inside}: choose one.", "group")
+    if model and absent:
+        find_input(found, absent[0], model)
+    raise ValueError(f"{lack}. The files have {list(found.variables)}.")
+
+
+def input_file(data: xr.Dataset) -> InputFile:
+    """Give the file that one of `open_all`'s datasets is from."""
+    return data.encoding["input_files"][0]
+
+
+def combined(files: Files, variables: Sequence[str] | None, along: str | None) -> xr.Dataset:
+    """Join these variables, and what places them on Earth and in time. Times stay numbers."""
+    required = list(dict.fromkeys(_fields(files, along) if variables is None else variables))
     stepped = any(along in x[name].dims for x in files.values() for name in required if name in x)
     for file, data in files.items() if stepped else ():
         if along in data.dims and not any(name in data.variables for name in required):
             raise MisfitError(f"{file} lacks {required}, but has steps along {along!r}.")
-    placing = {name for data in files.values() for name in metadata.grid_variables(data, required)}
-    wanted = placing | set(required) | {along}
-    files = {file: data.drop_vars(data.variables.keys() - wanted) for file, data in files.items()}
-    data = joined(times.in_common_units(files), required, along)
-    for name in spec.inputs.names:
-        if times.is_dated(data.variables[name]):
-            raise TypeError(f"{name!r} holds dates. Convert it to plain numbers.")
+    read = files
+    if variables is not None:
+        placing = {name for x in files.values() for name in metadata.grid_variables(x, required)}
+        wanted = placing | set(required) | {along}
+        read = {file: x.drop_vars(x.variables.keys() - wanted) for file, x in files.items()}
+    data = joined(times.in_common_units(read), required, along)
+    joins = [along] * bool(along)
     for dim in data.indexes:
-        lengths = [each[dim].size for each in files.values() if dim in each.variables]
+        lengths = [each[dim].size for each in read.values() if dim in each.variables]
         if dim in _time_dims(data) or any(n < data.sizes[dim] for n in lengths):
+            joins.append(str(dim))
             for text in times.irregularities(dim, data.variables[dim]):
                 warn(text)
+    data.encoding["input_files"] = [
+        replace(input_file(x), steps={dim: x.variables[dim] for dim in joins if dim in x.variables})
+        for x in files.values()
+    ]
     return data
+
+
+def _fields(files: Files, along: str | None) -> list[str]:
+    """Name the variables that must join when all are read: those with steps, if any has them."""
+    found: dict[str, set[Hashable]] = {}
+    steps: set[Hashable] = {along}
+    for data in files.values():
+        bounds = (metadata.references(x, metadata.BOUNDS) for x in data.variables.values())
+        edges = {name for each in bounds for names in each.values() for name in names}
+        own = {str(name): x for name, x in data.data_vars.items() if name not in edges}
+        found |= {name: set(x.dims) for name, x in own.items() if x.dtype.kind in "biufc"}
+        steps |= set() if along else set(_time_dims(data))
+    return [name for name, dims in found.items() if dims & steps] or list(found)
 
 
 def split(files: Files, spec: Spec) -> dict[str, Files]:
@@ -96,68 +187,60 @@ def _absent(names: Iterable[str], files: Files) -> list[str]:
     return [name for name in names if not any(name in x.variables for x in files.values())]
 
 
-def _require_inputs(files: Files, spec: Spec) -> None:
-    names = xr.Dataset({name: 0 for data in files.values() for name in data.variables})
-    for name in spec.inputs.names:
-        find_input(names, name, spec.name)
-
-
-def _with_nemo_names(data: xr.Dataset, spec: Spec, keep: Sequence[str]) -> xr.Dataset:
-    """Rename the coordinates in one of NEMO's U, V or F files, so that it joins with the T file.
-
-    Each has its own values under the name nav_lat, and its own name for the same depths.
-    """
-    points = {var.at for var in spec.inputs.variables if var.name in data.data_vars}
-    if spec.staggered or len(points) != 1 or (at := points.pop()) == "T":
-        return data
-    plane, wanted = set(spec.axes.values()), {*spec.inputs.names, *keep, *data.indexes}
-    own = (name for name, x in data.variables.items() if plane <= set(x.dims))
-    names: dict[Hashable, str] = {name: f"{name}_{at}" for name in own if name not in wanted}
-    depth = f"depth{at.lower()}"
-    names |= {depth: "deptht"} if depth in data.dims and depth not in spec.core_dims else {}
-    return metadata.without_absent(data.rename(names))
-
-
 def _time_dims(data: xr.Dataset) -> list[Hashable]:
-    return [dim for dim in data.dims if times.is_time(dim, data.variables.get(dim))]
+    return [dim for dim in data.dims if is_time(dim, data.variables.get(dim))]
 
 
-def decoded(
-    location: Location, group: str | None, spec: Spec, units: Mapping[str, str]
+def _decoded(
+    location: Location,
+    variables: Collection[str] | None,
+    group: str | None,
+    units: Mapping[str, str],
 ) -> xr.Dataset:
     """Open a file, mask its missing values and unpack the rest. `units` replace its own."""
-    data, is_zarr = raw(location, group), location.is_dir()
+    folder = f"{group.strip('/')}/" if group else ""
+    _require_finished(location)
+    folders = None if variables is None else tuple(folder + name for name in variables)
+    file = InputFile.of(location, folders)
+    data, is_zarr = (opened := raw(location, group)), is_store(location)
     for name, variable in data.variables.items():
         variable.attrs |= {"units": units[str(name)]} if name in units else {}
         variable.encoding["source"] = location.name
         if not is_zarr:
-            _declare_default_fill(variable)
+            _declare_default_fill(variable, labels=name in data.indexes)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has multiple fill values")
-        # Times along a core dim are decoded, since they must match any labels that the spec has.
-        core: Any = {name: name in spec.inputs.dims for name in data.variables}
-        data = xr.decode_cf(data, decode_times=core, decode_timedelta=times.TIMEDELTAS)
-    for variable in data.variables.values():
-        _unpack_valid_range(variable)
-    for name in set(spec.inputs.names) & set(() if is_zarr else data.data_vars):
-        if (variable := data.variables[name]).dtype.kind == "i" and variable.dtype.itemsize > 1:
-            message = (
-                f"{name!r} has cells in {location.name} that were never written, and its integers "
-                "cannot be NaN. Give it that _FillValue, to have it read as floats."
-            )
-            data[name] = lazy.refusing(variable, default_fillvals[variable.dtype.str[1:]], message)
-    # MOM6's grid file has a time dim that no variable uses, and that would count as a step.
-    spanned = {d for name, x in data.variables.items() if name not in data.indexes for d in x.dims}
-    idle = [d for d in data.indexes if d not in spanned and times.is_time(d, data.variables[d])]
-    return data.drop_vars(idle)
+        data = xr.decode_cf(data, decode_times=False, decode_timedelta=times.TIMEDELTAS)
+    for name, variable in list(data.variables.items()):
+        plain = "_Unsigned" not in variable.encoding and name not in data.indexes and not is_zarr
+        _forget_packing(variable)
+        read = variable.ndim and name in (data.data_vars if variables is None else variables)
+        if plain and read and variable.dtype.kind in "iu" and variable.dtype.itemsize > 1:
+            data[name] = _refusing_unwritten(variable, f"{name!r} in {location.name}")
+    data = conventions.without_idle_time(conventions.with_dated_steps(data))
+    data.encoding["input_files"] = [file]
+    data.set_close(opened.close)
+    return data
+
+
+def _refusing_unwritten(variable: xr.Variable, title: str) -> xr.Variable:
+    message = (
+        f"{title} has cells that were never written, and its integers cannot be NaN. Give it that "
+        "_FillValue, to have it read as floats."
+    )
+    return lazy.refusing(variable, default_fillvals[variable.dtype.str[1:]], message)
+
+
+def _require_finished(location: Location) -> None:
+    if location.suffix == ".partial" or (location / UNFINISHED).exists():
+        raise ValueError(f"{location} is the output of a run that did not finish.")
 
 
 def raw(location: Location, group: str | None) -> xr.Dataset:
     """Open a file with nothing decoded. Refuse one that is unfinished or truncated."""
-    if location.suffix == ".partial" or (location / UNFINISHED).exists():
-        raise ValueError(f"{location} is the output of a run that did not finish.")
+    _require_finished(location)
     try:
-        if not location.is_dir():
+        if not is_store(location):
             size, needed = location.fs.size(location.path), _classic_bytes(location)
             if size < needed:
                 raise ValueError(f"it is truncated, to {size:,} of its {needed:,} bytes")
@@ -172,11 +255,12 @@ def raw(location: Location, group: str | None) -> xr.Dataset:
             raise ValueError(
                 f"{location.name} has no group {group!r}. Its groups are {groups(location)}."
             ) from error
-        raise ValueError(f"Cannot read {location} as NetCDF or Zarr: {error}") from error
+        kind = "Zarr" if can_list(location) else "Zarr with consolidated metadata"
+        raise ValueError(f"Cannot read {location} as NetCDF or {kind}: {error}") from error
 
 
 def groups(location: Location) -> list[str]:
-    if not location.is_dir() and _classic_bytes(location):
+    if not is_store(location) and _classic_bytes(location):
         return []
     source, options = _source(location)
     return [path for path in xr.open_groups(source, **options) if path != "/"]
@@ -184,8 +268,10 @@ def groups(location: Location) -> list[str]:
 
 def _source(location: Location) -> tuple[Any, dict[str, Any]]:
     options: dict[str, Any] = {"decode_cf": False, "cache": False}
-    if location.is_dir():
-        return location.store(read_only=True), options | {"engine": "zarr", "consolidated": False}
+    if is_store(location):
+        # Consolidated metadata can be stale, so it is used only where nothing can be listed.
+        options |= {"engine": "zarr", "consolidated": not can_list(location)}
+        return location.store(read_only=True), options
     if location.is_local:
         return location.path, options | {"engine": "netcdf4"}
     return location.fs.open(location.path), options
@@ -206,17 +292,19 @@ def _classic_bytes(location: Location) -> int:
         return classic_bytes_needed(file)
 
 
-def _declare_default_fill(variable: xr.Variable) -> None:
+def _declare_default_fill(variable: xr.Variable, *, labels: bool) -> None:
     """Have NetCDF's default fill value masked, since it marks cells that were never written."""
     dtype, attrs = variable.dtype, variable.attrs
-    becomes_float = dtype.kind == "f" or {"scale_factor", "add_offset", "missing_value"} & {*attrs}
     # Bytes have no default fill value, and with _Unsigned it lies in the middle of the range.
-    if becomes_float and dtype.kind in "iuf" and dtype.itemsize > 1 and "_Unsigned" not in attrs:
-        attrs.setdefault("_FillValue", dtype.type(default_fillvals[dtype.str[1:]]))
+    if dtype.kind in "iuf" and dtype.itemsize > 1 and "_Unsigned" not in attrs:
+        fill = dtype.type(default_fillvals[dtype.str[1:]])
+        floats = dtype.kind == "f" or {"scale_factor", "add_offset", "missing_value"} & {*attrs}
+        if floats or (labels and (variable.values == fill).any()):
+            attrs.setdefault("_FillValue", fill)
 
 
-def _unpack_valid_range(variable: xr.Variable) -> None:
-    """Restate a range in decoded values, since the next file may be packed otherwise."""
+def _forget_packing(variable: xr.Variable) -> None:
+    """Restate a range in decoded values, and drop the packing, which other files may not share."""
     packing = {"scale_factor", "add_offset", "_Unsigned"} & set(variable.encoding)
     limits = metadata.valid_range(variable)
     if limits and (packing or variable.encoding.get("dtype", variable.dtype) != variable.dtype):
@@ -224,8 +312,9 @@ def _unpack_valid_range(variable: xr.Variable) -> None:
             variable.attrs.pop(key, None)
         ends = zip(("valid_min", "valid_max"), limits, strict=True)
         variable.attrs |= {key: variable.dtype.type(x) for key, x in ends if np.isfinite(x)}
-    for key in packing:
-        del variable.encoding[key]
+    for key in (*packing, "dtype", "_FillValue", "missing_value"):
+        if variable.dtype.kind != "m":
+            variable.encoding.pop(key, None)
 
 
 def classic_bytes_needed(file: BinaryIO) -> int:

@@ -1,0 +1,139 @@
+"""Choosing the weights of a mean: cells' lengths in time, and their areas or volumes in space."""
+
+import re
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._engine.planning import metadata
+from ftorch_dask._grids.time_labels import is_time
+from ftorch_dask._spec.errors import OptionError
+from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis
+
+Weights = xr.DataArray | str | Sequence[str] | None
+_UNSTRUCTURED = re.compile(r"(?i)n?_?(col|cell|node|nod2|elem|edge|vertice)s?(_d)?|south_north")
+_ROTATED = {"grid_latitude": "latitude", "grid_longitude": "longitude"}
+
+
+def mean_weights(
+    data: xr.Dataset, name: Hashable, dims: Sequence[Hashable], given: Weights = None
+) -> list[xr.Variable]:
+    """Give the factors that weight a mean of one of the data's variables over `dims`.
+
+    They are not multiplied, since their product is as large as the variable. Weights that are
+    `given` replace the cell measures, and "none" asks for a plain mean. Where neither they nor the
+    labels say how large the cells are, it raises.
+    """
+    if isinstance(given, str) and given == "none":
+        return []
+    own = data.variables[name].dims
+    over = [dim for dim in dims if dim in own]
+    if isinstance(given, xr.DataArray):
+        factors = [xr.align(data, given, join="exact", copy=False)[1].variable]
+    else:
+        names = [given] if isinstance(given, str) else given or _cell_measure(data, name, over)
+        if absent := [each for each in names if each not in data.variables]:
+            raise OptionError(f"weights has {absent}, which the data lacks.", "weights")
+        factors = [data.variables[each] for each in names]
+    factors = [each for each in factors if set(each.dims) & set(over)]
+    if extra := [dim for each in factors for dim in each.dims if dim not in own]:
+        raise OptionError(f"The weights have {extra[0]!r}, but {name!r} has {own}.", "weights")
+    # A volume that changes with time still says nothing of how long each step is.
+    covered = {d for x in factors for d in x.dims if x.ndim == 1 or not _is_time(data, d)}
+    widths = {d: _widths(data, d) for d in over if d not in covered and data.sizes[d] > 1}
+    return [*factors, *(xr.Variable((dim,), x) for dim, x in widths.items() if x is not None)]
+
+
+def is_horizontal(data: xr.Dataset, dim: Hashable) -> bool:
+    named = horizontal_axis(dim) or _UNSTRUCTURED.fullmatch(str(dim))
+    return not _is_time(data, dim) and bool(named or _positions(data, dim))
+
+
+def _is_time(data: xr.Dataset, dim: Hashable) -> bool:
+    return is_time(dim, data.variables.get(dim))
+
+
+def _cell_measure(data: xr.Dataset, name: Hashable, over: list[Hashable]) -> list[str]:
+    """Name the cell measure that spans most of the dims. A variable with none borrows one."""
+    variable = data.variables[name]
+    for owners in ([variable], data.variables.values()):
+        named = (metadata.references(x).get("cell_measures", ()) for x in owners)
+        found = {n: set(data.variables[n].dims) for x in named for n in x if n in data.variables}
+        if fitting := [each for each, dims in found.items() if dims <= set(variable.dims)]:
+            return [max(fitting, key=lambda each: len(found[each] & set(over)))]
+    return []
+
+
+def _positions(data: xr.Dataset, dim: Hashable) -> list[tuple[str, xr.Variable]]:
+    """List the latitudes and longitudes that vary along a dim, each with which of the two it is."""
+    if dim in data.indexes and (axis := _ROTATED.get(data[dim].attrs.get("standard_name", ""))):
+        return [(axis, data.variables[dim])]
+    bounds = {n for x in data.variables.values() for n in metadata.references(x).get("bounds", ())}
+    along = {n: x for n, x in data.variables.items() if dim in x.dims and n not in bounds}
+    found = ((horizontal_axis(n if n in data.coords else "", x.attrs), x) for n, x in along.items())
+    return [(str(axis), x) for axis, x in found if axis in GEOGRAPHIC]
+
+
+def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
+    """Give the cells' relative sizes along one dim, or None if they are all alike."""
+    timed, labels = _is_time(data, dim), data.variables[dim] if dim in data.indexes else None
+    if not timed and (positions := _positions(data, dim)):
+        if len({axis for axis, _ in positions}) > 1 or any(x.ndim > 1 for _, x in positions):
+            raise _unknown(dim, "the grid is not regular, and has no cell_measures")
+        return _on_a_sphere(data, dim, *positions[0])
+    measured = labels is not None and str(labels.attrs.get("units", "1")) not in ("", "1")
+    if is_horizontal(data, dim) and horizontal_axis(dim) not in ("x", "longitude") and not measured:
+        raise _unknown(dim, "it has neither latitudes nor cell_measures")
+    if labels is None or (labels.dtype.kind not in "iufMm" and not timed):
+        return None
+    if (bounds := _bounds(data, labels)) is not None:
+        return abs(_numbers(bounds[:, 1] - bounds[:, 0]))
+    spatial = measured or {"axis", "positive"} & set(labels.attrs) or is_horizontal(data, dim)
+    if labels.dtype.kind not in "SU" and (timed or spatial or labels.dtype.kind == "m"):
+        steps = _numbers(np.diff(labels.values))
+        if not np.allclose(steps, steps[0], rtol=1e-3, atol=0):
+            raise _unknown(dim, "its steps are uneven, and have no bounds")
+    return None
+
+
+def _on_a_sphere(data: xr.Dataset, dim: Hashable, axis: str, labels: xr.Variable) -> np.ndarray:
+    """Give the areas of a regular grid's rows or columns. Without bounds, cells meet halfway."""
+    to_radians = np.asarray if str(labels.attrs.get("units")).startswith("rad") else np.deg2rad
+    centres = np.unwrap(to_radians(labels.values.astype("float64")))
+    steps = np.diff(centres)
+    beyond = axis == "latitude" and abs(centres).max() > np.pi / 2 + 1e-6
+    if beyond or not ((steps > 0).all() or (steps < 0).all()):
+        raise _unknown(dim, f"its {axis}s are not those of a regular grid")
+    if (bounds := _bounds(data, labels)) is not None:
+        bounds = np.unwrap(to_radians(bounds.astype("float64")))
+    else:
+        halves = np.pad(steps / 2, 1, "edge")
+        bounds = np.stack([centres - halves[:-1], centres + halves[1:]], 1)
+    if axis == "latitude":
+        bounds = np.sin(bounds.clip(-np.pi / 2, np.pi / 2))
+    return abs(bounds[:, 1] - bounds[:, 0])
+
+
+def _bounds(data: xr.Dataset, labels: xr.Variable) -> np.ndarray | None:
+    """Give each cell's two ends, unless they are lacking or the cells are mere points."""
+    for name in metadata.references(labels).get("bounds", ()):
+        if name in data.variables and data.variables[name].shape == (labels.size, 2):
+            ends = data.variables[name].values
+            widths = _numbers(ends[:, 1] - ends[:, 0])
+            return ends if np.isfinite(widths).all() and widths.any() else None
+    return None
+
+
+def _numbers(differences: np.ndarray) -> np.ndarray:
+    if differences.dtype.kind in "mO":
+        return differences.astype("m8[us]") / np.timedelta64(1, "s")
+    return differences.astype("float64")
+
+
+def _unknown(dim: Hashable, why: str) -> OptionError:
+    return OptionError(
+        f"The mean over {dim!r} needs the cells' sizes, but {why}. Name a variable of weights, or "
+        "pass weights='none' for a plain mean.",
+        "weights",
+    )

@@ -1,0 +1,301 @@
+"""Many files as one lazy Dataset, with exact dates and every step accounted for."""
+
+import functools
+import http.server
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import cftime
+import dask
+import netCDF4
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from hypothesis import HealthCheck, given, settings, strategies as st
+from support import field
+
+import ftorch_dask as fd
+from ftorch_dask._io.archives import times
+from ftorch_dask._io.archives.lazy import input_files
+from ftorch_dask._io.archives.opening import open_archive
+
+DAYS = "days since 2000-01-01"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def steps(numbers, offset=0, units=DAYS, **attrs):
+    """`a` is each step's number."""
+    values = np.add.outer(np.asarray(numbers, float) + offset, [0, 0.5])
+    return xr.Dataset(
+        {"a": (("time", "x"), values)}, {"time": ("time", numbers, {"units": units, **attrs})}
+    )
+
+
+def test_it_equals_xarray_on_one_file(placed):
+    placed.to_netcdf("placed.nc")
+    with open_archive(Path("placed.nc")) as data:
+        assert data["T"].chunks is not None
+        xr.testing.assert_identical(data, xr.load_dataset("placed.nc"))
+    with open_archive("placed.nc", "T", chunks={"time": 4, "x": -1}) as data:
+        assert data["T"].chunks == ((4, 2), (3,), (5,))
+        assert {"area", "time_bnds", "lat"} <= set(data.variables)
+        assert "other" not in data
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"paths": "absent*.nc"}, "No local file"),
+        ({"paths": []}, "empty"),
+        ({"variables": []}, "empty"),
+        ({"variables": ["b"]}, "no input has"),
+        ({"units": {"b": "K"}}, "no input has"),
+        ({"chunks": {"tiem": 1}}, "tiem"),
+        ({"chunks": {"time": 0}}, "whole number"),
+    ],
+)
+def test_mistakes(arguments, words):
+    steps([0]).to_netcdf("a.nc")
+    with pytest.raises((ValueError, FileNotFoundError), match=words):
+        open_archive(**{"paths": "a.nc"} | arguments)
+
+
+def test_default_chunks_cut_time_and_keep_columns_whole():
+    xr.Dataset({"a": field(time=4, lev=8, lat=16, lon=16)}).to_netcdf("a.nc")
+    for size, chunk in {"64KiB": (2, 8, 16, 16), "8KiB": (1, 8, 4, 16)}.items():
+        with dask.config.set({"array.chunk-size": size}):
+            assert open_archive("a.nc").a.data.chunksize == chunk
+
+
+def test_unpacked_values_are_written_back_as_they_are():
+    packed = {"a": {"dtype": "i2", "scale_factor": 0.5, "missing_value": -1}}
+    steps([0, 1]).to_netcdf("a.nc", encoding=packed)
+    open_archive("a.nc").to_netcdf("b.nc")
+    xr.testing.assert_equal(xr.load_dataset("b.nc"), xr.load_dataset("a.nc"))
+
+
+@pytest.mark.parametrize("concat_dim", [None, "time"])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [[0, 1, 2], [2, 3]],
+        [[0, 1, 2], [1, 2, 3]],
+        [[0, 1, 2, 3], [1]],
+        [[0, 1], [0, 1], [2, 3]],
+        [[0, 1, 2, 1, 2, 3]],
+    ],
+)
+def test_a_restart_is_kept_once_or_refused_by_name(parts, concat_dim):
+    for number, part in enumerate(parts):
+        steps(part).to_netcdf(f"r{number}.nc")
+    with open_archive("r*.nc", concat_dim=concat_dim) as data:
+        xr.testing.assert_equal(data, xr.decode_cf(steps([0, 1, 2, 3])))
+    changed = steps(parts[0])
+    changed.a[2 if 2 in parts[0] and [1] not in parts else 1, 1] += 1e-9
+    changed.to_netcdf("r0.nc")
+    words = "r0.nc and r1.nc" if len(parts) > 1 else "r0.nc has two"
+    with pytest.raises(ValueError, match=f"{words} .* for the same 'time'"):
+        open_archive("r*.nc", concat_dim=concat_dim)
+
+
+def test_a_restart_with_its_own_origin_bounds_and_clock():
+    first = steps([0, 1], bounds="edges").assign(edges=(("time", "nb"), [[-1, 0], [0, 1]]))
+    second = steps([0, 24], units="hours since 2000-01-02", bounds="edges")
+    second = second.assign(a=steps([1, 2]).a.variable, edges=(("time", "nb"), [[0, 0], [0, 24]]))
+    first.assign(written=("time", ["09:00", "09:01"])).to_netcdf("a.nc")
+    second.assign(written=("time", ["17:00", "17:01"])).to_netcdf("b.nc")
+    data = open_archive("?.nc")
+    assert data.edges.dt.day.values.tolist() == [[31, 1], [1, 2], [2, 3]]
+    assert data.written.values.tolist() == ["09:00", "09:01", "17:01"]
+
+
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from(["standard", "proleptic_gregorian", "noleap", "360_day", "julian", None]),
+    st.sampled_from(["days since 0001-01-01", "hours since 1850-01-01", "days since 2301-01-01"]),
+    st.sampled_from([1, 600, 3600, 25200]),
+    st.sampled_from([1900, 2000, 2400]),
+)
+def test_dates_are_exact_and_go_back_to_the_same_numbers(calendar, units, seconds, year):
+    how = {"calendar": calendar or "standard", "use_cftime": True}
+    dates = xr.date_range(f"{year}-01-01", periods=9, freq=f"{seconds}s", **how)
+    numbers = cftime.date2num(dates.values, units, how["calendar"]).astype("float64")
+    numbers[3] = np.nextafter(numbers[3], np.inf) if numbers[3] else 0  # as a running sum gives
+    stored = steps(numbers, units=units, **{"calendar": calendar} if calendar else {})
+    data = times.decoded(stored)
+    assert list(data.time.dt.strftime("%F %T %f").values) == list(dates.strftime("%F %T %f"))
+    xr.testing.assert_identical(times.as_numbers(data.isel(time=[3, 5])), stored.isel(time=[3, 5]))
+
+
+def test_single_precision_hours_are_whole():
+    steps(np.float32(54000 + np.arange(24) / 24), units="days since 1850-01-01").to_netcdf("a.nc")
+    data = open_archive("a.nc")
+    assert (np.diff(data.time) == np.timedelta64(1, "h")).all()
+    assert times.as_numbers(data).time.dtype == "float32"
+
+
+@pytest.mark.parametrize("calendars", [("standard", "proleptic_gregorian"), (None, "gregorian")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_gregorian_calendars_join_by_their_dates(calendars, order):
+    """From year 1, the same number is two days later in the proleptic calendar."""
+    units = "days since 0001-01-01"
+    for day, name in enumerate(calendars[::order], 1):
+        date = cftime.datetime(2000, 1, day, calendar=name or "standard")
+        attrs = {"calendar": name} if name else {}
+        steps([int(cftime.date2num(date, units))], units=units, **attrs).to_netcdf(f"{day}.nc")
+    data = open_archive("?.nc")
+    np.testing.assert_array_equal(data.time, pd.date_range("2000", periods=2))
+    assert times.as_numbers(data).time.attrs.get("calendar") == calendars[::order][0]
+    data.to_netcdf("out.netcdf")
+    np.testing.assert_array_equal(xr.load_dataset("out.netcdf").time, data.time)
+
+
+def test_gregorian_calendars_do_not_join_before_the_reform():
+    for day, name in enumerate(["standard", "proleptic_gregorian"]):
+        steps([day], units="days since 1500-01-01", calendar=name).to_netcdf(f"{day}.nc")
+    with pytest.raises(ValueError, match="'proleptic_gregorian' in 1.nc"):
+        open_archive("?.nc")
+
+
+def test_labels_in_other_units_are_not_joined():
+    steps([0, 1], units="hours").to_netcdf("a.nc")
+    steps([120, 180], units="minutes").to_netcdf("b.nc")
+    for concat_dim in (None, "time"):
+        with pytest.raises(ValueError, match="'hours' in a.nc but 'minutes' in b.nc"):
+            open_archive("?.nc", concat_dim=concat_dim)
+
+
+def test_a_wrong_label_can_be_corrected():
+    for day, units in enumerate(["K", "kelvins?"]):
+        steps([day]).assign(a=lambda x, units=units: x.a.assign_attrs(units=units)).to_netcdf(
+            f"{day}.nc"
+        )
+    with pytest.raises(ValueError, match="units=") as caught:
+        open_archive("?.nc")
+    assert caught.value.option == "units"
+    assert open_archive("?.nc", units={"a": "K"}).a.units == "K"
+
+
+@pytest.mark.parametrize("dtype", ["i2", "i8", "u2", "u4", "u8"])
+def test_integers_that_were_never_written_are_refused(dtype):
+    with netCDF4.Dataset("a.nc", "w") as file:
+        file.createDimension("x", 2)
+        file.createVariable("a", dtype, ("x",))[0] = 1
+    data = open_archive("a.nc", chunks={"x": 1})
+    assert data.a[0].values == 1
+    with pytest.raises(ValueError, match="never written"):
+        data.load()
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f8"])
+def test_a_time_that_was_never_written_gets_no_date(dtype):
+    with netCDF4.Dataset("a.nc", "w") as file:
+        file.createDimension("time", None)
+        file.createVariable("a", "f4", ("time",))[:2] = 1
+        file.createVariable("time", dtype, ("time",)).setncatts(
+            {"units": DAYS, "calendar": "noleap"}
+        )
+        file["time"][0] = 5
+    with pytest.warns(UserWarning, match="never written"):
+        np.testing.assert_array_equal(open_archive("a.nc").time, [5, np.nan])
+
+
+def test_numbered_files_with_no_labels_keep_their_order():
+    for step in (1, 2, 10):
+        xr.Dataset({"a": ("x", [float(step)])}).to_netcdf(f"step{step}.nc")
+    assert open_archive("step*.nc", concat_dim="time").a.values.ravel().tolist() == [1, 2, 10]
+    with pytest.raises(ValueError, match="step10.nc comes before step2.nc"):
+        open_archive(sorted(Path().glob("step*.nc")), concat_dim="time")
+
+
+def test_the_files_behind_a_result_are_known():
+    steps([0, 1]).to_netcdf("a.nc")
+    steps([2]).to_zarr("b.zarr", zarr_format=2)
+    xr.Dataset({"depth": ("x", [1.0, 2])}).to_netcdf("grid.nc")
+    data = open_archive(["a.nc", "b.zarr", "grid.nc"])
+    out = fd.Parameterization(torch.nn.Tanh(), "a", "y")(data).mean("x")
+    first, second, grid = input_files(pickle.loads(pickle.dumps(out)))
+    np.testing.assert_array_equal(first.labels("time"), data.time[:2])
+    assert grid.labels("time") is None
+    assert not any(each.changed() for each in (first, second, grid))
+    os.utime("b.zarr/a/0.0", ns=(0, 0))
+    Path("grid.nc").unlink()
+    assert [each.changed() for each in (first, second, grid)] == [False, True, True]
+    assert input_files(steps([0]).chunk()) == input_files(steps([0])) == []
+
+
+def test_names_follow_the_files():
+    steps([0, 1]).to_netcdf("a.nc")
+    name = open_archive("a.nc").a.data.name
+    assert open_archive("a.nc").a.data.name == name
+    assert open_archive("a.nc", chunks={"time": 1}).a.data.name != name
+    os.utime("a.nc", ns=(0, 0))
+    assert open_archive("a.nc").a.data.name != name
+
+
+@pytest.mark.slow
+def test_names_are_the_same_in_another_process():
+    steps([0, 1]).to_netcdf("a.nc")
+    script = f"from {open_archive.__module__} import *; print(open_archive('a.nc').a.data.name)"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == open_archive("a.nc").a.data.name
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A web server on loopback that serves files, and lists no folder."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            if Path(self.translate_path(self.path)).is_dir():
+                return self.send_error(403)
+            return super().send_head()
+
+        def log_message(self, *args):
+            pass
+
+    handler = functools.partial(Handler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as found:
+        threading.Thread(target=found.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{found.server_port}"
+        found.shutdown()
+
+
+@pytest.mark.parametrize("format", [2, 3])
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_consolidated_store_over_http(server, format):
+    steps([0, 1, 2]).chunk(time=2).to_zarr("a.zarr", zarr_format=format, consolidated=True)
+    data = open_archive(f"{server}/a.zarr")
+    xr.testing.assert_equal(data, xr.decode_cf(steps([0, 1, 2])))
+    (file,) = input_files(data)
+    assert not file.changed()
+    steps([3]).to_zarr("a.zarr", append_dim="time", consolidated=True)
+    for document in [*Path("a.zarr").glob(".z*"), *Path("a.zarr").glob("*.json")]:
+        os.utime(document, (0, 0))  # a server's times are only to the second
+    assert file.changed()
+    with pytest.raises(FileNotFoundError):
+        open_archive(f"{server}/absent.zarr")
+
+
+def test_a_store_that_cannot_be_listed_needs_consolidated_metadata(server):
+    steps([0]).to_zarr("a.zarr", zarr_format=2, consolidated=False)
+    with pytest.raises(ValueError, match="onsolidated"):
+        open_archive(f"{server}/a.zarr")
+
+
+def test_stale_consolidated_metadata_hides_no_step():
+    steps([0]).to_zarr("a.zarr", zarr_format=2, consolidated=True)
+    stale = Path("a.zarr/.zmetadata").read_bytes()
+    xr.decode_cf(steps([1])).to_zarr("a.zarr", append_dim="time")
+    Path("a.zarr/.zmetadata").write_bytes(stale)
+    assert open_archive("a.zarr").sizes["time"] == 2
