@@ -10,6 +10,7 @@ import xarray as xr
 
 from ftorch_dask._checks import enforce
 from ftorch_dask._engine.planning import make_plan
+from ftorch_dask._engine.planning.ensembles import label_numbers
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.worker import run_chunk
 from ftorch_dask._grids.boundaries import Boundary
@@ -39,7 +40,8 @@ class TendencyComponent(sympl.TendencyComponent):
         For a model with `state`: where each such input starts, as a number, or an array of
         (column, *core dims). The component keeps them from each call to the next.
     **run_options
-        As for calling `param`. With a `seed`, each call draws other numbers.
+        As for calling `param`. With a `seed`, the draws follow the state's time, so a restarted
+        run repeats the unbroken one. Further calls at one time each draw other numbers.
 
     Examples
     --------
@@ -90,7 +92,7 @@ class TendencyComponent(sympl.TendencyComponent):
             )
         if self._options.members:
             raise ValueError("A coupled model is one member. Give each run a seed of its own.")
-        self._calls = 0
+        self._time, self._calls = 0, 0  # the latest time, as a number, and the calls at it
         from_sympl = (var for var in self._inputs.values() if var.name not in self._memory)
         self.input_properties = {var.name: self._properties(var) for var in from_sympl}
         self.tendency_properties, self.diagnostic_properties = {}, {}
@@ -153,8 +155,8 @@ class TendencyComponent(sympl.TendencyComponent):
         arrays = [given[name] for name in self._spec.inputs.names]
         plan = self._plan(arrays)
         arrays += plan.arrays[len(arrays) :]
-        results = run_chunk(plan.job, self._archive, arrays, plan.place, at={"time": self._calls})
-        self._calls += 1
+        at = self._moment(state.get("time")) if plan.job.options.seed is not None else {}
+        results = run_chunk(plan.job, self._archive, arrays, plan.place, at=at)
         triples = zip(self._spec.outputs.variables, plan.job.output_variables, results, strict=True)
         outputs = {
             var.name: plan.horizontal.to_data(variable, values).transpose(*self._dims(var)).data
@@ -168,6 +170,13 @@ class TendencyComponent(sympl.TendencyComponent):
         # Tendencies are in double precision, since sympl adds other components' into them.
         quantities = self._quantities.items()
         return {to: outputs.pop(name).astype("float64") for name, to in quantities}, outputs
+
+    def _moment(self, time: Any) -> dict[str, int]:
+        """Give the labels that this call's draws follow. With no time, calls count as steps."""
+        number = 0 if time is None else label_numbers(xr.Variable((), time)).item()
+        calls = self._calls if number == self._time else 0
+        self._time, self._calls = number, calls + 1
+        return {"time": calls} if time is None else {"time": number, "call": calls}
 
     def _remembered(self, name: str, given: Mapping[str, np.ndarray]) -> np.ndarray:
         """Broadcast a remembered input to as many columns and levels as the other inputs have."""

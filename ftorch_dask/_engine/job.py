@@ -162,6 +162,10 @@ class Job:
     output_keys: tuple[str, ...] | None = None
     derivative: Derivative | None = None
     members: tuple[Variable, ...] = ()  # an array that gives an ensemble its dim, if there is one
+    # For seeded draws: an array for each labelled batch dim, of what its labels add to a sample's
+    # identity, and the numbers of the labels that all samples share.
+    labels: tuple[Variable, ...] = ()
+    at: tuple[tuple[str, int], ...] = ()
     # Tells two calls of a random model apart, which Dask would otherwise compute as one.
     call_id: str | None = None
 
@@ -200,7 +204,7 @@ class Job:
     @cached_property
     def sources(self) -> tuple[Variable, ...]:
         """A variable for each of the arrays that the job is given, in their order."""
-        by_array = {x.array: x for x in self.reads + self.members}
+        by_array = {x.array: x for x in self.reads + self.members + self.labels}
         return tuple(by_array[number] for number in sorted(by_array))
 
     @property

@@ -1,7 +1,6 @@
 """Seeded random numbers that follow each sample and cell, however the data is chunked."""
 
 import contextlib
-import functools
 import hashlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -24,20 +23,20 @@ _Shape = tuple[int, ...]
 
 
 def identities(dim: Hashable, indices: np.ndarray) -> np.ndarray:
-    """Give the terms that these indices along a dim add to a sample's identity.
+    """Give the terms that these indices, or numbers of labels, add to a sample's identity.
 
-    Index 0 adds nothing, so a dim of length 1 is as good as none. The hash is SplitMix64's.
+    0 adds nothing, so an unlabelled dim of length 1 is as good as none. The hash is SplitMix64's.
     """
-    x = np.append(indices, 0).astype("uint64") * 0x9E3779B97F4A7C15 + _hashed(dim)
+    x = np.append(indices, 0).astype("uint64") * 0x9E3779B97F4A7C15 + hashed(str(dim))
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     x ^= x >> 31
     return (x[:-1] - x[-1:]).view("int64")
 
 
-@functools.cache
-def _hashed(dim: Hashable) -> int:
-    return int.from_bytes(hashlib.sha256(str(dim).encode()).digest()[:8])
+def hashed(text: str) -> int:
+    """Hash text to 64 bits, alike in every process."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Random numbers that depend on the seed and on each element's place, and on nothing else."""
 
+from datetime import datetime
+
 import numpy as np
 import pytest
+import sympl
 import torch
 import torch.nn.functional as F
 import xarray as xr
@@ -13,6 +16,7 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask import Concat, Derived, Noise, Var
 from ftorch_dask._models.backends.fused import philox
+from ftorch_dask.sympl import TendencyComponent
 
 DATA = field(t=3, lev=4, x=7)
 NOISE = fd.Parameterization(
@@ -120,6 +124,80 @@ def test_every_format_draws_alike_on_a_cluster(noisy, form, client):
     assert torch.equal(before, torch.get_rng_state())
     assert out.ftorch_seed == 7
     assert not np.allclose(param(DATA, seed=8).y, noisy[1][0])
+
+
+LABELS = {
+    "dates": xr.date_range("2001", periods=5, freq="7h"),
+    "noleap": xr.date_range("0001", periods=5, calendar="noleap", use_cftime=True),
+    "leads": np.arange(5).astype("m8[h]"),
+    "floats": np.float32([-0.1, 0, 7, 1e30, 0.1]),
+    "integers": [2**60, 2**60 + 1, 0, -3, 1],
+    "text": ["b", "a", "", "ab", "B"],
+}
+PICKS = st.integers(0, 4) | st.slices(5) | st.lists(st.integers(0, 4), min_size=1, unique=True)
+
+
+@given(
+    st.fixed_dictionaries(dict.fromkeys("tx", st.sampled_from(list(LABELS)))),
+    st.dictionaries(st.sampled_from("tx"), PICKS),
+    st.none() | chunkings({"t": 5, "x": 5}),
+    st.sampled_from([None, 2]),
+)
+def test_selecting_before_is_selecting_after(kinds, picks, chunks, members):
+    data = zeros(t=5, lev=4, x=5).assign_coords({dim: LABELS[x] for dim, x in kinds.items()})
+    whole = NOISE(data, seed=1, members=members)
+    assert (
+        len(np.unique(whole.z.transpose(..., "lev").values.reshape(-1, 4), axis=0))
+        == whole.z.size / 4
+    )
+    part = NOISE((data.chunk(chunks) if chunks else data).isel(picks), seed=1, members=members)
+    xr.testing.assert_equal(part, whole.isel(picks))
+
+
+def test_equal_labels_draw_alike_in_any_form():
+    def drawn(labels=None, **attrs):
+        coords = {} if labels is None else {"t": ("t", labels, attrs)}
+        return NOISE(DATA.assign_coords(coords), seed=1).z.values
+
+    dates = xr.date_range("2001", periods=3, freq="h")
+    units = {"units": "days since 1850-01-01"}
+    for forms in (
+        [drawn(), drawn([0, 1, 2]), drawn([0.0, 1, 2]), drawn([5, 5, 7])],
+        [drawn(np.arange(3).astype("m8[h]")), drawn([0, 60, 120], units="minutes")],
+        [
+            drawn(dates),
+            drawn(dates.as_unit("s")),
+            drawn(xr.date_range("2001", periods=3, freq="h", use_cftime=True)),
+            drawn(55152 + np.arange(3) / 24, **units),
+        ],
+    ):
+        np.testing.assert_array_equal(forms, [forms[0]] * len(forms))
+    assert (drawn(dates) != drawn()).all()
+
+
+def test_stacking_and_valid_times_move_no_numbers():
+    data = DATA.assign_coords(t=LABELS["dates"][:3], x=np.arange(7).astype("m8[h]"))
+    data = data.assign_coords(valid_time=data.t + data.x)
+    whole = NOISE(data, seed=1)
+    xr.testing.assert_equal(NOISE(data.isel(t=1, x=2), seed=1), whole.isel(t=1, x=2))
+    stacked = NOISE(data.stack(n=["x", "t"]), seed=1).z.unstack("n")
+    np.testing.assert_array_equal(stacked.transpose(*whole.z.dims), whole.z)
+
+
+def test_sympls_draws_follow_the_states_time():
+    inputs = [Var("T", units="K"), Noise("z")]
+    param = fd.Parameterization(Lambda(torch.add), inputs, Var("y", units="K"))
+
+    def run(*days):
+        component, T = (
+            TendencyComponent(param, seed=0),
+            sympl.DataArray([0.0], dims="x", attrs={"units": "K"}),
+        )
+        return [component({"time": datetime(2001, 1, n), "T": T})[1]["y"].item() for n in days]
+
+    unbroken = run(1, 1, 2, 2)
+    assert len(set(unbroken)) == 4
+    assert run(2, 2) == unbroken[2:]
 
 
 def test_gaps_move_no_other_samples_numbers(noisy):

@@ -1,5 +1,8 @@
 """Rollouts, against plain torch loops."""
 
+import os
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -83,7 +86,7 @@ def test_starting_from_the_datas_first_step_and_with_no_forcing():
     data = DATA.assign(T=DATA["T"].expand_dims(time=DATA.time).where(lambda x: x.time == x.time[0]))
     assert_looped(PARAM.rollout(data, "time", **EULER), loop(DATA["T"].values.T, DATA.sun.values))
     out = PARAM.rollout(data.isel(time=0), "time", steps=9, every=4, **EULER)
-    assert out.time.values.tolist() == [0, 4, 8]
+    np.testing.assert_array_equal(out.time, xr.date_range("2000", periods=3))
     assert_looped(out, loop(DATA["T"].values.T, [DATA.sun.values[0]] * 9), slice(None, None, 4))
 
 
@@ -162,6 +165,45 @@ def test_a_cluster_is_told_to_take_results_as_they_come():
     assert 0 < most < 10
 
 
+def test_forcing_that_a_cluster_rechunks(client):
+    with dask.config.set({"array.rechunk.method": "p2p"}):
+        data = DATA.chunk(time=1).chunk(time=-1, x=2)
+    assert any("p2p" in name for name in data.sun.data.dask.layers)
+    out = PARAM.rollout(data, "time", **EULER).compute()
+    assert_looped(out, loop(DATA["T"].values.T, DATA.sun.values))
+
+
+KEYS = """
+import sys, dask.array as da, numpy as np, xarray as xr, ftorch_dask as fd
+from dask.base import tokenize
+sun = da.arange(48, chunks=4).rechunk(6)[:, None] * da.ones(5, chunks=2)
+data = xr.Dataset({"sun": (("time", "x"), sun), "T": (("lev", "x"), np.ones((3, 5)))})
+out = fd.load(sys.argv[1]).rollout(data, "time", initial={"h": 0}).heating.data
+ours = {key: task for key, task in dict(out.dask).items() if str(key[0]).startswith("ftorch")}
+needs = sorted(f"{key} {sorted(map(str, x.dependencies))}" for key, x in ours.items())
+print(out.name, tokenize(needs))
+"""
+
+
+@pytest.mark.slow
+def test_a_key_names_one_task_in_every_process(tmp_path):
+    PARAM.save(tmp_path / "m.pt")
+    line = [sys.executable, "-c", KEYS, tmp_path / "m.pt"]
+    one, other = (
+        subprocess.check_output(line, env=os.environ | {"PYTHONHASHSEED": n}) for n in "12"
+    )
+    assert one == other
+
+
+def test_other_layers_stay_as_they_are():
+    data = DATA.chunk(time=2).chunk(time=3)
+    graph = PARAM.rollout(data, "time", **EULER).heating.data.dask
+    theirs = data.sun.data.dask
+    assert all(graph.layers[name] is layer for name, layer in theirs.layers.items())
+    ours = (layer for name, layer in graph.layers.items() if name not in theirs.layers)
+    assert theirs.keys().isdisjoint(key for layer in ours for key in layer)
+
+
 def test_tasks_do_not_grow_with_steps():
     param = fd.Parameterization(nn.Tanh(), "u", "next", state={"next": "u"})
     assert len(param.rollout(field(n=100), "time", steps=10**6, every=10**5).next.data.dask) < 10
@@ -215,7 +257,7 @@ def test_a_tendencys_units(held, wanted, rate, change):
             "0 outside",
         ),
         ({}, {"steps": 8}, "has only 7"),
-        ({}, {"dt": None}, "together"),
+        ({}, {"dt": 60}, "has a step of 21,600 s"),
         ({}, {"every": 0}, "every must be"),
         ({}, {"tendencies": {"heating": "sun"}}, "core dims"),
         ({}, {"tendencies": {"T": "heating"}}, "Each key must be"),

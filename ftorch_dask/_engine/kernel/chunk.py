@@ -43,7 +43,8 @@ class Chunk:
         self._results = [self._allocate(result) for result in job.results]
         self._lined_up: dict[Any, Samples] = {}
         self.seeded: SeededDraws | None = None
-        self.at: dict[str, int] = {}  # indices along dims that the data lacks, such as a step's
+        self.at = dict(job.at)  # the numbers of labels along dims that the data lacks, for draws
+        self.step: dict[str, int] = {}  # a rollout's place along its dim, for messages
 
     def reading(self, variable: Variable) -> Reading:
         if id(variable) not in self._readings:
@@ -76,9 +77,12 @@ class Chunk:
     @functools.cached_property
     def _identities(self) -> np.ndarray:
         found = np.zeros((), "int64")
+        labelled = {x.dims[0]: host(self._sources[x.array][0]) for x in self.job.labels}
         for dim in self._batch:
-            cells = self.place[dim]
-            found = found[..., None] + identities(dim, np.arange(cells.start, cells.stop))
+            indices = np.arange(self.place[dim].start, self.place[dim].stop)
+            found = found[..., None] + (
+                labelled[dim] if dim in labelled else identities(dim, indices)
+            )
         return found.ravel()
 
     def results(self) -> list[Any]:
@@ -114,7 +118,7 @@ class Chunk:
         ranges |= {variable.core_dims[0]: variable.levels.indices} if variable.levels else {}
         index = np.unravel_index(int(array.argmax()), array.shape)
         pairs = zip(variable.dims, index, strict=True)
-        cells = [*self.at.items(), *((d, ranges[d][i] if d in ranges else i) for d, i in pairs)]
+        cells = [*self.step.items(), *((d, ranges[d][i] if d in ranges else i) for d, i in pairs)]
         return " at index " + ", ".join(f"{dim}={i}" for dim, i in cells) if cells else ""
 
     def _ranges(self, variable: Variable, piece: int) -> dict[Hashable, range]:

@@ -1,120 +1,237 @@
 """A rollout as lazy arrays: for each chunk, a chain of tasks that each take a run of steps.
 
-Left alone, Dask's idle threads would read all the forcing ahead of the chain, and Dask would run
-the whole chain before it passed any result on. `_Reads`, `_pause` and `_promoted` prevent both.
+Left alone, Dask would run a whole chain before it passed any result on. `_pause` prevents that.
 """
 
+import bisect
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import dask.array as da
 import numpy as np
-import xarray as xr
 from dask.base import tokenize
-from dask.core import flatten
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Alias, List, Task, TaskRef
+from dask.utils import cached_cumsum
 
-from ftorch_dask._engine.graph.chunks import chunks_of, rechunked
+from ftorch_dask._engine.graph.chunks import Chunks, chunks_of, rechunked
 from ftorch_dask._engine.graph.layers import model_key, task_name
-from ftorch_dask._engine.kernel.chunk import namespace
+from ftorch_dask._engine.job import Variable
+from ftorch_dask._engine.kernel.chunk import Place, namespace, unmask
+from ftorch_dask._engine.planning.ensembles import label_numbers
 from ftorch_dask._workflows.rollout.planning import Rollout
+from ftorch_dask._workflows.rollout.reads import Reads
+
+Block = tuple[int, ...]
 
 
 class Unfinished(NamedTuple):
     """The `results` of a run that was cut short, and the blocks that each of them is `missing`."""
 
     results: Sequence[da.Array]
-    missing: Sequence[Sequence[tuple[int, ...]]]
+    missing: Sequence[Sequence[Block]]
+
+
+class RolloutLayer(MaterializedLayer):
+    """A rollout's steps. It knows its plan, and the names of its `results`, until it is pickled."""
+
+    rollout: Rollout
+    results: dict[Hashable, str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MaterializedLayer, (self.mapping, self.annotations)
 
 
 def run_rollout(
     rollout: Rollout, keep: Sequence[str] | None = None, earlier: Unfinished | None = None
-) -> xr.Dataset:
-    """Give a rollout's lazy result. It goes on from the stored steps of any `earlier` run."""
-    chunks, runs, archive = rollout.chunks, rollout.runs, rollout.step.archive
-    stepper = replace(rollout.stepper, tasks=math.prod(map(len, chunks.values())))
-    job, variables = stepper.job, stepper.variables
-    assert archive
-    model, sources = model_key(archive), []
-    with_steps = chunks | {stepper.dim: tuple(map(len, runs))}
-    for number, (source, array) in enumerate(zip(job.sources, rollout.arrays, strict=True)):
-        source = replace(source, dims=(stepper.dim,) * (number in stepper.forced) + source.dims)
-        sources.append(rechunked(job, source, array, with_steps, hashed=False))
-    stored = [x.name for x in earlier.results] if earlier else []
-    token = tokenize(stepper, runs, model.name, [x.name for x in sources], stored)
-    names = [f"{task_name(x.name)}-{tokenize(token, i)}" for i, x in enumerate(variables)]
-    prefix = f"ftorch_{task_name(job.name)}"
-    reads = _Reads([sources[n] for n in stepper.forced], f"ftorch_forcing-{token}")
-    kept = [each for run in runs if (each := stepper.kept(run))]
-    finished = finished_chunks(rollout, earlier) if earlier else {}
-    edges = {dim: [0, *itertools.accumulate(sizes)] for dim, sizes in chunks.items()}
-    carried = [each.source for each in stepper.carried]
-    picks: list[list[Any]] = [[] for _ in variables]  # the tasks that take out each result
+) -> Any:
+    """Give a rollout's lazy result, and if it is `final` its last state too.
 
-    def chain(index: tuple[int, ...]) -> Iterator[list[Task]]:
+    It goes on from the stored steps of any `earlier` run.
+    """
+    chains = _Chains(rollout, earlier)
+    stepper, kept = rollout.stepper, (tuple(map(len, chains.kept)),)
+    results = [chains.array(n, x, *kept) for n, x in enumerate(stepper.variables)]
+    out = rollout.labelled(results, keep)
+    chains.layer.rollout = rollout
+    chains.layer.results = {x.name: out.variables[x.name].data.name for x in stepper.variables}
+    if not rollout.final:
+        return out
+    return out, rollout.state([chains.array(*x) for x in enumerate(stepper.finals, len(results))])
+
+
+class _Chains:
+    """The `layer` of tasks that take the steps, and arrays of what those give.
+
+    A row is one chunk of kept steps. `kept` lists the steps in each.
+    """
+
+    def __init__(self, rollout: Rollout, earlier: Unfinished | None) -> None:
+        chunks, timeline, archive = rollout.chunks, rollout.timeline, rollout.step.archive
+        stepper = replace(rollout.stepper, tasks=math.prod(map(len, chunks.values())))
+        assert archive
+        self._rollout, self._stepper, self._model = rollout, stepper, model_key(archive)
+        self.kept = [each for run in rollout.runs if (each := stepper.kept(run))]
+        self._sources = [self._source(number) for number in range(len(rollout.arrays))]
+        self._stored = list(earlier.results) if earlier else []
+        self._finished = finished_chunks(rollout, earlier) if earlier else None
+        self._first = timeline.first - timeline.first.min()
+        self._labels: Any = range(rollout.steps)
+        if stepper.job.options.seed is not None:
+            numbers = label_numbers(timeline.labels(self._labels)[stepper.dim])
+            self._labels = numbers if len(np.unique(numbers)) == len(numbers) else self._labels
+        self._needs: list[Any] = [self._model, *self._sources, *self._stored]
+        plan = stepper, chunks, rollout.runs, self._first.values, self._labels, self._finished
+        self._token = tokenize(plan, [x.name for x in self._needs])
+        read = [*(self._sources[n] for n in stepper.forced), *self._stored]
+        self._reads = Reads(read, f"ftorch_forcing-{self._token}")
+        self._variables = [*stepper.variables, *stepper.finals]
+        self._picks: list[list[Any]] = [[] for _ in self._variables]  # which take out each result
+        self._states: dict[Block, list[Any]] = {
+            x: [] for x in np.ndindex(*map(len, chunks.values()))
+        }
+        tasks = [task for index in self._states for task in self._chain(index)]
+        self.layer = RolloutLayer({x.key: x for x in (*tasks, *self._reads.tasks(self._states))})
+
+    def array(self, number: int, variable: Variable, *rows: tuple[int, ...]) -> da.Array:
+        """Give one of the stepper's variables, in these `rows`, or one of its last states."""
+        job, name, steps = self._stepper.job, self._name(number), f"ftorch_rollout-{self._token}"
+        sizes: Chunks = {dim: (n,) for dim, n in job.core_sizes.items()}
+        sizes |= chunks_of(job, variable, self._rollout.chunks)
+        chunks = (*(x or (0,) for x in rows), *(sizes[dim] for dim in variable.dims))
+        if rows == ((),):  # a segment that ends before the next step that is kept
+            return da.zeros(tuple(map(sum, chunks)), chunks=chunks, dtype=variable.dtype)
+        graph = HighLevelGraph.from_collections(steps, self.layer, self._needs)
+        layers = {**graph.layers, name: {task.key: task for task in self._picks[number]}}
+        dependencies = {**graph.dependencies, name: {steps, *(x.name for x in self._stored)}}
+        meta = namespace(*(x._meta for x in self._sources)).empty(
+            (0,) * len(chunks), variable.dtype
+        )
+        return da.Array(HighLevelGraph(layers, dependencies), name, chunks, meta=meta)
+
+    def _name(self, number: int) -> str:
+        return f"{task_name(self._variables[number].name)}-{number}{self._token}"
+
+    def _source(self, number: int) -> da.Array:
+        """Give an array in the rollout's chunks. Lazy forcing keeps its own along time."""
+        rollout, dim, chunks = self._rollout, self._stepper.dim, self._rollout.chunks
+        source, array = rollout.step.job.sources[number], rollout.arrays[number]
+        if number in self._stepper.forced:
+            own: Any = array.chunks[0] if isinstance(array, da.Array) else len(rollout.runs[0])
+            source, chunks = replace(source, dims=(dim, *source.dims)), chunks | {dim: own}
+        return rechunked(rollout.step.job, source, array, chunks)
+
+    def _chain(self, index: Block) -> Iterator[Any]:
         """Yield the tasks of one chunk, for each run of steps in turn."""
-        block = dict(zip(chunks, index, strict=True))
-        place = {dim: range(*edges[dim][i : i + 2]) for dim, i in block.items()}
+        rollout, stepper, states = self._rollout, self._stepper, self._states[index]
+        block, prefix = dict(zip(rollout.chunks, index, strict=True)), task_name(stepper.job.name)
+        spans = ((dim, sum(x[: block[dim]]), x[block[dim]]) for dim, x in rollout.chunks.items())
+        place = {dim: range(start, start + n) for dim, start, n in spans}
+        carried, count = [each.source for each in stepper.carried], len(stepper.variables)
 
-        def source(number: int, run: int = 0) -> TaskRef:
-            own = [block.get(dim, 0) for dim in job.sources[number].dims]
-            own = [run, *own] if number in stepper.forced else own
-            return TaskRef(reads.key((sources[number].name, *own)))
+        def key(role: str) -> Any:
+            return f"ftorch_{prefix}{role}-{self._token}", len(states), *index
 
-        def key(name: str, result: int, row: int) -> Any:
-            return name, row, *(block.get(dim, 0) for dim in variables[result].dims)
+        def result(number: int, *row: int, name: str = "") -> Any:
+            own = (block.get(dim, 0) for dim in self._variables[number].dims)
+            return name or self._name(number), *row, *own
 
-        # A row is one chunk of kept steps. An earlier run's rows are reused, and give the state.
-        row = finished.get(index, len(kept)) if earlier else 0
-        start, states = kept[row - 1][-1] + 1 if row else 0, list[Any]()
+        def source(number: int, steps: range = range(0)) -> Any:
+            own = [block.get(dim, 0) for dim in rollout.step.job.sources[number].dims]
+            if number in stepper.forced:
+                return self._forcing(number, own, index, place, steps)
+            return TaskRef((self._sources[number].name, *own))
+
         state: Any = List(*map(source, carried))
-        if row:
-            for old, (n, name) in itertools.product(range(row), enumerate(stored)):
-                picks[n].append(Alias(key(names[n], n, old), key(name, n, old)))
-            last = (TaskRef(key(name, n, row - 1)) for n, name in enumerate(stored))
-            state = Task(None, stepper.restart, List(*last))
-        for number, run in enumerate(runs if row < len(kept) else ()):
-            if not (steps := range(max(start, run.start), run.stop)):
-                yield []
-                continue
-            given = List(*(source(n, number) for n in range(len(sources)) if n not in carried))
-            # One run's forcing is read while the run before it is computed.
-            reads.hold_back(given.dependencies, states[-2] if len(states) > 1 else None)
-            own: Any = (f"{prefix}-{token}", number, *index)
-            pause_key = (f"{prefix}_pause-{token}", number, *index)
-            pause = _pause(pause_key, first=not states) if len(runs) > 2 else []
-            waits = [x.ref() for x in pause[-1:]]
-            task = Task(own, stepper, TaskRef((model.name,)), place, steps, state, given, *waits)
+        row, from_the_start = self._stored_rows(index)
+        for old, (n, array) in itertools.product(range(row), enumerate(self._stored)):
+            self._picks[n].append(Alias(result(n, old), result(n, old, name=array.name)))
+        if row == len(self.kept) and self._stored:
+            return
+        for old in range(row)[0 if from_the_start else -1 :]:
+            keys = (result(n, old, name=x.name) for n, x in enumerate(self._stored))
+            stored = List(*(self._reads.block(x, index, len(states)) for x in keys))
+            yield Task(
+                key("_state"), stepper.replay, place, state if from_the_start else None, stored
+            )
+            states.append(key("_state"))
+            state = TaskRef(states[-1])
+        start = self.kept[row - 1][-1] + 1 if row else 0
+        runs = [range(max(start, run.start), run.stop) for run in rollout.runs if run.stop > start]
+        for steps in runs:
+            given = List(*(source(n, steps) for n in range(len(self._sources)) if n not in carried))
+            pause = _pause(key("_pause"), first=steps is runs[0]) if len(runs) > 2 else []
+            waits, labels = [x.ref() for x in pause[-1:]], self._labels[steps.start : steps.stop]
+            model = TaskRef((self._model.name,))
+            task = Task(key(""), stepper, model, place, steps, labels, state, given, *waits)
             if stepper.kept(steps):
-                for n, name in enumerate(names):
-                    pick = Task(key(name, n, row), operator.getitem, task.ref(), n)
-                    picks[n] += _promoted(pick, waits)
+                for n in range(count):
+                    pick = Task(result(n, row), operator.getitem, task.ref(), n)
+                    self._picks[n] += _promoted(pick, waits)
                 row += 1
             # The state is a task of its own, so that the next run does not hold these results.
-            states.append((f"{prefix}_state-{token}", number, *index))
+            yield from [*pause, task, Task(key("_state"), operator.getitem, task.ref(), -1)]
+            states.append(key("_state"))
             state = TaskRef(states[-1])
-            yield [*pause, task, Task(states[-1], operator.getitem, task.ref(), -1)]
+        for n in range(count, len(self._variables)) if rollout.final else ():
+            self._picks[n].append(Task(result(n), stepper.final, state, n - count))
 
-    # A run at a time, so that a read which several chunks share waits only for the earliest.
-    chains = map(chain, np.ndindex(*map(len, chunks.values())))
-    by_run = itertools.zip_longest(*chains, fillvalue=[])
-    tasks = {task.key: task for run in by_run for each in run for task in each} | reads.tasks
-    needs: list[Any] = [model, *sources, *(earlier.results if earlier else ())]
-    graph = HighLevelGraph.from_collections(layer := f"ftorch_rollout-{token}", tasks, needs)
-    xp, results = namespace(*(x._meta for x in sources)), []
-    for name, x, own in zip(names, variables, picks, strict=True):
-        layers = {**graph.layers, name: {task.key: task for task in own}}
-        dependencies = {**graph.dependencies, name: {layer, *(y.name for y in needs)}}
-        whole = HighLevelGraph(layers, dependencies)
-        sizes = {dim: (n,) for dim, n in job.core_sizes.items()} | chunks_of(job, x, chunks)
-        shape = (tuple(map(len, kept)), *(sizes[dim] for dim in x.dims))
-        results.append(da.Array(whole, name, shape, meta=xp.empty((0,) * len(shape), x.dtype)))
-    return rollout.labelled(results, keep)
+    def _stored_rows(self, index: Block) -> tuple[int, bool]:
+        """Count the rows that a chunk takes from an earlier run. Say if its state needs them all.
+
+        A stored step lacks the last digits of a sum. Those come back if every step's tendencies
+        were stored. Otherwise the run starts again, unless it is a draw that cannot be repeated.
+        """
+        stepper = self._stepper
+        rows = 0 if self._finished is None else self._finished.get(index, len(self.kept))
+        rounded = any(x.dtype != stepper.job.sources[x.array].dtype for x in stepper.states)
+        if not rounded or stepper.job.call_id or rows == len(self.kept):
+            return rows, False
+        return rows * (stepper.every == 1), True
+
+    def _forcing(
+        self, number: int, own: list[int], index: Block, place: Place, steps: range
+    ) -> Task:
+        """Make the part of a task that gathers one input's steps, for each of a chunk's starts."""
+        array, dims = self._sources[number], self._stepper.job.sources[number].dims
+        first = self._first.isel(
+            {d: slice(place[d].start, place[d].stop) for d in self._first.dims}
+        )
+        rows, edges = (
+            first.set_dims(dims).values + steps.start,
+            cached_cumsum(array.chunks[0], initial_zero=True),
+        )
+        spans = (
+            (bisect.bisect(edges, x), bisect.bisect_left(edges, x + len(steps))) for x in rows.flat
+        )
+        blocks = sorted({i - 1 for low, high in spans for i in range(low, high + 1)})
+        run = len(self._states[index])
+        pieces = List(*(self._reads.block((array.name, i, *own), index, run) for i in blocks))
+        return Task(None, _gathered, pieces, [edges[i] for i in blocks], rows, len(steps))
+
+
+def _gathered(pieces: list[Any], edges: list[int], rows: np.ndarray, count: int) -> Any:
+    """Give `count` steps from each of `rows` on, out of blocks that begin at these `edges`."""
+    xp, lacking = namespace(*pieces), (None,) * (1 + rows.ndim - pieces[0].ndim)
+
+    def steps(row: int) -> Any:
+        pairs = zip(pieces, edges, strict=True)
+        parts = (x[max(row - edge, 0) : max(row + count - edge, 0)] for x, edge in pairs)
+        found = [unmask(x)[:, *lacking] for x in parts if len(x)]
+        return found[0] if len(found) == 1 else xp.concatenate(found)
+
+    if rows.size == 1:
+        return steps(rows.item())
+    shape = (count, *np.broadcast_shapes(rows.shape, pieces[0].shape[1:]))
+    whole = xp.empty(shape, np.result_type(*(unmask(x).dtype for x in pieces)))
+    for start, row in np.ndenumerate(rows):
+        own = [i if n > 1 else slice(None) for i, n in zip(start, rows.shape, strict=True)]
+        whole[:, *own] = xp.broadcast_to(steps(row), shape)[:, *own]
+    return whole
 
 
 def finished_chunks(rollout: Rollout, earlier: Unfinished) -> dict[tuple[int, ...], int]:
@@ -155,40 +272,6 @@ def _promoted(task: Task, done: Sequence[TaskRef]) -> list[Task]:
     name, *index = cast(tuple[Any, ...], task.key)
     first = task.substitute({}, (f"taken_{name}", *index))
     return [first, Task(task.key, _first, first.ref(), *done)]
-
-
-class _Reads:
-    """A private copy of some arrays' tasks, in which each read can be made to wait."""
-
-    def __init__(self, arrays: Sequence[da.Array], name: str) -> None:
-        self.tasks: dict[Any, Any] = {}
-        self._keys: dict[Any, Any] = {}
-        self._seen: set[Any] = set()
-        for array in arrays:
-            graph: Any = da.optimize(array.dask, list(flatten(array.__dask_keys__())))
-            # What a cluster holds is no task, and is in memory already.
-            if all(isinstance(x, Task | Alias | DataNode) for x in graph.values()):
-                own = [key for key, x in graph.items() if not isinstance(x, DataNode)]
-                keys = {key: (name, len(self._keys) + i) for i, key in enumerate(own)}
-                self._keys |= {(array.name, key): new for key, new in keys.items()}
-                self.tasks |= {key: x for key, x in graph.items() if key not in keys}
-                self.tasks |= {new: graph[key].substitute(keys, new) for key, new in keys.items()}
-
-    def key(self, block: tuple[Any, ...]) -> Any:
-        return self._keys.get((block[0], block), block)
-
-    def hold_back(self, keys: Iterable[Any], until: Any) -> None:
-        """Make the reads behind these keys wait for a task, unless they are needed earlier."""
-        waiting = list(keys)
-        while waiting:
-            if (key := waiting.pop()) in self._seen or key not in self.tasks:
-                continue
-            self._seen.add(key)
-            task = self.tasks[key]
-            before = [x for x in task.dependencies if not isinstance(self.tasks.get(x), DataNode)]
-            waiting += before
-            if until and not before and isinstance(task, Task):
-                self.tasks[key] = Task(key, _first, task, TaskRef(until))
 
 
 def _first(value: Any, other: Any) -> Any:

@@ -1,6 +1,7 @@
 """A rollout's arguments and data, checked against the spec, and its labelled result."""
 
 import itertools
+import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,41 +14,53 @@ import xarray as xr
 from ftorch_dask._checks import enforce
 from ftorch_dask._engine.graph import chunks
 from ftorch_dask._engine.planning import inputs, make_plan
+from ftorch_dask._engine.planning.ensembles import MEMBER
 from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
+from ftorch_dask._grids.calendars import VALID_TIME, read_times
 from ftorch_dask._grids.staggering import centred
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.errors import OptionError, whole_number
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._workflows.rollout.stepping import Stepper, carried_inputs, time_step
+from ftorch_dask._workflows.rollout.stepping import ROUNDING, Stepper, carried_inputs, time_step
+from ftorch_dask._workflows.rollout.timeline import Earlier, Timeline, plan_steps
 
 _KEPT_ATTRS = ("units", "long_name", "standard_name")  # of an advanced input
+_EARLIER = "ftorch_rollout"  # the attribute in which a final state has its Earlier
+_LEAST_CHAINS = 64  # that start dates are spread over, before any share a task
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """A planned rollout. `step` is the plan for its first step, and `whole` labels the result.
+    """A planned rollout. `step` is the plan for its first step, and `data` labels the result.
 
-    `arrays` are the step's, with a first axis of `steps` for each that is forced. A task takes up
-    to `length` steps, if that is given.
+    `arrays` are the step's, but each that is forced has a first axis of time, from the earliest
+    start on. A task takes up to `length` steps, if that is given.
     """
 
     step: Plan
-    whole: Plan
+    data: xr.Dataset
+    timeline: Timeline
     stepper: Stepper
     steps: int
     arrays: Sequence[Any]
+    members: bool
+    final: bool
     length: int | None = None
 
     @cached_property
     def chunks(self) -> chunks.Chunks:
         """A call's chunks, but whole along halo dims, since tasks cannot trade state each step."""
-        job, forced = self.stepper.job, self.stepper.forced
-        first = [x[0, ...] if n in forced else x for n, x in enumerate(self.arrays)]
-        whole = {dim: edges[-1:] for dim, edges in job.grid.edges.items()}
-        return chunks.common_chunks(job, first, self.step.sizes) | whole
+        step, job, starts = self.step, self.stepper.job, self.timeline.starts
+        found = chunks.common_chunks(step.job, step.arrays, step.sizes | dict.fromkeys(starts, 1))
+        found |= {dim: edges[-1:] for dim, edges in job.grid.edges.items()}
+        for dim in (dim for dim in starts if len(found[dim]) == 1):
+            each = chunks.chunk_bytes(job, self.stepper.variables, found | {dim: (1,)})
+            most = min(step.sizes[dim] // _LEAST_CHAINS, int(chunks.chunk_limit() / each))
+            (found[dim],) = da.core.normalize_chunks(max(1, most), (step.sizes[dim],))
+        return found
 
     @cached_property
     def runs(self) -> list[range]:
@@ -57,23 +70,61 @@ class Rollout:
         read = chunks.chunk_bytes(job, [job.sources[n] for n in forced], self.chunks)
         each = read + chunks.chunk_bytes(job, stepper.variables, self.chunks) / every
         lazy = (self.arrays[n] for n in forced if isinstance(self.arrays[n], da.Array))
-        given = max((x.chunksize[0] for x in lazy), default=self.steps)
+        given = min(max((x.chunksize[0] for x in lazy), default=self.steps), self.steps)
         excess = given * each / chunks.chunk_limit()
         length = self.length or chunks.shortened({dim: given}, [dim], excess)[dim]
         length -= length % every if every < length < self.steps else 0
         return [range(self.steps)[i : i + length] for i in range(0, self.steps, length)]
 
     def labelled(self, results: Sequence[Any], keep: Sequence[str] | None = None) -> xr.Dataset:
+        """Give the kept steps of the stepper's variables as a Dataset."""
         spec, stepper, found = self.step.spec, self.stepper, {}
         attrs = [var.result_attrs for var in spec.outputs.variables]
         for name in (variable.name for variable in stepper.variables[len(attrs) :]):
             stated, given = spec.inputs.listings[name].units, self.step.data.variables[name].attrs
             kept = {key: given[key] for key in _KEPT_ATTRS if key in given}
             attrs.append(({"units": stated} if stated else {}) | kept)
+        members = [MEMBER] * self.members
+        leading = dict.fromkeys([*members, *self.timeline.starts, stepper.dim])
         for variable, values, own in zip(stepper.variables, results, attrs, strict=True):
             x = self.step.horizontal.to_data(variable, values, own, stepper.dim)
-            found[variable.name] = x.transpose(*(each.name for each in stepper.job.members), ...)
-        return self.whole.dataset(found, "rollout of", keep=keep)
+            found[variable.name] = x.transpose(*leading, ...)
+        return self._plan_of_kept_steps(keep).dataset(found, "rollout of", keep=keep)
+
+    def state(self, results: Sequence[Any]) -> xr.Dataset:
+        """Give the carried arrays after the last step, labelled to start the next run."""
+        step, stepper, timeline, found = self.step, self.stepper, self.timeline, {}
+        short = stepper.forced and timeline.steps < timeline.covered
+        skip = (stepper.skip - timeline.steps) % stepper.every
+        earlier = Earlier(timeline.pace, stepper.every, skip, timeline.covered if short else 0)
+        for number, (x, values) in enumerate(zip(stepper.finals, results, strict=True)):
+            attrs = {"long_name": "rounding error of a sum that is kept in double precision"}
+            if number < len(stepper.carried):
+                attrs = step.data.variables[x.name].attrs | {_EARLIER: json.dumps(earlier)}
+            found[x.name] = step.horizontal.to_data(x, values, attrs)
+        labels = timeline.labels([timeline.steps])
+        coords = step.coords(list({dim: None for x in found.values() for dim in x.dims}), found)
+        state = xr.Dataset(found, coords)
+        return state.assign_coords({k: x.isel({stepper.dim: 0}) for k, x in labels.items()})
+
+    def _plan_of_kept_steps(self, keep: Sequence[str] | None) -> Plan:
+        """Label the kept steps, with whatever else the data has along them."""
+        step, data, timeline, dim = self.step, self.data, self.timeline, self.stepper.dim
+        kept, timed = self.stepper.kept(range(timeline.steps)), dict[Hashable, xr.Variable]()
+        if kept and kept[-1] < timeline.covered:
+            timed = {name: x for name, x in data.variables.items() if dim in x.dims}
+            first = int(timeline.first.min())
+            index: Any = slice(first + kept.start, first + kept.stop, kept.step)
+            if timeline.hindcast:  # each start would take a copy of every variable
+                timed = {name: x for name, x in timed.items() if name in (keep or ())}
+                index = timeline.first + xr.Variable(dim, np.array(kept))
+            timed = {name: x.isel({dim: index}) for name, x in timed.items()}
+        timed |= (own := timeline.labels(kept))
+        coords = {name: x for name, x in timed.items() if name in own or name in data.coords}
+        whole = step.data.drop_vars(timed, errors="ignore").assign(timed).set_coords(list(coords))
+        whole.encoding = dict(data.encoding)
+        labels = step.labels.to_dataset().drop_vars(coords, errors="ignore").assign_coords(coords)
+        return replace(step, data=whole, labels=labels.coords, sizes={dim: len(kept), **step.sizes})
 
 
 def plan_rollout(
@@ -94,7 +145,7 @@ def plan_rollout(
 ) -> Rollout:
     """Plan a rollout, and raise every error that can be seen without computing the data."""
     tendencies = dict(tendencies or {})
-    dt = time_step(spec, tendencies, dt)
+    dt, every = time_step(spec, tendencies, dt), whole_number(every, "every")
     if not (names := list(dict.fromkeys([*spec.state.values(), *tendencies.values()]))):
         raise ValueError(
             f"Nothing passes from step to step: {spec.name} has no state, and there are no "
@@ -103,51 +154,86 @@ def plan_rollout(
     if not isinstance(dim, str) or dim in (*spec.core_dims, *spec.halo, *spec.outputs.names):
         raise ValueError(f"A rollout runs along a batch dim, such as 'time', and {dim!r} is none.")
     initial = _initial_dataset(initial, dim, names)
-    data = _as_dataset(data, spec, list(initial.data_vars))
-    data = masked(spec, data, mask)
-    others = (name for name in spec.inputs.names if name not in names)
-    forced = [name for name in others if dim in inputs.find_input(data, name, spec.name).dims]
-    steps, every = _step_count(steps, dim, data, forced), whole_number(every, "every")
-    first = _first_step(spec, data, initial, dim, names)
+    data = masked(spec, _as_dataset(data, spec, list(initial.data_vars)), mask)
+    if absent := [name for name in names if name not in initial and name not in data.variables]:
+        raise OptionError(
+            f"{absent[0]!r} has no start: it is in neither the data nor initial. To start from "
+            f"zero, pass initial={{{absent[0]!r}: 0}}.",
+            "initial",
+        )
+    read = (name for name in spec.inputs.names if name not in initial.data_vars)
+    timed = {x: x not in names for x in read if dim in inputs.find_input(data, x, spec.name).dims}
+    notes = [(initial if x in initial else data).variables[x].attrs.get(_EARLIER) for x in names]
+    earlier = Earlier(*json.loads(next(filter(None, notes), "[]")))
+    timeline = plan_steps(
+        data, initial, dim, steps, dt, advancing=bool(tendencies), timed=timed, earlier=earlier
+    )
+    if timeline.pace is None and (tendencies or (final and read_times(timeline.known[dim]))):
+        raise OptionError(f"Give dt, the time step in seconds: the labels of {dim!r} do not.", "dt")
+    first = _first_step(spec, data, initial, timeline, names, mask)
+    if members := bool(options.members):  # which an earlier run's state has already
+        continuing = any(first[name].sizes.get(MEMBER) == options.members for name in names)
+        options = replace(options, members=None) if continuing else options
     step = enforce(make_plan(spec, archive, first, boundary, options))
     if step.for_outputs() is not step:
         raise ValueError("A state must keep its grid, so a rollout takes no scale, nor 'valid'.")
-    job, carried = carried_inputs(step, tendencies, dt)
+    forced = {x.array: x for x in step.job.sources if timed.get(x.name)}
+    seconds = timeline.pace.seconds if timeline.pace else 0
+    job, carried = carried_inputs(
+        step, tendencies, seconds, dict.fromkeys(forced, timeline.first.dims)
+    )
+    stepper = Stepper(
+        job, dim, every, earlier.skip * (earlier.every == every), tuple(forced), carried
+    )
     # The steps after the last that is kept would go unseen.
-    needed, arrays = steps - (steps - 1) % every, list(step.arrays)
-    for number, source in enumerate(job.sources):
-        if source.name in forced:
-            along = step.horizontal.to_model(data.variables[source.name])
-            along = along.transpose(dim, *source.dims)[:needed]
-            arrays[number] = inputs.array_of(source.name, along)
-        elif source.name in names and options.members:
-            xp = da if isinstance(start := arrays[number], da.Array) else np
-            arrays[number] = xp.broadcast_to(start, (options.members, *start.shape))
-    stepper = Stepper(job, dim, every, tuple(map(spec.inputs.names.index, forced)), carried)
-    whole = _plan_of_kept_steps(step, data, dim, range(0, steps, every))
-    return Rollout(step, whole, stepper, needed, arrays)
+    kept, arrays = stepper.kept(range(timeline.steps)), list(step.arrays)
+    needed = kept[-1] + 1 if kept and not final else timeline.steps
+    span = slice(int(timeline.first.min()), int(timeline.first.max()) + needed)
+    for number, source in forced.items():
+        along = step.horizontal.to_model(data.variables[source.name])
+        arrays[number] = inputs.array_of(source.name, along.transpose(dim, *source.dims)[span])
+    for source in (job.sources[number] for number in stepper.advanced):
+        holder = initial if source.name in initial else data
+        if (rounding := holder.variables.get(source.name + ROUNDING)) is not None:
+            arrays[source.array] = _unrounded(step, source.name, rounding)
+    return Rollout(step, data, timeline, stepper, needed, arrays, members, final)
+
+
+def _unrounded(step: Plan, name: str, rounding: xr.Variable) -> Any:
+    """Give a start in double precision, except where it has been changed since it was rounded."""
+    own = step.data.variables[name]
+    if not set(rounding.dims) <= set(own.dims):
+        return step.horizontal.to_model(own).data
+    exact = (own - rounding).transpose(*own.dims)
+    return step.horizontal.to_model(exact.where(exact.astype(own.dtype) == own, own)).data
 
 
 def _initial_dataset(given: Any, dim: str, names: Sequence[str]) -> xr.Dataset:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError("initial must be a Dataset, or a dict of DataArrays or numbers by name.")
-    if not isinstance(given, xr.Dataset) and (unknown := [x for x in given if x not in names]):
+    usable = [*names, *(name + ROUNDING for name in names)]
+    if not isinstance(given, xr.Dataset) and (unknown := [x for x in given if x not in usable]):
         raise ValueError(f"initial has {unknown}, but only {list(names)} are carried along.")
-    found = {name: given[name] for name in names if name in given}
+    found = {name: given[name] for name in usable if name in given}
     if isinstance(given, xr.Dataset) and not found:
         raise ValueError(f"initial has none of {list(names)}, but only {list(given.data_vars)}.")
     for name, x in found.items():
         if not isinstance(x, xr.DataArray) and np.ndim(x):
             raise TypeError(f"The initial {name!r} needs named dims: make it a DataArray.")
-        if getattr(x, "sizes", {}).get(dim, 1) > 1:
+        if getattr(x, "sizes", {}).get(dim, 1) != 1:
             raise ValueError(
                 f"The initial {name!r} has {dim!r}. Select one step, or for several starts "
                 "give that dim another name."
             )
-    aligned = xr.align(*map(xr.DataArray, found.values()), join="exact", copy=False)
-    initial = xr.Dataset(dict(zip(found, aligned, strict=True)))
-    return initial.isel({dim: 0}, missing_dims="ignore").drop_vars(dim, errors="ignore")
+    arrays = (xr.DataArray(x).isel({dim: 0}, missing_dims="ignore") for x in found.values())
+    aligned = dict(zip(found, xr.align(*arrays, join="exact", copy=False), strict=True))
+    # Merging would drop or refuse labels that differ, without saying that they are dates.
+    for name in {str(name) for x in aligned.values() for name in x.coords}:
+        first, *others = (x[name].variable for x in aligned.values() if name in x.coords)
+        if (name == dim or read_times(first)) and not all(map(first.equals, others)):
+            raise ValueError(f"The variables in initial differ in {name!r}. Give them one start.")
+    return xr.Dataset(aligned)
 
 
 def _as_dataset(data: Any, spec: Spec, given: Sequence[Hashable]) -> xr.Dataset:
@@ -159,35 +245,23 @@ def _as_dataset(data: Any, spec: Spec, given: Sequence[Hashable]) -> xr.Dataset:
     return inputs.as_dataset(data, spec)
 
 
-def _step_count(steps: int | None, dim: str, data: xr.Dataset, forced: Sequence[str]) -> int:
-    length = data.sizes.get(dim)
-    if length == 0 or (steps is None and not length):
-        raise ValueError(
-            f"The data has no steps along {dim!r}. Its dims are {list(data.dims)}; to run "
-            "with no forcing, give steps=."
-        )
-    steps = whole_number(length if steps is None else steps, "steps")
-    if forced and steps > (length or 0):
-        raise ValueError(f"steps is {steps:,}, but {forced[0]!r} has only {length:,}.")
-    return steps
-
-
 def _first_step(
-    spec: Spec, data: xr.Dataset, initial: xr.Dataset, dim: str, names: Sequence[str]
+    spec: Spec,
+    data: xr.Dataset,
+    initial: xr.Dataset,
+    timeline: Timeline,
+    names: Sequence[str],
+    mask: Mask,
 ) -> xr.Dataset:
     """Give the first step's inputs, where those that are carried have every batch dim."""
-    if absent := [name for name in names if name not in initial and name not in data.variables]:
-        raise OptionError(
-            f"{absent[0]!r} has no start: it is in neither the data nor initial. To start from "
-            f"zero, pass initial={{{absent[0]!r}: 0}}.",
-            "initial",
-        )
-    if dim in spec.inputs.names:  # the labels themselves are forcing
-        data = data.drop_indexes(dim, errors="ignore")
-    first = data.isel({dim: 0}) if dim in data.dims else data
-    along = (name for name in first.coords if dim in data.variables[name].dims)
-    stale = [name for name in along if name not in spec.inputs.names]
-    first = first.drop_vars([*stale, *initial.data_vars], errors="ignore")
+    dim, inputs_, started = timeline.dim, spec.inputs.names, [x for x in names if x in initial]
+    # A label that moves with the steps would be stale after the first.
+    moving = {dim, VALID_TIME, *(name for name, x in data.variables.items() if dim in x.dims)}
+    initial = initial[started].drop_vars(moving - set(started), errors="ignore")
+    scalars = [name for name, x in initial.coords.items() if not x.ndim and name not in inputs_]
+    first = data.drop_vars([*moving - set(inputs_), *started, *scalars], errors="ignore")
+    first = first.drop_indexes(dim, errors="ignore")  # if the labels themselves are forcing
+    first = first.reset_coords(moving & first.coords.keys())
     try:
         first, initial = xr.align(first, initial, join="exact", copy=False)
         for name, x in initial.coords.variables.items():  # such as the latitude of each column
@@ -197,16 +271,37 @@ def _first_step(
                 raise ValueError(f"its {name!r} differs")
     except ValueError as error:
         raise ValueError(f"initial does not lie on the data's grid: {error}") from error
+    own = {
+        x: first.variables[x].isel({dim: timeline.first}) for x in names if x in moving - {*started}
+    }
+    first = first.assign(own).isel({dim: int(timeline.first.min())}, missing_dims="ignore")
     first = first.assign(initial.drop_vars([x for x in initial.coords if x in first.variables]))
-    return first.assign(_broadcast_starts(spec, first, initial, names))
+    first = first.assign_coords(timeline.fixed)
+    first = first.assign(_broadcast_starts(spec, first, started, names, timeline.starts))
+    if mask is None:
+        return first
+
+    def at_the_start(x: Any) -> Any:
+        x = data[x] if isinstance(x, str) and x in data.variables else x
+        moves = isinstance(x, xr.DataArray) and x.sizes.get(dim, -1) == data.sizes.get(dim)
+        return x.isel({dim: timeline.first}, drop=True) if moves else x
+
+    if isinstance(mask, Mapping):
+        mask = {name: at_the_start(x) for name, x in mask.items() if name in started}
+    wet = masked(spec, first, mask if isinstance(mask, Mapping) else at_the_start(mask))
+    return first.assign({name: wet.variables[name] for name in started})
 
 
 def _broadcast_starts(
-    spec: Spec, first: xr.Dataset, initial: xr.Dataset, names: Sequence[str]
+    spec: Spec,
+    first: xr.Dataset,
+    started: Sequence[str],
+    names: Sequence[str],
+    dated: Sequence[Hashable],
 ) -> dict[str, xr.Variable]:
     """Give each carried input every batch dim, since a step may change it along all of them."""
     given = {name: inputs.find_input(first, name, spec.name) for name in spec.inputs.names}
-    outer = _outer_sizes(spec, {name: centred(spec, x) for name, x in given.items()}, names)
+    outer = _outer_sizes(spec, {name: centred(spec, x) for name, x in given.items()}, names, dated)
     core = {d: n for d, (n, _) in spec.declared_sizes().items()} | dict(first.sizes)
     floats = [x.dtype for x in given.values() if x.dtype.kind == "f" and x.ndim]
     starts = {}
@@ -220,7 +315,7 @@ def _broadcast_starts(
             raise ValueError(
                 f"To start {name!r} from a number, give the lengths of {unknown} in sizes=."
             )
-        if not x.ndim and name in initial:
+        if not x.ndim and name in started and _EARLIER not in x.attrs:
             x = x.astype(var.dtype or np.result_type(*floats or ["float32"]))
         own = dict(zip(spec.halo, spec.halo_dims(var), strict=False))
         sizes = {
@@ -235,7 +330,7 @@ def _broadcast_starts(
 
 
 def _outer_sizes(
-    spec: Spec, given: Mapping[str, xr.Variable], names: Sequence[str]
+    spec: Spec, given: Mapping[str, xr.Variable], names: Sequence[str], dated: Sequence[Hashable]
 ) -> dict[Hashable, int]:
     """Give the batch and halo dims. Only a start may bring its own, such as that of start dates."""
     forcing = {name: x for name, x in given.items() if name not in names}
@@ -245,7 +340,7 @@ def _outer_sizes(
     known = {d: n for x in forcing.values() for d, n in x.sizes.items() if d not in core}
     brought = {d: n for x in starts for d, n in x.sizes.items()}
     for (new, n), (dim, m) in itertools.product(brought.items(), known.items()):
-        own = new not in known and new not in core
+        own = new not in known and new not in core and new not in (*dated, MEMBER)
         if own and n == m > 1 and not any({new, dim} <= set(x.dims) for x in starts):
             raise ValueError(
                 f"A start has {new!r} where the data has {dim!r}, of the same length. Rename it if "
@@ -253,19 +348,3 @@ def _outer_sizes(
             )
     ordered = sorted(given.values(), key=lambda x: -x.ndim)
     return {d: n for x in ordered for d, n in x.sizes.items() if d not in core}
-
-
-def _plan_of_kept_steps(step: Plan, data: xr.Dataset, dim: str, kept: range) -> Plan:
-    """Label the kept steps as the data does, or else by their numbers."""
-    if data.sizes.get(dim, 0) > kept[-1]:
-        along = data.isel({dim: slice(0, kept.stop, kept.step)})
-    else:
-        along = data.drop_dims(dim, errors="ignore").drop_vars(dim, errors="ignore")
-    if dim not in along.coords:
-        along = along.assign_coords({dim: np.array(kept)})
-    timed = {name: x for name, x in along.variables.items() if dim in x.dims}
-    coords = {name: x for name, x in timed.items() if name in along.coords}
-    whole = step.data.drop_vars(timed, errors="ignore").assign(timed).set_coords(list(coords))
-    whole.encoding = dict(data.encoding)
-    labels = step.labels.to_dataset().drop_vars(coords, errors="ignore").assign_coords(coords)
-    return replace(step, data=whole, labels=labels.coords, sizes={dim: len(kept), **step.sizes})

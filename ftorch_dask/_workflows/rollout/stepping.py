@@ -1,10 +1,11 @@
 """The time stepper: what passes from one step to the next, and the loop over a chunk's steps."""
 
 import datetime
+import itertools
 import math
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,13 +19,13 @@ from ftorch_dask._engine.kernel.run import Runner, modes, on_threads
 from ftorch_dask._engine.passes import model_dtype
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.worker import device_and_threads, record_work
+from ftorch_dask._grids.calendars import SECONDS
 from ftorch_dask._spec import units
 from ftorch_dask._spec.dtypes import storage_dtype
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
 
-_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "h": 3600, "hr": 3600, "hour": 3600}
-_SECONDS |= {"d": 86400, "day": 86400}
+ROUNDING = "_rounding"  # ends the name of how far a final state lies above its sum in float64
 _LEAST_COLUMNS = 512  # for a thread of its own, below which Python's lock would be the limit
 
 
@@ -45,12 +46,13 @@ class Stepper:
     """Takes one chunk through some steps along `dim`. `job` is that of one step.
 
     `forced` numbers the sources that have `dim` as a first axis. Only `every` so many steps are
-    kept. `tasks` is the number of chunks that may run at once.
+    kept, after the first `skip`. `tasks` is the number of chunks that may run at once.
     """
 
     job: Job
     dim: str
     every: int
+    skip: int
     forced: tuple[int, ...]
     carried: tuple[_Carried, ...]
     tasks: int = 1
@@ -64,44 +66,70 @@ class Stepper:
         """What each kept step gives: the outputs, and then the advanced inputs."""
         return [*self.job.output_variables, *(self.job.sources[n] for n in self.advanced)]
 
+    @property
+    def states(self) -> list[Variable]:
+        """The carried inputs, as they pass between steps.
+
+        An advanced one is a sum in double precision, or increments below its own would be lost.
+        """
+        sources = ((self.job.sources[each.source], each.advanced) for each in self.carried)
+        return [
+            replace(x, dtype=np.result_type(x.dtype, "f8")) if sums else x for x, sums in sources
+        ]
+
+    @property
+    def finals(self) -> list[Variable]:
+        """What a run ends with: the carried inputs, and then by how much any sums are rounded."""
+        own = [self.job.sources[each.source] for each in self.carried]
+        sums = (x for x, shown in zip(self.states, own, strict=True) if x.dtype != shown.dtype)
+        return [*own, *(replace(x, name=x.name + ROUNDING) for x in sums)]
+
+    def final(self, state: Sequence[Any], number: int) -> Any:
+        """Give one of the `finals`, from the last state."""
+        variable = self.finals[number]
+        exact = state[[each.source for each in self.carried].index(variable.array)]
+        with np.errstate(over="ignore", invalid="ignore"):
+            own, xp = exact.astype(self.job.sources[variable.array].dtype), namespace(exact)
+            return own if number < len(state) else xp.where(xp.isfinite(own), own - exact, 0)
+
     def kept(self, steps: range) -> range:
-        return steps[-steps.start % self.every :: self.every]
+        return steps[(self.skip - steps.start) % self.every :: self.every]
 
     def __call__(
-        self, model: np.ndarray, place: Place, steps: range, state: Any, given: Any, *after: Any
+        self,
+        model: np.ndarray,
+        place: Place,
+        steps: range,
+        labels: Sequence[int],
+        state: Any,
+        given: Any,
+        *after: Any,
     ) -> tuple[Any, ...]:
-        """Give the kept steps of each of `variables`, and then the list of next states.
+        """Give the kept steps of each of `variables`, and then the list of next `states`.
 
-        `state` has the carried arrays, and `given` the others. `after` only makes Dask wait.
+        `state` has the carried arrays, and `given` the others. Seeded draws follow the numbers of
+        the steps' `labels`. `after` only makes Dask wait.
         """
-        job, xp = self.job, namespace(*state, *given)
-        carried = dict(zip((each.source for each in self.carried), state, strict=True))
-        sizes, others = job.core_sizes | {dim: len(x) for dim, x in place.items()}, iter(given)
-
-        def empty(variable: Variable, *first: int) -> Any:
-            own = sizes | {dim: len(x) for dim, x in variable.indices(job.grid, place).items()}
-            return xp.empty([*first, *(own[dim] for dim in variable.dims)], variable.dtype)
-
-        arrays = []
-        for number, source in enumerate(job.sources):
-            x = xp.asarray(unmask(carried[number] if number in carried else next(others)))
-            arrays.append(x[-len(steps) :] if number in self.forced else x)
-            if number in carried:  # which changes in place, so it must be a copy
-                arrays[-1] = empty(source)
-                arrays[-1][...] = x
-        stored = [empty(variable, len(self.kept(steps))) for variable in self.variables]
+        job, xp, others = self.job, namespace(*state, *given), iter(given)
+        carried = [each.source for each in self.carried]
+        state = self._own(state, place, xp)
+        arrays = [
+            state[carried.index(n)] if n in carried else xp.asarray(unmask(next(others)))
+            for n in range(len(job.sources))
+        ]
+        stored = [self._empty(x, place, xp, len(self.kept(steps))) for x in self.variables]
 
         # Columns never meet, so each thread takes its own share of them through all the steps.
         device, threads = device_and_threads(job, self.tasks)
-        dim, lanes = max(job.batch, key=sizes.__getitem__, default=None), 1
+        dim, lanes = max(job.batch, key=lambda dim: len(place[dim]), default=None), 1
         if dim and not job.halos and device.type == "cpu":
             columns = math.prod(map(len, place.values()))
-            lanes = max(1, min(threads, sizes[dim], columns // _LEAST_COLUMNS))
+            lanes = max(1, min(threads, len(place[dim]), columns // _LEAST_COLUMNS))
 
         def lane(number: int) -> Runner:
             own = {}
             if dim:
-                own[dim] = slice(sizes[dim] * number // lanes, sizes[dim] * (number + 1) // lanes)
+                own[dim] = slice(*(len(place[dim]) * n // lanes for n in (number, number + 1)))
 
             def part(x: Any, variable: Variable) -> Any:
                 return x[(..., *(own.get(each, slice(None)) for each in variable.dims))]
@@ -109,46 +137,72 @@ class Stepper:
             cells = {each: x[own.get(each, slice(None))] for each, x in place.items()}
             parts = list(map(part, arrays, job.sources))
             now = list(parts)
-            for n in self.forced:  # each step's forcing is copied into one buffer
-                now[n] = xp.empty(parts[n].shape[1:], job.sources[n].dtype)
+            for n, source in enumerate(job.sources):  # the model reads these from one buffer each
+                if n in self.forced or (n in carried and source.dtype != parts[n].dtype):
+                    now[n] = self._empty(source, cells, xp)
             runner = Runner(job, np.asarray(model).item(), now, cells, device, threads // lanes)
             with modes(job, device):
-                self._take_steps(runner, steps, parts, now, list(map(part, stored, self.variables)))
+                rows = list(map(part, stored, self.variables))
+                self._take_steps(runner, steps, labels, parts, now, rows)
             return runner
 
         for runner in on_threads(lane, lanes):
             record_work(runner)
-        return *stored, [arrays[number] for number in carried]
+        return *stored, state
 
-    def restart(self, stored: list[Any]) -> list[Any]:
-        """Give the state that follows the last of some stored steps of `variables`."""
-        last, outputs, states = [x[-1, ...] for x in stored], self.job.output_variables, []
-        advanced = iter(last[len(outputs) :])
-        for each in self.carried:
-            source, first = self.job.sources[each.source], each.terms[0][0]
-            sizes = dict(zip(outputs[first].dims, last[first].shape, strict=True))
-            states.append(np.empty([sizes[dim] for dim in source.dims], source.dtype))
-            if each.advanced:
-                states[-1][...] = next(advanced)
-            self._renew(each, states[-1], last)
-        return states
+    def replay(self, place: Place, state: Any, stored: list[Any], *after: Any) -> list[Any]:
+        """Give the state after some stored steps of `variables`, without running the model.
+
+        Given the `state` before them, it adds up every step's tendencies as the run did. Given
+        None, it takes the advanced inputs from the last step.
+        """
+        count, outputs = len(stored[0]), len(self.job.output_variables)
+        steps = range(count) if state else [count - 1]
+        advanced = (x[-1, ...] for x in stored[outputs:])
+        state = state or [next(advanced) if each.advanced else 0 for each in self.carried]
+        state = self._own(state, place, np)
+        for step, (each, x) in itertools.product(steps, zip(self.carried, state, strict=True)):
+            self._renew(each, x, [rows[step, ...] for rows in stored])
+        return state
+
+    def _empty(self, variable: Variable, place: Place, xp: Any, *first: int) -> Any:
+        cells = {**place, **variable.indices(self.job.grid, place)}
+        sizes = self.job.core_sizes | {dim: len(x) for dim, x in cells.items()}
+        return xp.empty([*first, *(sizes[dim] for dim in variable.dims)], variable.dtype)
+
+    def _own(self, state: Sequence[Any], place: Place, xp: Any) -> list[Any]:
+        """Copy the carried arrays, since steps change them in place. Each member gets its own."""
+        copies = [self._empty(variable, place, xp) for variable in self.states]
+        for copy, x in zip(copies, state, strict=True):
+            copy[...] = xp.asarray(unmask(x))
+        return copies
 
     def _take_steps(
-        self, runner: Runner, steps: range, given: list[Any], now: list[Any], stored: list[Any]
+        self,
+        runner: Runner,
+        steps: range,
+        labels: Sequence[int],
+        given: list[Any],
+        now: list[Any],
+        stored: list[Any],
     ) -> None:
         """Take the steps. The runner reads the arrays in `now`, which change in place."""
         chunk, results, kept = runner.chunk, runner.chunk.results(), self.kept(steps)
         shown = [*results, *(now[number] for number in self.advanced)]
+        rounded = [number for number in self.advanced if now[number] is not given[number]]
         for i, step in enumerate(steps):
             for number in self.forced:
                 now[number][...] = given[number][i]
+            with np.errstate(over="ignore"):
+                for number in rounded:
+                    now[number][...] = given[number]
             chunk.refresh()
-            chunk.at[self.dim] = step
+            chunk.step[self.dim], chunk.at[self.dim] = step, labels[i]
             runner.run()
             for rows, x in zip(stored, shown, strict=True) if step in kept else ():
                 rows[kept.index(step)] = x
             for each in self.carried:
-                self._renew(each, now[each.source], results)
+                self._renew(each, given[each.source], results)
 
     def _renew(self, carried: _Carried, state: Any, results: Sequence[Any]) -> None:
         """Take a carried input on by one step, in place. An advanced one moves by forward Euler."""
@@ -167,10 +221,16 @@ class Stepper:
 
 
 def carried_inputs(
-    step: Plan, tendencies: Mapping[str, str], dt: float
+    step: Plan, tendencies: Mapping[str, str], dt: float, starts: Mapping[int, Sequence[Hashable]]
 ) -> tuple[Job, tuple[_Carried, ...]]:
-    """Say how each step renews the carried inputs, and give the job their dims and dtypes."""
+    """Say how each step renews the carried inputs, and give the job their dims and dtypes.
+
+    The sources that are numbered in `starts` get those dims, along which each reads other dates.
+    """
     spec, job, carried, changes = step.spec, step.job, [], dict[int, Any]()
+    for number, dims in starts.items():
+        own = job.sources[number].dims
+        changes[number] = {"dims": (*(dim for dim in dims if dim not in own), *own)}
     outputs = spec.outputs.variables
     for source, old in zip(job.sources, spec.inputs.listings.values(), strict=False):
         start = step.data.variables[source.name]
@@ -189,6 +249,7 @@ def carried_inputs(
                 f"which is {source.dtype}. Give the two Vars one dtype."
             )
         whole = new and made.kind in "iub" and terms[0][1:] == (1, 0)
+        made = made if new or made.kind == "c" else source.dtype  # a sum is shown in its own dtype
         changes[source.array] = {
             "dims": (*job.batch[: len(job.members)], *source.dims),
             "dtype": np.result_type(source.dtype, made, *(() if whole else ["float32"])),
@@ -198,8 +259,8 @@ def carried_inputs(
     return replace(job, inputs=tuple(inputs)), tuple(carried)
 
 
-def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float:
-    """Check a rollout's tendencies against the spec, and give its time step."""
+def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float | None:
+    """Check a rollout's tendencies against the spec, and give any time step in seconds."""
     outputs = {var.name: var for var in spec.outputs.variables}
     for rate, name in tendencies.items():
         if rate not in outputs or name not in spec.inputs.names:
@@ -217,13 +278,11 @@ def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float:
             )
         if spec.halo_dims(output) != spec.halo_dims(given) or output.at != given.at:
             raise ValueError(f"{rate!r} advances {name!r}: give them one at= and spatial=.")
-    if bool(tendencies) != (dt is not None):
-        raise ValueError("tendencies and dt, the time step in seconds, must be given together.")
     if isinstance(dt, datetime.timedelta | np.timedelta64):
         dt = pd.Timedelta(dt).total_seconds()
-    if tendencies and not (isinstance(dt, numbers.Real) and math.isfinite(dt)):
+    if not (dt is None or (isinstance(dt, numbers.Real) and math.isfinite(dt))):
         raise TypeError(f"dt must be a number of seconds, or a timedelta, not {dt!r}.")
-    return float(dt or 0)
+    return None if dt is None else float(dt)
 
 
 def as_state(output: Var, old: Var, start: xr.Variable) -> tuple[float, float]:
@@ -261,9 +320,9 @@ def _attrs_with_units(old: Var, start: xr.Variable) -> dict[Any, Any]:
 
 def _split_rate(label: str) -> tuple[str | None, int | None]:
     """Read a rate's label as a quantity, and the seconds in the unit of time that it ends in."""
-    time, power = "|".join(_SECONDS), r"(?:\^|\*\*)?"
+    time, power = "|".join(SECONDS), r"(?:\^|\*\*)?"
     per_time = rf"(.*?) ?(?:/ ?({time})|(?:^|[ .*])({time}){power}-1)"
     if found := re.fullmatch(per_time, label.strip()):
-        return found[1] or "1", _SECONDS[found[2] or found[3]]
+        return found[1] or "1", SECONDS[found[2] or found[3]]
     found = re.fullmatch(rf"(.+?)(?:[ .*]s{power}-2|/s{power}2)", label.strip())
     return (f"{found[1]} s-1", 1) if found else (None, None)

@@ -1,0 +1,262 @@
+"""A rollout's steps in time: where each start begins in the data, and the labels of the steps."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._grids.calendars import VALID_TIME, Times, read_times
+from ftorch_dask._spec.errors import whole_number
+from ftorch_dask._workflows.rollout.pace import LEEWAY, Pace, find_pace
+
+_Variables = Mapping[Hashable, xr.Variable]
+_REFERENCE_TIME = "forecast_reference_time"
+
+
+class Earlier(NamedTuple):
+    """What a final state says of the run that made it.
+
+    That run kept `every` so many steps, and would have kept the next after `skip` more. If it
+    stopped short of the end of unlabelled forcing, `length` is the length of that.
+    """
+
+    pace: Sequence[Any] | None = None
+    every: int = 1
+    skip: int = 0
+    length: int = 0
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The `steps` along `dim`. Each start's first is at its index in `first`, in the data.
+
+    `starts` are the dims that have start dates. The data has as many steps as are `covered`, and
+    a `hindcast` reads it by date but counts lead times. `known` has labels for the first few steps
+    or for all, and `fixed` those that do not move with the steps.
+    """
+
+    dim: str
+    first: xr.Variable
+    starts: tuple[Hashable, ...]
+    steps: int
+    covered: int
+    hindcast: bool
+    pace: Pace | None
+    known: _Variables
+    fixed: _Variables
+
+    def labels(self, steps: Sequence[int]) -> dict[Hashable, xr.Variable]:
+        """Label some steps. Past the data's end, times go on at their pace, and others stop."""
+        found, dim = dict[Hashable, xr.Variable](), self.dim
+        for name, known in self.known.items():
+            inside = np.minimum(steps, known.sizes[dim] - 1)
+            x: Any = known.to_base_variable().isel({dim: inside}).transpose(..., dim)
+            if (beyond := np.array(steps) - inside).any():
+                x = self.pace and self.pace.moved(x, beyond)
+            found |= {} if x is None else {name: x}
+        return found
+
+
+class _Start(NamedTuple):
+    """A start's `label` along the dim, and its `date`, which has that `name` among its `coords`."""
+
+    label: xr.Variable | None
+    name: Hashable
+    date: xr.Variable | None
+    coords: _Variables
+
+
+def plan_steps(
+    data: xr.Dataset,
+    initial: xr.Dataset,
+    dim: str,
+    steps: int | None,
+    dt: float | None,
+    *,
+    advancing: bool,
+    timed: Mapping[str, bool],
+    earlier: Earlier,
+) -> Timeline:
+    """Match the start's labels to the data's, and refuse steps that are not evenly spaced.
+
+    `timed` names the inputs that lie along `dim`, and says whether each is read at every step.
+    """
+    along = {name: x for name, x in data.coords.variables.items() if x.dims == (dim,)}
+    label, name, date, _ = start = _start(data, initial, along, dim)
+    clock = _clock(along, dim, dated=date is not None)
+    times, forced = read_times(along.get(clock)), [x for x in timed if timed[x]]
+    starts = () if date is None else date.dims
+    by_date = date is not None and _is_date(along.get(clock))
+    # Forecasts are told apart by a start date of another name than the steps' own.
+    leads = bool(starts) or name not in (None, dim, VALID_TIME, clock) or _is_lead(label)
+    leads |= label is not None and clock == dim and not _is_date(label)
+
+    first: xr.Variable | None = xr.Variable((), 0)
+    if by_date:
+        began = name not in (dim, VALID_TIME, clock) and label is not None
+        first = _find(_valid_time(date, label) if began else date, along[clock], dim, bool(timed))
+    elif label is not None and dim in along:
+        first = _find(label, along[dim], dim, bool(timed))
+    if first is None:  # a run with no forcing, which has left the data behind
+        pace = times and find_pace(dim, times, times.ticks[None, :1], dt, advancing)
+        data, earlier = data.drop_dims(dim), earlier._replace(pace=pace or earlier.pace)
+        return plan_steps(
+            data, initial, dim, steps, dt, advancing=advancing, timed={}, earlier=earlier
+        )
+    shared = times and not by_date and name in data.coords.keys() - {VALID_TIME}
+    if shared and not data.variables[name].broadcast_equals(date):
+        raise ValueError(f"initial has another {name!r} than the data's lead times count from.")
+    if forced and earlier.length == data.sizes[dim] and not along.keys() & {dim, clock}:
+        raise ValueError(
+            f"initial is part of the way along {dim!r}, but the data has no labels to say where "
+            f"to go on. Give it some, or select the steps that are left, as with isel({dim}=...)."
+        )
+    covered = data.sizes.get(dim, 0) - int(first.max())
+    steps = _step_count(steps, dim, data, covered, forced)
+    index = first + xr.Variable(dim, np.arange(min(steps, covered)))
+    used = times and times.ticks[index.values.reshape(first.size, -1)]
+    pace = times and find_pace(dim, times, np.asarray(used), dt, advancing)
+    pace = pace or (Pace(dt) if dt is not None else Pace(*earlier.pace) if earlier.pace else None)
+
+    known: dict[Hashable, xr.Variable] = {}
+    if hindcast := leads and by_date:
+        known[VALID_TIME] = along[clock].to_base_variable().isel({dim: index})
+    for each in () if hindcast else data.coords.keys() & {dim, clock, VALID_TIME}:
+        if dim in (x := data.variables[each]).dims:
+            # A label that is no time cannot be guessed, so the data's next one labels the state.
+            count = steps + (each == dim and read_times(x[:1]) is None)
+            known[each] = x.isel({dim: slice(int(first), int(first) + count)})
+    known, fixed = _own_labels(known, start, dim, steps, pace, leads, 0 if leads else int(first))
+    return Timeline(dim, first, starts, steps, covered, hindcast, pace, known, fixed)
+
+
+def _own_labels(
+    known: _Variables, start: _Start, dim: str, steps: int, pace: Pace | None, leads: bool, at: int
+) -> tuple[dict[Hashable, xr.Variable], _Variables]:
+    """Add the labels that the data lacks, from the start's, or else count the steps from `at`."""
+    (label, name, date, given), known, fixed = start, dict(known), {}
+    anonymous = date is not None and name in (dim, VALID_TIME) and (label is None or name == dim)
+    if date is not None and anonymous and date.ndim == 1 and date.dims[0] not in given:
+        fixed[date.dims[0]] = date.to_base_variable()
+    if label is None and leads and pace and not pace.months:
+        label = xr.Variable((), np.timedelta64(0, "ns"), {"standard_name": "forecast_period"})
+    if dim not in known and label is not None and pace and read_times(label):
+        known[dim] = label.set_dims(dim)
+    if dim not in known or (known[dim].size < steps and not (pace and read_times(known[dim]))):
+        if label is not None and label.dtype.kind in "iu" and not read_times(label):
+            at = int(label)
+        elif date is not None and anonymous and not date.ndim and not known:
+            fixed[_REFERENCE_TIME] = date  # or the runs from every date would draw alike
+        known[dim] = xr.Variable(dim, np.arange(at, at + steps + 1))
+    if date is not None and VALID_TIME not in known:
+        if _is_date(given.get(VALID_TIME)):
+            known[VALID_TIME] = given[VALID_TIME].set_dims((dim, *given[VALID_TIME].dims))
+        elif (name != dim or date.ndim) and _is_lead(known[dim][0]):
+            known[VALID_TIME] = _valid_time(date, known[dim][0]).set_dims((dim, *date.dims))
+    return known, fixed
+
+
+def _is_lead(labels: xr.Variable | None) -> bool:
+    return bool((times := read_times(labels)) and not times.calendar)
+
+
+def _is_date(labels: xr.Variable | None) -> bool:
+    return bool((times := read_times(labels)) and times.calendar)
+
+
+def _start(data: xr.Dataset, initial: xr.Dataset, along: _Variables, dim: str) -> _Start:
+    """Find the start's label and date, in `initial` or else among the data's scalars."""
+    given: dict[Hashable, xr.Variable] = dict(initial.coords.variables)
+    if dim not in given and not any(map(_is_date, given.values())):
+        own = (x for x in (dim, VALID_TIME) if x in data.coords and dim not in data[x].dims)
+        given |= {name: data.variables[name] for name in own}
+    times = {name: read_times(x) for name, x in given.items()}
+    ticks = {k: xr.Variable(given[k].dims, x.ticks) for k, x in times.items() if x and x.calendar}
+    names = [x for x in (dim, VALID_TIME, *along) if x in ticks][:1]
+    names = names or [x for x in ticks if ticks[x].ndim] or list(ticks)
+    # A forecast's state is valid later than the date that the forecast began on.
+    if names == [dim] and _is_date(along.get(dim)) and VALID_TIME in ticks.keys() - along.keys():
+        names.append(VALID_TIME)
+    if any(not ticks[name].broadcast_equals(ticks[names[0]]) for name in names):
+        raise ValueError(f"initial has other dates in each of {names}. Keep those it is valid at.")
+    label = given[dim] if dim in given and not given[dim].ndim else None
+    return (
+        _Start(label, names[0], given[names[0]], given)
+        if names
+        else _Start(label, None, None, given)
+    )
+
+
+def _clock(along: _Variables, dim: str, dated: bool) -> Hashable:
+    """Name the coordinate that tells the data's time. A `dated` start needs one of dates."""
+    if _is_date(along.get(dim)):
+        return dim
+    # Another coordinate may have the dates, as WRF's XTIME does, or only repeat a run's first.
+    names = (x for x in (VALID_TIME, *along) if _is_date(along.get(x)))
+    other = next((x for x in names if len(set(along[x].values[:2])) == along[x][:2].size), None)
+    return dim if _is_lead(along.get(dim)) and not (dated and other) else other
+
+
+def _valid_time(date: Any, lead: Any) -> xr.Variable:
+    """Add a lead time to the dates on which some forecasts began."""
+    if (times := read_times(lead)) is None and lead != 0:
+        raise ValueError(f"initial is {lead.item()} steps past its date. Give it a {VALID_TIME}.")
+    found: Any = Pace(float(times.ticks) / 1e3 if times else 0).moved(
+        date.to_base_variable(), np.ones(date.shape)
+    )
+    found.attrs = {key: x for key, x in date.attrs.items() if key in ("units", "calendar")}
+    return found
+
+
+def _find(wanted: Any, labels: xr.Variable, dim: str, needed: bool) -> xr.Variable | None:
+    """Give the index of each wanted label. One that is absent is an error if data is `needed`."""
+    ours, theirs = read_times(wanted), read_times(labels)
+    if ours and theirs and ours.comparable(theirs):
+        order = theirs.ticks.argsort(kind="stable")
+        steps = np.diff(np.unique(theirs.ticks))
+        near = LEEWAY * np.nanmin(steps) if np.isfinite(steps).any() else 0
+        places = theirs.ticks[order].searchsorted(ours.ticks - near).clip(max=len(order) - 1)
+        index = order[places]
+        there = abs(theirs.ticks[index] - ours.ticks) <= near
+        absent = ours.text(np.ravel(ours.ticks)[np.argmin(there)])
+    elif ours or theirs:
+        raise ValueError(
+            f"initial is labelled with {_kind(ours)}, but the data's {dim!r} has {_kind(theirs)}. "
+            "Convert one of them, or drop the label to start at the data's first step."
+        )
+    else:
+        same = labels.values == wanted.values
+        index, there, absent = same.argmax(), same.sum() == 1, repr(wanted.item())
+    if np.all(there) or not needed:
+        return xr.Variable(wanted.dims, index) if np.all(there) else None
+    ends = (
+        theirs.text(theirs.ticks[i]) if theirs else repr(labels[i].values.item()) for i in (0, -1)
+    )
+    raise ValueError(
+        f"initial starts at {absent}, but the data has no one such step: its {dim!r} runs from "
+        f"{' to '.join(ends)}. To go on from an earlier run, take the state that final=True gives. "
+        "To start at the data's first step, drop the label."
+    )
+
+
+def _kind(times: Times | None) -> str:
+    if times is None:
+        return "no times"
+    return f"dates of the {times.calendar} calendar" if times.calendar else "lead times"
+
+
+def _step_count(
+    steps: int | None, dim: str, data: xr.Dataset, covered: int, forced: Sequence[str]
+) -> int:
+    if data.sizes.get(dim) == 0 or (steps is None and not covered):
+        raise ValueError(
+            f"The data has no steps along {dim!r} from the start on. Its dims are "
+            f"{list(data.dims)}; to run with no forcing, give steps=."
+        )
+    steps = whole_number(covered if steps is None else steps, "steps")
+    if forced and steps > covered:
+        rest = " from the last start on" * (covered < data.sizes[dim])
+        raise ValueError(f"steps is {steps:,}, but {forced[0]!r} has only {covered:,}{rest}.")
+    return steps
