@@ -38,6 +38,8 @@ _CHECKS = (
     _Check("a state that every step would share", "spec labels", labels.check_state_dims),
     _Check("half levels that run the other way", "spec labels", labels.check_half_levels),
     _Check("an inverse that is wrong", "spec", labels.check_inverses),
+    _Check("a jump in labels, or a repeated end", "labels", labels.check_spacing),
+    _Check("positions that contradict the boundary", "labels", grids.check_positions),
     _Check("a constant boundary far from the mean", "spec", grids.check_constants),
     _Check("unlikely inputs", "values", values.check_inputs),
     _Check("ghost cells, and periodic ends that do not meet", "values", grids.check_periodic),

@@ -4,22 +4,25 @@ import itertools
 import math
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from ftorch_dask._checks.findings import Finding
+from ftorch_dask._checks.labels import first_jump, ghost_cut, ghosts_found, jump_found
 from ftorch_dask._checks.values import TYPICAL_STDS
 from ftorch_dask._engine.kernel.chunk import host
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.geometry import FOLDS, MIRRORS, Rule, columns_across_fold
-from ftorch_dask._grids.labels import goes_round, pole_at
+from ftorch_dask._grids.labels import goes_round, lat_lon_names, on_sphere, pole_at
 from ftorch_dask._spec.horizontal import GEOGRAPHIC, POINTS, horizontal_axis
 from ftorch_dask._spec.variables import Derived, Noise, Var
 
 _LEVELS = 4  # read of each field
 _ROWS = 8  # read below a fold, to tell it from a field that happens to be symmetric
+_LINES = 32  # read of the latitudes and longitudes, along a dim
 _MOST_GHOSTS = 4
 _ENDS = np.r_[:_MOST_GHOSTS, -_MOST_GHOSTS:0]  # the cells read at the two ends of a periodic dim
 
@@ -42,7 +45,22 @@ def check_constants(plan: Plan) -> Iterator[Finding]:
             )
 
 
-def check_periodic(plan: Plan, sample: Plan) -> Iterator[Finding]:
+def check_positions(plan: Plan) -> Iterator[Finding]:
+    """Compare the boundary with any 2-D latitudes and longitudes that need no compute."""
+    if not (pairs := plan.job.halos and lat_lon_names(plan.data, lazy=False)):
+        return
+    coords = {name: plan.data.variables[name] for pair in pairs for name in pair}
+    plan = replace(plan, data=xr.Dataset(coords=coords))
+    # With no fields, the checks of values have only these to go by.
+    found = [*check_joins(plan), *check_periodic(plan)]
+    yield from (finding for finding in found if finding.level == "problem")
+    for dim in (halo.dim for halo in plan.job.halos if halo.width):
+        for name, places in _positions_along(plan, dim, slice(None)):
+            if (cell := first_jump(np.linalg.norm(np.diff(places, axis=0), axis=-1))) is not None:
+                yield jump_found(name, dim, cell)
+
+
+def check_periodic(plan: Plan, sample: Plan | None = None) -> Iterator[Finding]:
     for halo in plan.job.halos:
         if halo.width and "periodic" in halo.rules and halo.size >= len(_ENDS):
             yield from _check_ends(plan, halo.dim)
@@ -53,12 +71,7 @@ def _check_ends(plan: Plan, dim: str) -> Iterator[Finding]:
     for name, x in _read_ends(plan, dim):
         x = x.reshape(len(x), -1, x.shape[-1])
         if ghosts := _count_ghosts(x):
-            cut = _ghost_cut(dim, ghosts)
-            yield Finding(
-                "problem",
-                f"{name!r} ends with its first {ghosts} cells along {dim!r} again, so a periodic "
-                f"boundary would repeat them. Drop those ghost cells, with isel({cut}).",
-            )
+            yield ghosts_found(name, dim, ghosts)
             return
         steps = [np.ma.masked_invalid(abs(x[i] - x[i - 1])).mean() for i in (-1, 0, 1)]
         if any(step is np.ma.masked for step in steps) or not (steps[0] and steps[2]):
@@ -81,12 +94,19 @@ def _read_ends(plan: Plan, dim: str) -> Iterator[tuple[object, np.ndarray]]:
             # A symmetric grid has its first face twice.
             cells = np.where(_ENDS < 0, _ENDS, _ENDS + x.sizes[own[dim]] - plan.sizes[dim])
             yield var.name, _read(plan, x, dims, {own[dim]: cells})
-    if dim in spec.axes.values() and len(dims := sorted(spec.axes.values(), key=dim.__ne__)) == 2:
-        for names in _lat_lon_names(plan, dims)[:1]:
-            yield names[1], _on_sphere(plan, names, dims, {dim: _ENDS})
+    yield from _positions_along(plan, dim, _ENDS)
 
 
-def check_joins(plan: Plan, sample: Plan) -> Iterator[Finding]:
+def _positions_along(plan: Plan, dim: str, cells: Any) -> Iterator[tuple[object, np.ndarray]]:
+    """Yield the name of any 2-D longitude, and some `cells` of a few lines along `dim`."""
+    variables = plan.data.variables
+    for names in [x for x in lat_lon_names(plan.data) if dim in variables[x[0]].dims][:1]:
+        *_, (other, n) = (x for x in variables[names[0]].sizes.items() if x[0] != dim)
+        picks = {dim: cells, other: slice(None, None, math.ceil(n / _LINES))}
+        yield names[1], _on_sphere(plan, names, (dim, other), picks)
+
+
+def check_joins(plan: Plan, sample: Plan | None = None) -> Iterator[Finding]:
     """Compare the boundary with the faces, fold or poles that the data shows."""
     grid = plan.job.grid
     if grid.faces:
@@ -145,23 +165,29 @@ def _check_unused_pole(plan: Plan, y: str, x: str, end: int, rule: Rule) -> Iter
 
 
 def _check_faces(plan: Plan) -> Iterator[Finding]:
-    """Compare each scalar's step across the faces' edges with the one just inside them.
+    """Compare the step in position and in each scalar across the faces' edges with the one inside.
 
     Grid lines bend at a cube's edges, so a vector's components do jump there.
     """
     grid = plan.job.grid
     if not grid.faces or min(x.size for x in grid.halos) < 4:
         return
-    for var, given in _fields(plan):
-        source = plan.job.sources[plan.spec.inputs.names.index(var.name)]
-        if source.component or not set(grid.dims) <= set(given.dims):
-            continue
-        values, broken = _read(plan, given, grid.dims, {}), []
+    vectors, points = {x.name for x in plan.job.sources if x.component}, plan.job.sources[0].points
+    positions = {
+        x[0]: _on_sphere(plan, x, grid.dims, {}) for x in _lat_lon_names(plan, grid.dims)[:1]
+    }
+    scalars = (
+        (var.name, _read(plan, x, grid.dims, {}))
+        for var, x in _fields(plan)
+        if var.name not in vectors and set(grid.dims) <= set(x.dims)
+    )
+    for name, values in itertools.chain(positions.items(), scalars):
+        broken = []
         for face, axis, end in np.ndindex(len(values), 2, 2):
             if grid.faces.links[face][axis][end]:
                 spans = [range(halo.size) for halo in grid.halos]
                 spans[axis] = range(len(spans[axis]), len(spans[axis]) + 1) if end else range(-1, 0)
-                (region,) = grid.regions(source.points, face, spans)
+                (region,) = grid.regions(points, face, spans)
                 other = values[region.face].swapaxes(0, int(region.turned))
                 last, before = (values[face].take(i, axis) for i in ((-1, -2) if end else (0, 1)))
                 inside = _difference(last, before) + _difference(last[1:], last[:-1])
@@ -169,8 +195,8 @@ def _check_faces(plan: Plan) -> Iterator[Finding]:
                 broken += [face] * (across > 3 * inside > 0)
         if len(broken) > 2:
             yield Finding(
-                "warning",
-                f"{var.name!r} jumps across the edges of the faces {sorted(set(broken))}. Check "
+                "problem" if name in positions else "warning",
+                f"{name!r} jumps across the edges of the faces {sorted(set(broken))}. Check "
                 "their order, which dim is x, and what vectors lists.",
             )
 
@@ -183,13 +209,16 @@ def _check_fold(plan: Plan, y: str, x: str, rule: Rule) -> Iterator[Finding]:
     if min(plan.sizes[y], plan.sizes[x]) < _ROWS or rule in ("valid", "periodic"):
         return
     top, fields = {y: slice(-_ROWS, None)}, list(_top_rows(plan, y, x))
-    positions, seen = _lat_lon_names(plan, (y, x)), list[tuple[Hashable, _Fold | None]]()
-    for names in positions:
+    positions, seen = [], list[tuple[Hashable, _Fold | None]]()
+    for names in _lat_lon_names(plan, (y, x)):
+        if np.isnan(places := _on_sphere(plan, names, (y, x), top))[-2:].mean() > 0.4:
+            continue  # too much of it is left out as land to tell
+        positions.append(names)
         # Where all grid points share their dims, a latitude need not be that of the centres.
         off_centre = re.search("(?i)^u|_[uvf]$", str(names[0]))
-        others = POINTS if off_centre else [var.at for var, _ in fields]
+        others = POINTS if off_centre else [var.at for var in plan.spec.inputs.variables]
         points = ["T", *(() if plan.spec.staggered else others)]
-        seen.append((names[0], _find_fold(_on_sphere(plan, names, (y, x), top), points, [1])))
+        seen.append((names[0], _find_fold(places, points, [1])))
     halo = plan.job.halos[list(plan.spec.halo).index(x)]
     # A short row, or one that does not go round, can fit by chance.
     if not positions and "periodic" in halo.rules and halo.size >= 3 * _ROWS:
@@ -202,7 +231,7 @@ def _check_fold(plan: Plan, y: str, x: str, rule: Rule) -> Iterator[Finding]:
     name, fold = folds[0]
     if fold.rows or fold.columns:
         cuts = [f"{y}=slice(None, -{fold.rows})"] * bool(fold.rows)
-        cuts += [_ghost_cut(x, fold.columns)] * bool(fold.columns)
+        cuts += [ghost_cut(x, fold.columns)] * bool(fold.columns)
         yield Finding(
             "problem",
             f"{name!r} shows a tripolar fold with its ghost cells left in. Drop them, with "
@@ -213,7 +242,7 @@ def _check_fold(plan: Plan, y: str, x: str, rule: Rule) -> Iterator[Finding]:
         yield Finding(
             "problem",
             f"{name!r} shows a tripolar fold at the end of {y!r}, whose boundary is "
-            f"{fold.pivot!r}, and not {rule!r}.",
+            f"{fold.pivot!r}, and not {rule!r}. If you mean that, drop {name!r} from the data.",
         )
     else:
         yield Finding("ok", f"{name!r} shows the {rule!r} at the end of {y!r}.")
@@ -279,30 +308,27 @@ def _read(
 def _fields(plan: Plan) -> Iterator[tuple[Var, xr.Variable]]:
     """Yield each spatial input, but no coordinate: a longitude jumps at a periodic boundary."""
     for var in {x.name: x for x in plan.spec.inputs.variables if x.spatial}.values():
-        x = plan.data.variables[var.name]
-        if var.name in plan.data.data_vars and horizontal_axis(var.name, x.attrs) not in GEOGRAPHIC:
-            yield var, x
+        if var.name in plan.data.data_vars:
+            x = plan.data.variables[var.name]
+            if horizontal_axis(var.name, x.attrs) not in GEOGRAPHIC:
+                yield var, x
 
 
 def _lat_lon_names(plan: Plan, dims: Sequence[Hashable]) -> list[tuple[Hashable, Hashable]]:
-    """Give the names of each latitude and longitude that lie over these dims, in pairs."""
-    found: dict[str | None, list[Hashable]] = {axis: [] for axis in GEOGRAPHIC}
-    for name, x in sorted(plan.data.variables.items(), key=lambda pair: str(pair[0])):
-        if set(x.dims) == set(dims) and x.dtype.kind == "f":
-            found.get(horizontal_axis(name, x.attrs), []).append(name)
-    return list(zip(found["latitude"], found["longitude"], strict=False))
+    """Give the names of each latitude and longitude that lie over these dims, in pairs.
+
+    They may lie over batch dims too, as WRF's lie over time.
+    """
+    spare = set(plan.job.batch) - set(plan.job.grid.dims) - set(dims)
+    pairs = lat_lon_names(plan.data)
+    return [x for x in pairs if set(plan.data.variables[x[0]].dims) - spare == set(dims)]
 
 
 def _on_sphere(
     plan: Plan, names: Sequence[Hashable], dims: Sequence[Hashable], picks: Mapping[Any, Any]
 ) -> np.ndarray:
-    """Read a latitude and longitude as unit vectors, which have no jump at the date line."""
-    given = [plan.data.variables[name] for name in names]
-    angles = np.array([_read(plan, x, dims, picks) for x in given])
-    # Where land is left out, both are NaN or 0. Elsewhere a 0 is the equator or Greenwich.
-    angles = np.where(np.isnan(angles).all(0), np.nan, np.nan_to_num(angles))
-    lat, lon = angles if "rad" in str(given[0].attrs.get("units")) else np.radians(angles)
-    return np.concatenate([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
+    lat, lon = (plan.data.variables[name] for name in names)
+    return on_sphere(_read(plan, lat, dims, picks), _read(plan, lon, dims, picks), lat.attrs)
 
 
 class _Fold(NamedTuple):
@@ -355,12 +381,9 @@ def _repeated_rows(pivot: str, at: str) -> int:
 
 def _difference(a: np.ndarray, b: np.ndarray) -> float:
     """Give the median difference of two (cell, level) rows, or NaN if few cells have values."""
-    gaps = np.ma.masked_invalid(abs(a - b)).mean(-1).compressed()
+    counts = (finite := np.isfinite(gaps := abs(a - b))).sum(-1)
+    gaps = gaps.sum(-1, where=finite)[counts > 0] / counts[counts > 0]
     return float(np.median(gaps)) if gaps.size >= 4 else np.nan
-
-
-def _ghost_cut(dim: str, ghosts: int) -> str:
-    return f"{dim}=slice({ghosts // 2}, -{(ghosts + 1) // 2})"
 
 
 def _count_ghosts(x: np.ndarray) -> int:

@@ -1,12 +1,20 @@
 """Checks that need only the spec, the run options and the data's labels."""
 
+import re
 from collections.abc import Iterator
+
+import numpy as np
 
 from ftorch_dask._checks.findings import Finding
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.trials import function_examples, unobserved
 from ftorch_dask._models.compare import attempt, differing
 from ftorch_dask._spec.errors import OptionError
+from ftorch_dask._spec.horizontal import horizontal_axis
+
+_HALF_LEVELS = r"(?i)^(ilev|depthw|z_?[ilw]|k_[lu]|s_w)$|half|interface|_stag$"
+_VERTICAL = r"(?i)lev|depth|height|pres|alt|^z"
+_JUMP = 1.75  # times the steps on both sides. One cell that is left out makes it 2.
 
 
 def check_clashes(plan: Plan) -> None:
@@ -37,20 +45,92 @@ def check_state_dims(plan: Plan) -> None:
             )
 
 
-def check_half_levels(plan: Plan) -> Iterator[Finding]:
-    """Warn of an unlabelled dim that lies between or around one that is being reordered."""
-    job, levels = plan.job, plan.levels
+def check_half_levels(plan: Plan) -> None:
+    """Refuse a dim that may be the half levels of one that is reordered, and would not follow it.
+
+    Its length alone cannot tell half levels from, say, spectral bands, so it is never turned over.
+    """
+    job, levels, given = plan.job, plan.levels, plan.spec.inputs.dims
     variables = job.input_variables + job.output_variables  # a Derived's own dims stay inside
-    shown = {dim: job.core_sizes[dim] for each in variables for dim in each.core_dims}
-    for full in levels.orders:
-        for dim, n in shown.items():
-            if n > 1 and abs(n - levels.sizes[full]) == 1 and dim not in levels.stated:
-                yield Finding(
-                    "warning",
-                    f"{full!r} is reordered for {job.name}, but {dim!r} stays in the model's "
-                    "order. If those are its half levels, they run against it: give the model's "
-                    f"labels for them too, in coords={{{dim!r}: ...}}.",
+    for dim, n in {dim: job.core_sizes[dim] for x in variables for dim in x.core_dims}.items():
+        if n == 1 or (dim in levels.stated and (dim in plan.data.coords or dim not in given)):
+            continue
+        for full, order in levels.orders.items():
+            extra, named = abs(n - levels.sizes[full]), re.search(_HALF_LEVELS, dim)
+            # Levels that are shuffled have no order for a new dim to run against.
+            at_risk = dim in given or (np.diff(order) < 0).all()
+            if (named and extra <= 1) or (at_risk and extra == 1):
+                also = " and in the data" * (dim in given)
+                raise ValueError(
+                    f"{full!r} is reordered for {job.name}, but {dim!r} would not be. If those are "
+                    f"its half levels, they would run against it. Give the model's labels for "
+                    f"{dim!r} too, in coords={{{dim!r}: ...}}{also}, "
+                    f"or put {full!r} in the model's order first."
                 )
+
+
+def check_spacing(plan: Plan) -> Iterator[Finding]:
+    """Check that cells which follow each other along a halo dim are neighbours, by their labels."""
+    for halo in plan.job.halos:
+        index, periodic = plan.data.indexes.get(halo.dim), "periodic" in halo.rules
+        if index is None or not halo.width or halo.dim in plan.spec.coords or len(index) < 3:
+            continue
+        labels, attrs = getattr(index, "asi8", None), plan.data.variables[halo.dim].attrs
+        labels = np.asarray(index) if labels is None else labels - labels[0]  # dates, as numbers
+        if labels.dtype.kind not in "iuf" or "positive" in attrs or re.search(_VERTICAL, halo.dim):
+            continue
+        steps = np.diff(labels := labels.astype(float))
+        # Longitudes may pass a date line, and any periodic dim may have been rolled.
+        wraps = (abs(abs(steps) - 360) < 180) & (abs(steps) > 2 * np.median(abs(steps)))
+        steps = np.where(wraps, steps - np.copysign(360, steps), steps)
+        sign = np.sign(np.median(steps))
+        if periodic and (sign * steps < 0).sum() == 1 and sign * steps.sum() < 0:
+            steps = sign * np.diff(np.sort(np.append(0, steps.cumsum())))
+        steps *= sign
+        cell = int((steps <= 0).argmax()) if (steps <= 0).any() else first_jump(steps[:, None])
+        if cell is not None:
+            yield jump_found(halo.dim, halo.dim, cell)
+        elif periodic:
+            longitude = horizontal_axis(halo.dim, attrs) == "longitude"
+            for turn in (360, 2 * np.pi) if longitude or (steps != 1).any() else ():
+                ghosts = 1 + (steps.sum() - turn) / steps[0]
+                if abs(ghosts - round(ghosts)) < 0.02 and 1 <= round(ghosts) <= 1 + 3 * longitude:
+                    yield ghosts_found(halo.dim, halo.dim, round(ghosts))
+
+
+def first_jump(steps: np.ndarray) -> int | None:
+    """Find the first of some (step, line) distances that is a jump in every line that can tell.
+
+    A stretched grid's steps grow too, but do not shrink again at once. An end has only one side.
+    """
+    if len(steps) < 2:
+        return None
+    beside = np.concatenate([2 * steps[1:2], steps, 2 * steps[-2:-1]])
+    known = (np.minimum(beside[:-2], beside[2:]) > 0) & (steps > 0)
+    jumps = known & (steps > _JUMP * np.maximum(beside[:-2], beside[2:]))
+    found = (jumps == known).all(1) & (2 * known.sum(1) > steps.shape[1])
+    return int(found.argmax()) if found.any() else None
+
+
+def jump_found(name: object, dim: str, cell: int) -> Finding:
+    return Finding(
+        "problem",
+        f"{name!r} jumps, repeats or turns back after index {cell} of {dim!r}, so the model would "
+        "take cells for neighbours that are not. Put the cells in order, or run each piece on its "
+        f"own. If they are neighbours, drop {name!r} from the data.",
+    )
+
+
+def ghosts_found(name: object, dim: str, ghosts: int) -> Finding:
+    return Finding(
+        "problem",
+        f"{name!r} ends with its first {ghosts} cells along {dim!r} again, so a periodic boundary "
+        f"would repeat them. Drop those ghost cells, with isel({ghost_cut(dim, ghosts)}).",
+    )
+
+
+def ghost_cut(dim: str, ghosts: int) -> str:
+    return f"{dim}=slice({ghosts // 2}, -{(ghosts + 1) // 2})"
 
 
 def check_inverses(plan: Plan) -> None:

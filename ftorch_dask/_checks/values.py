@@ -13,19 +13,20 @@ from ftorch_dask._engine.graph.layers import compute
 from ftorch_dask._engine.job import Variable
 from ftorch_dask._engine.kernel.chunk import host
 from ftorch_dask._engine.planning import features, inputs
+from ftorch_dask._engine.planning.fills import likely_fills
 from ftorch_dask._engine.planning.inputs import Levels
 from ftorch_dask._engine.planning.metadata import valid_range
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.geometry import MIRRORS
+from ftorch_dask._grids.labels import lat_lon_names
 from ftorch_dask._spec import units
 from ftorch_dask._spec.variables import Derived, Noise, Var
 
 # The most that a sample has: points in all, chunks read, and cells along a halo dim.
 _SAMPLES, _CHUNKS, _SIDE = 4096, 4, 128
-_USUAL_FILLS = (-99999, -32768, -32767, -9999, -999.9, -999, 9999, 32767, 65535, 99999)
 # In stds from the mean: the limit for a level's median, and for a warning or problem at any value.
-TYPICAL_STDS, _RARE_STDS, _ABSURD_STDS = 10, 25, 200
+TYPICAL_STDS, _RARE_STDS, ABSURD_STDS = 10, 25, 200
 # In widths of the training range: what counts as clearly outside it, and as far outside.
 _CLEARLY, _FAR = 0.01, 3
 _REVERSE = "Reverse it, or give the model's labels in coords."
@@ -57,7 +58,9 @@ def read_sample(plan: Plan, boundary: Boundary) -> tuple[xr.Dataset, Boundary]:
         picks[dim], read = _pick_indices(chunks.get(dim, (plan.sizes[dim],)), count, reads)
         samples, reads = samples // max(len(picks[dim]), 1), reads // read
     dims = [*spec.inputs.dims, *spec.halo, *spec.staggered.values()]
-    names = [*(dim for dim in dims if dim in data.coords), *spec.inputs.names]
+    names: list[Hashable] = [*(dim for dim in dims if dim in data.coords), *spec.inputs.names]
+    # Latitudes and longitudes may be all that says on which side the faces lie.
+    names += [*itertools.chain(*lat_lon_names(data, lazy=False))] if spec.staggered else []
     found = xr.Dataset({name: data.variables[name] for name in names})
     for dim in spec.halo.keys() - found.dims:  # where every input lies on the faces
         found[f"({dim})"] = dim, np.zeros(data.sizes[dim])
@@ -102,6 +105,7 @@ def check_inputs(plan: Plan, sample: Plan) -> Iterator[Finding]:
             yield _describe_input(var, plan.data.variables[var.name])
             yield from _missing(var, raw, plan.spec.missing)
             yield from _fill_values(var, raw, values, sample)
+            yield from _land_as_zeros(var, raw, plan.data)
             yield from _against_valid_range(var, raw, valid_range(plan.data.variables[var.name]))
         transformed = values
         if seen and var.transform is not None:
@@ -204,17 +208,36 @@ def _fill_values(var: Var, raw: np.ndarray, values: np.ndarray, sample: Plan) ->
         if (x.name, x.dims, x.levels, x.units) == (var.name, var.dims, var.levels, var.units):
             low, high = training_limits(x, sample)
             known |= (values >= low) & (values <= high)
-    usual = np.isin(raw.clip(-1e19, 1e19).astype("float32"), np.array(_USUAL_FILLS, "float32"))
-    distinct = np.unique(raw[~known & (usual | (abs(raw) >= 1e19))])
-    # A quantity that is simply huge has many such values, and one that passes 99999 has neighbours.
-    for value in distinct if len(distinct) <= 3 else ():
-        others = raw[np.isfinite(raw) & (raw != value)]
-        if not np.isclose(others, value, rtol=0.01).any():
-            yield Finding(
-                "problem",
-                f"{var.name!r} has the value {value:.6g}, which looks like an undeclared fill "
-                "value. Turn it into NaN with .where().",
-            )
+    for value in likely_fills(raw[~known], raw):
+        yield Finding("problem", fill_advice(var.name, value))
+
+
+def fill_advice(name: str, value: float) -> str:
+    return (
+        f"{name!r} has the value {value:.6g}, which looks like an undeclared fill value. Turn it "
+        "into NaN with .where(), or give a mask. If it is real, state a training_range that has it."
+    )
+
+
+def _land_as_zeros(var: Var, raw: np.ndarray, data: xr.Dataset) -> Iterator[Finding]:
+    """Look for zeros that the other values do not lead up to, as those of rain or clouds do."""
+    others, zeros = np.unique(raw[np.isfinite(raw) & (raw != 0)]), raw == 0
+    is_field = var.name in data.data_vars and (var.dtype is None or var.dtype.kind == "f")
+    if not (is_field and zeros.any() and others.size) or others.tolist() == [1] or raw.size < 16:
+        return
+    if others[0] < 0 < others[-1]:  # a velocity, which is hardly ever 0 at every level at once
+        found = zeros.reshape(len(raw), -1).all(1).mean() > 0.02
+    else:
+        nearest = np.sort(abs(others))[:9]
+        found = nearest[0] > 2 * np.ptp(nearest)
+    if found:
+        mask = next((str(name) for name in data.variables if "mask" in str(name).lower()), "NAME")
+        yield Finding(
+            "warning",
+            f"{zeros.mean():.2%} of the sample of {var.name!r} is exactly 0, as NEMO and ICON "
+            "store land, and goes to the model as data. If that is land, say where the data is, "
+            f"with mask={mask!r}, or --mask {mask} for the command.",
+        )
 
 
 def _against_valid_range(
@@ -307,9 +330,7 @@ def _against_scaling(var: Var, values: np.ndarray, levels: Levels) -> Iterator[F
     if (std != 1).any() and (np.ma.max(typical) > TYPICAL_STDS or furthest > _RARE_STDS):
         worst = values.flat[z.argmax()]
         yield Finding(
-            "problem"
-            if np.ma.max(typical) > TYPICAL_STDS or furthest > _ABSURD_STDS
-            else "warning",
+            "problem" if np.ma.max(typical) > TYPICAL_STDS or furthest > ABSURD_STDS else "warning",
             f"{var.name!r} is far outside its scaling: {worst:.6g} is {z.max():.3g} std from the "
             f"mean. {_LOOK}",
         )

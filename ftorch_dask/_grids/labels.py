@@ -1,7 +1,12 @@
 """What a coordinate's labels say: their order, and whether they go round or reach a pole."""
 
-import numpy as np
+from collections.abc import Hashable, Mapping
+from typing import Any
 
+import numpy as np
+import xarray as xr
+
+from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis
 from ftorch_dask._spec.spec import Spec
 
 
@@ -23,6 +28,28 @@ def pole_at(latitudes: np.ndarray, end: int) -> str | None:
         rows = (np.copysign(90, last - before) - last) / (last - before)
     # A Gaussian grid stops 0.77 of a row short.
     return "row on the pole" if abs(rows) < 0.02 else "pole" if 0.3 < rows < 0.85 else None
+
+
+def lat_lon_names(data: xr.Dataset, lazy: bool = True) -> list[tuple[Hashable, Hashable]]:
+    """Pair the names of latitudes and longitudes that lie over the same two or more dims.
+
+    Those that Dask would have to compute are left out, unless they may be `lazy`.
+    """
+    found: dict[frozenset[Hashable], dict[str | None, list[Hashable]]] = {}
+    for name, x in sorted(data.variables.items(), key=lambda pair: str(pair[0])):
+        if x.ndim > 1 and x.size and x.dtype.kind == "f" and (lazy or x.chunks is None):
+            axes = found.setdefault(frozenset(x.dims), {axis: [] for axis in GEOGRAPHIC})
+            axes.get(horizontal_axis(name, x.attrs), []).append(name)
+    return [pair for axes in found.values() for pair in zip(*axes.values(), strict=False)]
+
+
+def on_sphere(lat: np.ndarray, lon: np.ndarray, attrs: Mapping[Any, Any]) -> np.ndarray:
+    """Give unit vectors along the last axis. Unlike longitudes, they do not jump at a date line."""
+    angles = np.nan_to_num(np.array([lat, lon], float))
+    # Where land is left out, both are NaN, 0 or -1. Elsewhere a 0 is the equator or Greenwich.
+    angles = np.where((angles == 0).all(0) | (angles == -1).all(0), np.nan, angles)
+    lat, lon = angles if "rad" in str(attrs.get("units")) else np.radians(angles)
+    return np.concatenate([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
 
 
 def required_order(spec: Spec, name: str, dim: str, found: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Staggered and reordered horizontal dims: from the data's form to the model's, and back."""
 
+import difflib
 import re
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -11,20 +12,37 @@ import xarray as xr
 
 from ftorch_dask._grids.boundaries import Boundary, make_grid
 from ftorch_dask._grids.geometry import MIRRORS, Component, Grid, Placement, Points
-from ftorch_dask._grids.labels import required_order
+from ftorch_dask._grids.labels import lat_lon_names, on_sphere, required_order
 from ftorch_dask._spec import units
+from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.horizontal import POINTS
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
 
-# FV3 and MITgcm give a cell's number to its west and south faces.
-_NUMBERED_FROM_THE_WEST = ("grid_x", "grid_y", "i_g", "j_g")
+# Which face has its cell's index: the west or south one (-1), or the east or north one (0).
+_NUMBERING = {r"grid_[xy]|[ij]_g|.*_stag": -1, r"[xy]q|xi_u|eta_v|[xy]_grid_[UVF]": 0}
+# The same, for models that store one face for each cell. A cut of any other may start at either.
+_ONE_FACE_A_CELL = {r"[ij]_g|[XY]G": -1, r"[xy]_grid_[UVF]": 0}
+# ROMS has names of its own for these dims at each point.
+_ROMS_TWINS = {"eta_u": "eta_rho", "xi_v": "xi_rho", "xi_psi": "xi_u", "eta_psi": "eta_v"}
+# Attributes and scalars that say where a grid starts and ends, and how large its cells are.
+_EXTENT = (
+    r"(geo_?|affine_)?transform|geospatial_(lat|lon|bounds).*|.*_(grid_dimension|patch_.*)"
+    r"|domain_(size|position).*|grib_(n[xyij]|numberofpoints|.*gridpoint.*)|(west|east|south|north)"
+    r"ernmost_.*"
+)
+_SPACING = (
+    r"r?d[xy]|res|(?!t).*resolution|(grid_?|cell_?|pixel_?)(spacing|size)"
+    r"|grib_(d[xy]|.*increment).*"
+)
 # Known models' names for the dims of centres and of faces.
 _LAYOUTS = {
     "MOM6": {"x": ("xh", "xq"), "y": ("yh", "yq")},
     "MITgcm": {"x": ("XC", "XG"), "y": ("YC", "YG")},
     "MITgcm, by index": {"x": ("i", "i_g"), "y": ("j", "j_g")},
     "FV3": {"x": ("grid_xt", "grid_x"), "y": ("grid_yt", "grid_y")},
+    "ROMS": {"x": ("xi_rho", "xi_u"), "y": ("eta_rho", "eta_v")},
+    "WRF": {"x": ("west_east", "west_east_stag"), "y": ("south_north", "south_north_stag")},
 }
 
 
@@ -46,12 +64,19 @@ class HorizontalDims:
 
     @classmethod
     def of(cls, spec: Spec, data: xr.Dataset, boundary: Boundary) -> "HorizontalDims":
-        staggers = {dim: _locate_faces(data, dim, face) for dim, face in spec.staggered.items()}
+        staggers = {dim: locate_faces(data, dim, face) for dim, face in spec.staggered.items()}
         orders = {dim: _model_order(spec, data, dim) for dim in spec.halo if dim in spec.coords}
         orders = {dim: order for dim, order in orders.items() if order is not None}
         between = {dim for var in spec.outputs.variables for dim in spec.between(var.at)}
         leads = [dim for dim, (first, _) in staggers.items() if first and dim in between]
         grid = make_grid(spec, boundary, data, orders, leads)
+        for halo in (halo for halo in grid.halos if "periodic" in halo.rules):
+            if halo.dim in staggers and staggers[halo.dim][1] < halo.size:
+                raise ValueError(
+                    f"{spec.staggered[halo.dim]!r} lacks the face where the ends of {halo.dim!r} "
+                    f"meet. ROMS has a ghost cell at each end: drop those, with isel({halo.dim}="
+                    "slice(1, -1))."
+                )
         return cls(spec, grid, staggers, orders, data.sizes)
 
     def points(self, var: Var, *, output: bool = False) -> tuple[Points, ...]:
@@ -111,8 +136,10 @@ class HorizontalDims:
             dims = [x for x in (halo.dim, self.spec.staggered.get(halo.dim)) if x in data.dims]
             if low or high:
                 data = data.isel(dict.fromkeys(dims, slice(low, -high or None)))
-            if halo.scale != 1 and dims:
-                data = self._regridded(data, dims, halo.scale)
+                data = _without(data, _EXTENT)
+            if halo.scale != 1:
+                data = self._regridded(data, dims, halo.scale) if dims else data
+                data = _without(data, f"{_EXTENT}|{_SPACING}")
         return data
 
     def _regridded(self, data: xr.Dataset, dims: list[Any], scale: Fraction | int) -> xr.Dataset:
@@ -145,6 +172,18 @@ class HorizontalDims:
         return Component(axis, list(variables).index(other))
 
 
+def _without(data: xr.Dataset, pattern: str) -> xr.Dataset:
+    """Drop the attributes and scalars of these names, which would describe the inputs' grid."""
+    stale = re.compile(pattern, re.IGNORECASE).fullmatch
+    data = data.drop_vars(
+        [name for name, x in data.coords.items() if not x.ndim and stale(str(name))]
+    )
+    data = data.copy()
+    for each in list[Any]([data, *data.variables.values()]):
+        each.attrs = {key: value for key, value in each.attrs.items() if not stale(str(key))}
+    return data
+
+
 def _require_cells(grid: Grid, name: str, source: Placement) -> None:
     """Refuse an array that lacks cells which the model would read."""
     for halo, points in zip(grid.halos, source.points, strict=True):
@@ -163,7 +202,7 @@ def _require_cells(grid: Grid, name: str, source: Placement) -> None:
             staggered = source.points[axis].between or halo.lead
             cause = (
                 "Staggered points need their last row on a fold, both rows on the poles, and to "
-                "start east or north of the first cell for 'valid' or 'none'."
+                "start east or north of the first cell, and reach the last, for 'valid' or 'none'."
             )
             raise ValueError(
                 f"{name!r} lacks cells along {halo.dim!r} that the boundary {halo.rules} "
@@ -171,41 +210,68 @@ def _require_cells(grid: Grid, name: str, source: Placement) -> None:
             )
 
 
-def _locate_faces(data: xr.Dataset, centre: str, face: str) -> tuple[int, int]:
+def locate_faces(data: xr.Dataset, centre: str, face: str) -> tuple[int, int]:
     """Give the first face's position, -1 if before the first centre or else 0, and the count.
 
     The dim's length, attributes, labels and name are all evidence, and must agree.
     """
     n = data.sizes[centre]
     length, title = data.sizes.get(face, n), f"{face!r}, the faces of {centre!r},"
-    if length not in (n, n + 1):
-        likely = "Put the centres first in rename." if length == n - 1 else "Were both cut alike?"
+    if abs(length - n) > 1:
         raise ValueError(
-            f"{title} has {length} points for {n}. It must have as many, or one more as symmetric "
-            f"MOM6 does. {likely}"
+            f"{title} has {length} points for {n}. It must have as many, one more as symmetric "
+            "MOM6 does, or one fewer as ROMS does. Were both cut alike?"
         )
-    evidence = {"its length": -1} if length > n else {}
+    evidence = {"its length": -1 if length > n else 0} if length != n else {}
     shift = data.variables[face].attrs.get("c_grid_axis_shift") if face in data.variables else None
-    evidence |= (
-        {"c_grid_axis_shift": -1 if float(shift) < 0 else 0} if shift and length == n else {}
-    )
-    if {centre, face} <= data.indexes.keys() and n > 1:
-        x, edges = (data.variables[dim].values[:n] for dim in (centre, face))
-        if {x.dtype.kind, edges.dtype.kind} <= set("iuf"):
-            x, edges = x.astype(float), edges.astype(float)
-            cells = np.median((edges - x)[:-1] / np.diff(x))
-            # Equal labels are indices, and models differ on which face has its cell's index.
-            evidence |= {"its labels": -1 if cells < 0 else 0} if cells else {}
-            evidence |= {"its name": -1} if not cells and face in _NUMBERED_FROM_THE_WEST else {}
-            if abs(cells) > 1.01:
-                raise ValueError(
-                    f"{title} is labelled {cells:.3g} cells away from them. Cut both dims alike, "
-                    "or drop labels that are in other units."
-                )
+    if shift and length == n:
+        evidence["c_grid_axis_shift"] = -1 if float(shift) < 0 else 0
+    if cells := _offset(data, centre, face):
+        evidence["its labels"] = -1 if cells < 0 else 0
+        if abs(cells) > 1.01:
+            raise ValueError(
+                f"{title} is labelled {cells:.3g} cells away from them. Cut both dims alike, "
+                "or drop labels that are in other units."
+            )
+    # Equal labels are indices, and models differ on which face has its cell's index.
+    for names, first in (_NUMBERING if cells == 0 else _ONE_FACE_A_CELL).items():
+        if re.fullmatch(names, face) and not cells and not shift and length <= n:
+            evidence["its name"] = first
     if len(set(evidence.values())) > 1:
         sides = (f"{'before' if first else 'after'} by {why}" for why, first in evidence.items())
         raise ValueError(f"{title} starts {' the first centre, but '.join(sides)}. Correct that.")
+    # A dim that the data lacks, or along which a number is merely broadcast, is ours to place.
+    arrays = ((x.get_axis_num(face), x) for x in data.variables.values() if face in x.dims)
+    if not evidence and any(x.chunks or x.data.strides[i] for i, x in arrays):
+        raise ValueError(
+            f"{title} has as many points, and nothing says on which side of them it lies. Label "
+            f"both dims, or give {face!r} a coordinate with the attribute c_grid_axis_shift: -0.5 "
+            "for west or south, or 0.5 for east or north."
+        )
     return next(iter(evidence.values()), 0), length
+
+
+def _offset(data: xr.Dataset, centre: str, face: str) -> float | None:
+    """Measure by how many cells each face lies past the centre of its index, if labels tell."""
+    lines = []
+    if {centre, face} <= data.indexes.keys():
+        lines = [data.variables[dim].values[:, None] for dim in (centre, face)]
+        lines = [x.astype(float) for x in lines if x.dtype.kind in "iuf"]
+    if len(lines) < 2:  # so take the middle row of any latitudes and longitudes
+        lines, pairs = [], lat_lon_names(data, lazy=False)
+        for dim, other in ((centre, face), (face, centre)):
+            found = ([data.variables[name] for name in pair] for pair in pairs)
+            if pair := next(
+                (x for x in found if dim in x[0].dims and other not in x[0].dims), None
+            ):
+                middle = {each: n // 2 for each, n in pair[0].sizes.items() if each != dim}
+                lat, lon = (x.isel(middle).values[:, None] for x in pair)
+                lines.append(on_sphere(lat, lon, pair[0].attrs))
+    if len(lines) < 2 or (n := min(len(lines[0]) - 1, len(lines[1]))) < 1:
+        return None
+    steps, offsets = np.diff(lines[0], axis=0)[:n], lines[1][:n] - lines[0][:n]
+    cells = np.ma.masked_invalid((offsets * steps).sum(1)) / (steps * steps).sum(1)
+    return round(float(np.ma.median(cells)), 2) if cells.count() else None
 
 
 def _model_order(spec: Spec, data: xr.Dataset, dim: str) -> Any:
@@ -244,6 +310,45 @@ def centred(spec: Spec, variable: xr.Variable) -> xr.Variable:
     variable = variable.to_base_variable()
     variable.dims = tuple(names.get(dim, dim) for dim in variable.dims)
     return variable
+
+
+def with_roms_dims(spec: Spec, data: xr.Dataset) -> xr.Dataset:
+    """Give ROMS's dims for one index one name, where the spec uses that name."""
+    used = {*spec.halo, *spec.staggered.values()}
+    twins: dict[Any, str] = {
+        old: new
+        for old, new in _ROMS_TWINS.items()
+        if old in data.dims and {old, new} & used == {new}
+    }
+    if not twins:
+        return data
+    for old, new in twins.items():
+        if {old, new} <= data.indexes.keys() and not data.indexes[old].equals(data.indexes[new]):
+            raise ValueError(f"{old!r} and {new!r} are one index, so cut both dims alike.")
+    data = data.drop_vars(twins, errors="ignore")
+    moved = {
+        name: x.to_base_variable() for name, x in data.variables.items() if twins.keys() & x.dims
+    }
+    for x in moved.values():
+        x.dims = tuple(twins.get(dim, dim) for dim in x.dims)
+    return data.drop_vars(moved).assign(moved).set_coords([x for x in moved if x in data.coords])
+
+
+def require_face_dims(spec: Spec, data: xr.Dataset) -> None:
+    """Refuse a dim of faces that the data lacks, where it seems to have them by another name."""
+    layouts = [pair for pairs in _LAYOUTS.values() for pair in pairs.values()]
+    for centre, face in spec.staggered.items():
+        spare = data.sizes.keys() - {*spec.halo, *spec.staggered.values(), *spec.core_dims}
+        alike = [str(d) for d in spare if abs(data.sizes[d] - data.sizes.get(centre, -1)) <= 1]
+        meant = [d for d in alike if (centre, d) in layouts] or difflib.get_close_matches(
+            face, alike
+        )
+        if face not in data.dims and meant:
+            raise OptionError(
+                f"rename has {face!r} for the faces of {centre!r}, but the data has no such dim. "
+                f"Did you mean {meant[0]!r}?",
+                "rename",
+            )
 
 
 def layout_advice(spec: Spec, dims: Collection[Hashable]) -> str | None:

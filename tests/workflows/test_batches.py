@@ -1,5 +1,7 @@
 """`batches`: every sample once, in bounded memory, and well mixed."""
 
+import contextlib
+import copy
 import tracemalloc
 
 import dask.array as da
@@ -9,6 +11,7 @@ import torch
 import xarray as xr
 from hypothesis import given, strategies as st
 from support import chunkings, field
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 
 import ftorch_dask as fd
@@ -151,3 +154,46 @@ def test_targets():
     assert kind.dtype == torch.int64
     with pytest.raises(ValueError, match="'a' gives NaN or infinity"):
         list(fd.Parameterization(None, Var("a", transform=torch.log), "y").batches(data, 2))
+
+
+@contextlib.contextmanager
+def as_rank(rank, ranks):
+    """Join a process group that opens no socket."""
+    torch.distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@given(
+    st.none() | chunkings({"t": 3, "x": 7}),
+    st.integers(1, 8),
+    st.integers(2, 5),
+    st.booleans(),
+    st.none() | st.sets(st.integers(0, 20)),
+)
+def test_ranks_share_an_epoch_in_equal_numbers_of_batches(chunks, size, ranks, shuffle, gaps):
+    data = numbered().where(lambda x: ~x.n.isin(list(gaps or ())))
+    spec = SPEC if gaps is None else SPEC.replace(missing="skip")
+    epochs, wanted = [], set(range(21)) - (gaps or set())
+    for rank in range(ranks):
+        batches = spec.batches(data.chunk(chunks) if chunks else data, size, shuffle=shuffle)
+        with as_rank(rank, ranks):
+            epochs.append(numbers(batches))
+    seen = [n for epoch in epochs for batch in epoch for n in batch]
+    assert len({len(epoch) for epoch in epochs}) == 1
+    assert all(0 < len(batch) <= size for epoch in epochs for batch in epoch)
+    assert set(seen) == wanted
+    assert len(seen) == len(wanted) or size == 1 or len(wanted) < ranks
+
+
+def test_a_rank_reads_only_its_own_chunks_also_in_a_worker_with_no_group():
+    reads, data = [], numbered(8, 50).chunk(t=1)
+    data["n"].data = data.n.data.map_blocks(lambda x: reads.append(1) or x, meta=data.n.data._meta)
+    seen = []
+    for rank in range(2):
+        with as_rank(rank, 2):
+            sent = copy.copy(SPEC.batches(data, 16, shuffle=True, seed=rank))
+        seen += [n for batch in numbers(sent) for n in batch]
+    assert (sorted(seen), len(reads)) == (list(range(400)), 8)

@@ -183,3 +183,57 @@ def test_check_and_out_of_range_agree_on_a_float32_copy(size, units, excess):
     copy = data.copy(data=data.values + 273 * excess).astype("float32")
     assert bool(fitted.out_of_range(copy)["T"].any()) == bool(excess)
     assert ("within its training range" in repr(fitted.check(copy))) == (not excess)
+
+
+def fitted_to(values, method="standard", **keywords):
+    var = Var("a", "lev", **keywords)
+    spec = fd.Parameterization(torch.nn.Identity(), var, Var("y", "lev"))
+    return spec.fit_scaling(xr.DataArray(values, dims=("x", "lev")), method)
+
+
+@pytest.mark.parametrize("method", ["standard", "range"])
+def test_neither_a_trace_nor_rounding_becomes_a_huge_input(method):
+    random = np.random.default_rng(0).random((500, 1))
+    cloud = random * [1e-50, 1e-15, 1e-9, 1e-4]
+    fitted = fitted_to(cloud, method)
+    assert (fitted.inputs.std > 0).tolist() == [False, False, True, True]
+    assert abs(fitted(xr.DataArray(cloud + 1e-12, dims=("x", "lev"))).y).max() < 2
+    assert fitted_to(cloud[:, :1], method).inputs.std == 0
+    flickers = np.float32(4e-4), 4e-4
+    gases = np.hstack([np.where(random < 0.01, np.nextafter(x, x + 1), x) for x in flickers])
+    assert not fitted_to(gases, method).inputs.std.any()
+    fine = xr.DataArray(0.1 + 1e-13 * random, dims=("x", "lev"))
+    assert 0 < abs(fitted_to(fine, method)(fine.astype("float32")).y).max() < 30
+    assert fitted_to(random * [1e3, 1e-8], method).inputs.std.all()  # features in other units
+
+
+def test_climsims_clouds_hold_only_a_trace_at_the_top(published_data):
+    first, second = map(xr.load_dataset, sorted((published_data / "climsim").glob("E3SM*")))
+    for name in ("state_q0001", "state_q0002", "state_q0003", "pbuf_ozone", "pbuf_CH4"):
+        fitted = fitted_to(first[name].values.T)
+        seen, nudged = (fitted(x.rename(ncol="x")).y for x in (second[name], second[name] + 1e-12))
+        assert abs(nudged - seen).max() < 2
+        assert abs(seen).max() < 100
+
+
+@pytest.mark.parametrize("fill", [-9999, -999.9, 32767, 1e20, -1e34])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_an_undeclared_fill_value_is_refused(fill, lazy):
+    a = (15 + 5 * field(x=400)).assign_attrs(units="degC")
+    data = xr.Dataset({"good": a, "bad": a.where(a.x % 50 > 0, fill)})
+    data = data.chunk(x=90) if lazy else data
+    for inputs, outputs in [
+        (Var("bad", units="K"), "y"),
+        (Var("bad", mean=15, std=0.5), "y"),
+        (Derived("d", torch.tanh, "bad"), "y"),
+        ("good", "bad"),
+    ]:
+        with pytest.raises(ValueError, match="'bad' has the value .* undeclared fill value"):
+            fd.Parameterization(None, inputs, outputs).fit_scaling(data)
+    meant = Var("bad", training_range=(min(fill, -99), max(fill, 99)))
+    assert fd.Parameterization(None, meant, "y").fit_scaling(data).inputs.std > 100
+
+
+def test_real_values_are_not_taken_for_fill_values():
+    for values in (np.arange(10000.0), 1e22 * abs(field("f8", x=50).values)):
+        assert fitted_to(values[:, None]).inputs.mean == pytest.approx(values.mean())

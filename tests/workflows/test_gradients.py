@@ -11,7 +11,6 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask import Concat, Stack, Var
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*half levels")
 NET = mlp(7, 16, 6, activation=nn.Tanh).double()
 STD = np.array([2.0, 0, 0.5])
 DATA = xr.Dataset(

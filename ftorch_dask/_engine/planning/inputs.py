@@ -9,8 +9,15 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from ftorch_dask._engine.planning.fills import without_default_fill
 from ftorch_dask._grids.labels import format_labels, order_of, required_order
-from ftorch_dask._grids.staggering import centred, layout_advice, require_grid_point
+from ftorch_dask._grids.staggering import (
+    centred,
+    layout_advice,
+    require_face_dims,
+    require_grid_point,
+    with_roms_dims,
+)
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
@@ -21,7 +28,7 @@ _ENCODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsi
 def as_dataset(data: Any, spec: Spec) -> xr.Dataset:
     """Give the data as a Dataset, naming a lone DataArray after the spec's input."""
     if isinstance(data, xr.Dataset):
-        return data
+        return with_roms_dims(spec, data)
     if isinstance(data, xr.DataTree):
         raise TypeError("Only a call takes a DataTree. Pass one node, as tree[path].to_dataset().")
     if not isinstance(data, xr.DataArray):
@@ -34,7 +41,7 @@ def as_dataset(data: Any, spec: Spec) -> xr.Dataset:
     if len(names) != 1:
         raise ValueError(f"{spec.name} takes {spec.inputs.names}, so it needs a Dataset.")
     coords = data.coords.to_dataset().drop_vars(names, errors="ignore").coords
-    return xr.Dataset({names[0]: data.variable}, coords)
+    return with_roms_dims(spec, xr.Dataset({names[0]: data.variable}, coords))
 
 
 def find_input(data: xr.Dataset, name: str, model: str) -> xr.Variable:
@@ -66,7 +73,7 @@ def _is_set(value: Any) -> bool:
 
 
 def array_of(name: str, variable: xr.Variable) -> Any:
-    """Give the NumPy, CuPy or Dask array inside a variable."""
+    """Give the NumPy, CuPy or Dask array inside a variable, with NaN where none was written."""
     data = variable.data
     block = da.utils.meta_from_array(data) if isinstance(data, da.Array) else data
     on_gpu = hasattr(block, "__cuda_array_interface__")
@@ -75,11 +82,12 @@ def array_of(name: str, variable: xr.Variable) -> Any:
             f"{name!r} holds a {type(block).__name__}, not a NumPy, CuPy or Dask array. Unwrap it "
             "first; for units, dequantify it so that they become an attribute."
         )
-    return data
+    return without_default_fill(name, data, variable.encoding)
 
 
 def outer_sizes(spec: Spec, data: xr.Dataset) -> dict[Hashable, int]:
     """Check the inputs' dims, and give the lengths of the batch and halo dims, in order."""
+    require_face_dims(spec, data)
     for var in spec.inputs.variables:
         _check_core_dims(spec, var, data.variables[var.name])
         require_grid_point(spec, var, data.variables[var.name])

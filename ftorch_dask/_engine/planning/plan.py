@@ -14,7 +14,7 @@ from ftorch_dask._engine.job import Job, Variable
 from ftorch_dask._engine.planning import inputs, metadata, variables
 from ftorch_dask._engine.trials import Trial, inspect_here
 from ftorch_dask._grids.boundaries import Boundary
-from ftorch_dask._grids.staggering import HorizontalDims, centred
+from ftorch_dask._grids.staggering import HorizontalDims, centred, with_roms_dims
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._models.loaded import LoadedModel
 from ftorch_dask._spec import spec_json
@@ -130,7 +130,7 @@ class Plan:
 
 def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> Plan:
     """Make a plan that has no model, and whose job has no outputs yet."""
-    data, labels = inputs.as_dataset(data, spec), data.coords
+    data, labels = inputs.as_dataset(data, spec), with_roms_dims(spec, data.coords.to_dataset())
     given = {name: inputs.find_input(data, name, spec.name) for name in spec.inputs.names}
     sizes = inputs.outer_sizes(spec, data)
     levels = variables.with_derived(inputs.match_levels(spec, data, given), spec.inputs)
@@ -157,7 +157,7 @@ def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> 
     )
     job, maps = variables.with_maps(job, spec.inputs.members, horizontal, levels, data)
     arrays = [*(inputs.array_of(*item) for item in given.items()), *maps]
-    return Plan(spec, None, data, job, arrays, sizes, levels, labels, horizontal)
+    return Plan(spec, None, data, job, arrays, sizes, levels, labels.coords, horizontal)
 
 
 def plan_outputs(plan: Plan, archive: Archive) -> Plan:

@@ -13,6 +13,7 @@ import torch
 from dask.utils import parse_bytes
 
 from ftorch_dask._checks import enforce
+from ftorch_dask._checks.labels import check_half_levels
 from ftorch_dask._engine.graph.chunks import common_chunks
 from ftorch_dask._engine.job import Job, Layout
 from ftorch_dask._engine.kernel.batches import Sizing, columns, tiles
@@ -35,13 +36,13 @@ from ftorch_dask._spec.errors import whole_number
 from ftorch_dask._spec.horizontal import by_dim
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
+from ftorch_dask._workflows.training.ranks import Rows, Share, current_rank
 from ftorch_dask._workflows.training.scaling import target
 
 # The shuffling pool mixes at least this many pieces. A lazy piece costs a read of its whole chunk.
 _PIECES_IN_A_POOL = {"lazy": 16, "in memory": 64}
 _MOST_WORKERS = 1024
 _PACKED_BYTES = 1 << 23  # packed at once: enough to hide Python's cost, and still near the cache
-_Rows = Sequence[torch.Tensor]
 
 
 class Batches(torch.utils.data.IterableDataset):
@@ -62,7 +63,7 @@ class Batches(torch.utils.data.IterableDataset):
     ) -> None:
         self._size, self._shuffle = whole_number(size, "batch_size"), shuffle
         self._seed = np.random.SeedSequence(seed).entropy
-        data = inputs.as_dataset(masked(spec, data, mask), spec)
+        data = inputs.as_dataset(masked(spec, data, mask, targets=True), spec)
         if absent := [name for name in spec.outputs.names if name not in data.variables]:
             raise ValueError(f"Training needs the outputs in the data too, and it lacks {absent}.")
         if any(by_dim(spec.scale, dim) != 1 for dim in spec.halo):
@@ -77,6 +78,7 @@ class Batches(torch.utils.data.IterableDataset):
         reading = replace(spec, inputs=both, outputs=EntryList(()), fixed_batch=None, state={})
         options = Options.read(**features.OPTIONS)
         plan = plan_inputs(reading, data, boundary, options)
+        check_half_levels(plan)  # which a model's own plan would miss for a target
         if archive:
             enforce(make_plan(spec, archive, data, boundary, options))
         else:
@@ -93,6 +95,11 @@ class Batches(torch.utils.data.IterableDataset):
         self._pool_rows = max(1, parse_bytes(buffer) // self._rows.nbytes)
         # One count for each worker of a DataLoader, which iterates over a copy of this object.
         self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()
+        self._rank = (0, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tell a DataLoader's worker its parent's rank, since one that is spawned has no group."""
+        return vars(self) | {"_rank": current_rank() or self._rank}
 
     def __iter__(self) -> Iterator[tuple[tuple[Any, ...], tuple[torch.Tensor, ...]]]:
         worker = torch.utils.data.get_worker_info()
@@ -100,18 +107,23 @@ class Batches(torch.utils.data.IterableDataset):
         epoch = int(self._epochs[number % _MOST_WORKERS])
         self._epochs[number % _MOST_WORKERS] += 1
         room = max(1, self._pool_rows // workers)
-        edges = self._piece_edges(room, workers)
-        pieces, random = np.arange(math.prod(len(x) - 1 for x in edges.values())), None
+        rank, ranks = current_rank() or self._rank
+        edges, random = self._piece_edges(room, workers * ranks), None
+        sizes = np.ravel(math.prod(np.ix_(*map(np.diff, edges.values()))))
+        pieces = np.arange(len(sizes))
         if self._shuffle:
             # Workers share the pieces out by the seed alone, so they need not agree on the epoch.
-            pieces = np.random.default_rng(self._seed).permutation(pieces)
-            seeds = np.random.SeedSequence(self._seed, spawn_key=(epoch, number))
+            # Ranks need not agree on the seed either.
+            pieces = np.random.default_rng(self._seed if ranks == 1 else 0).permutation(pieces)
+            seeds = np.random.SeedSequence(self._seed, spawn_key=(epoch, number + rank * workers))
             random = np.random.default_rng(seeds)
-        own = random.permutation(pieces[number::workers]) if random else pieces[number::workers]
-        stream = (rows for piece in own for rows in self._read(edges, piece, bool(worker)))
-        return map(
-            self._as_arguments, _batched(stream, self._size, min(room, self._samples), random)
-        )
+        pieces = pieces[number::workers]
+        counted = ranks == 1 or self._job.missing != "skip"
+        share = Share(pieces, sizes[pieces] if counted else None, rank, ranks)
+        order = random.permutation(share.pieces) if random else share.pieces
+        stream = share.rows(order, lambda x: self._read(edges, x, bool(worker)), self._size)
+        batches = _batched(stream, self._size, min(room, self._samples), random)
+        return map(self._as_arguments, share.evened(batches) if ranks > 1 else batches)
 
     def _piece_edges(self, room: int, workers: int) -> dict[Hashable, list[int]]:
         """Cut the batch dims into pieces that each lie in one chunk, outer dims first."""
@@ -131,7 +143,7 @@ class Batches(torch.utils.data.IterableDataset):
             edges[dim].append(self._sizes[dim])
         return edges
 
-    def _read(self, edges: dict[Hashable, list[int]], piece: int, forked: bool) -> Iterator[_Rows]:
+    def _read(self, edges: dict[Hashable, list[int]], piece: int, forked: bool) -> Iterator[Rows]:
         job, place = self._job, {dim: range(n) for dim, n in self._sizes.items()}
         index = np.unravel_index(piece, [len(each) - 1 for each in edges.values()]) if edges else ()
         for (dim, x), i in zip(edges.items(), index, strict=True):
@@ -175,7 +187,7 @@ class _RowMaker:
         cells = math.prod(halo.window(0, halo.size).size for halo in job.halos)
         self.nbytes = cells * sum(math.prod(x) * dtype.itemsize for x, dtype in self._kinds)
 
-    def __call__(self, arrays: Sequence[Any], place: Place) -> Iterator[_Rows]:
+    def __call__(self, arrays: Sequence[Any], place: Place) -> Iterator[Rows]:
         chunk = Chunk(self._job, arrays, place, as_named=True)
         if self._job.missing == "raise":
             chunk.refuse_nan()
@@ -203,7 +215,7 @@ def _keeping_nan(layout: Layout) -> Layout:
     return replace(layout, variables=tuple(variables))
 
 
-def _packed(packer: Packer, data: _Rows) -> _Rows:
+def _packed(packer: Packer, data: Rows) -> Rows:
     """Pack, and refuse NaN or infinity that a function makes of a sample that had none."""
     tensors = packer.packed(data)[0]
     for layout, y in zip(packer.job.inputs, tensors, strict=True):
@@ -218,7 +230,7 @@ def _packed(packer: Packer, data: _Rows) -> _Rows:
 
 
 def _batched(
-    stream: Iterable[_Rows], size: int, capacity: int, random: np.random.Generator | None
+    stream: Iterable[Rows], size: int, capacity: int, random: np.random.Generator | None
 ) -> Iterator[list[torch.Tensor]]:
     """Regroup rows into batches of `size`, in order unless a `random` generator is given.
 
@@ -245,5 +257,5 @@ def _batched(
 
 def _empty(rows: int, like: torch.Tensor) -> torch.Tensor:
     """Allocate through NumPy, whose huge pages make it quicker to pick rows at random."""
-    memory = torch.from_numpy(np.empty(rows * like[0].numel() * like.itemsize, "uint8"))
+    memory = torch.from_numpy(np.empty(rows * like.shape[1:].numel() * like.itemsize, "uint8"))
     return memory.view(like.dtype).view(rows, *like.shape[1:])

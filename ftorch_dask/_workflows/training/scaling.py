@@ -12,13 +12,15 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ftorch_dask._checks.labels import check_inverses
-from ftorch_dask._checks.values import training_limits
+from ftorch_dask._checks.labels import check_half_levels, check_inverses
+from ftorch_dask._checks.values import ABSURD_STDS, fill_advice, training_limits
 from ftorch_dask._engine.kernel.chunk import host
 from ftorch_dask._engine.planning import features, inputs
+from ftorch_dask._engine.planning.fills import likely_fills
 from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._spec import units
 from ftorch_dask._spec.arguments import EntryList
 from ftorch_dask._spec.entries import Group, members
 from ftorch_dask._spec.errors import one_of
@@ -27,6 +29,7 @@ from ftorch_dask._spec.variables import Derived, Noise, Var
 
 _PIECE_BYTES = 1 << 27
 _BLOCK = 1 << 17  # values that are summed at once, and stay in the cache meanwhile
+_FLOAT32_STEP = float(np.finfo("float32").eps)
 
 
 class _Moments(NamedTuple):
@@ -43,12 +46,15 @@ def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str, 
     """Fill in the scaling, ranges and units that a spec lacks. `names` renames it to the data's."""
     one_of(method, ("standard", "range"), "method")
     theirs = spec.renamed(names)
-    data = inputs.as_dataset(masked(theirs, data, mask), theirs)
+    data = inputs.as_dataset(masked(theirs, data, mask, targets=True), theirs)
     given = [var for var in theirs.inputs.members if not isinstance(var, Noise)]
     targets = [x for x in _unscaled(theirs.outputs) if x.name in data.variables]
+    # What a Derived is made from gets no scaling, but a fill value in it would spoil that of both.
+    given += [features.physical(var) for var in theirs.inputs.variables if var not in given]
     variables = [*given, *map(target, targets)]
     plan = features.by_cell(theirs, variables, data)
     check_inverses(replace(plan, spec=theirs))
+    check_half_levels(plan)
     moments: dict[Var, tuple[_Moments, _Moments]] = {}
     read = dict(zip([*given, *targets], variables, strict=True))
     # On a staggered grid, each point has its own number of cells.
@@ -56,6 +62,8 @@ def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str, 
         there = [var for var in read if at in (var.at, None)]
         moments |= zip(there, _moments(plan, [read[var] for var in there]), strict=True)
     unscaled = [*_unscaled(theirs.inputs), *targets]
+    for var, (physical, _) in moments.items():
+        _refuse_fills(read[var], physical, plan)
 
     def with_fit(own: EntryList, renamed: EntryList) -> EntryList:
         twins = iter(renamed.members)
@@ -82,6 +90,27 @@ def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str, 
 
     new_inputs = with_fit(spec.inputs, theirs.inputs)
     return replace(spec, inputs=new_inputs, outputs=with_fit(spec.outputs, theirs.outputs))
+
+
+def _refuse_fills(var: Var, physical: _Moments, plan: Plan) -> None:
+    """Refuse a level's lowest or highest value that looks like a fill value.
+
+    One is taken as real where a stated training range or scaling allows for it.
+    """
+    if isinstance(var, Derived):
+        return
+    ends = np.reshape([physical.low, physical.high], (2, *var.shape(plan.levels.sizes)))
+    doubted = np.isfinite(ends)
+    if var.training_range:
+        low, high = training_limits(var, plan)
+        doubted &= (ends < low) | (ends > high)
+    if var.scaled and var.transform is None:
+        mean, std = (plan.levels.scale(var, role) for role in ("mean", "std"))
+        doubted &= abs(ends - mean) > ABSURD_STDS * abs(std)
+    stored = plan.data.variables[var.name]
+    factor, offset = units.conversion(var.name, stored.attrs, var.units)
+    for value in likely_fills((ends[doubted] - offset) / factor, stored):
+        raise ValueError(fill_advice(var.name, value))
 
 
 def _unscaled(side: EntryList) -> list[Var]:
@@ -162,9 +191,22 @@ def _scaling(var: Var, physical: _Moments, seen: _Moments, method: str) -> tuple
         raise ValueError(f"{var.name!r} {cause}, so its scaling cannot be fitted.")
     spread = np.sqrt(seen.squares / np.maximum(seen.samples, 1))
     spread = spread if method == "standard" else seen.high - seen.low
-    # A constant must have a std of exactly 0, or scaling would blow its rounding up to 1.
     mean = np.where(seen.low == seen.high, seen.low, seen.mean)
-    return mean, np.where(seen.low < seen.high, spread, 0)
+    # A constant or a trace must have a std of exactly 0. Any other would blow its rounding, or a
+    # host model's floor of 1e-12, up into a huge input.
+    varies = _varies(physical) & (seen.low < seen.high)
+    largest = np.max(spread, where=varies, initial=0)
+    trace = spread < np.clip(_FLOAT32_STEP * largest, 1e-30, 1e-10)
+    # A level that float32 could not resolve keeps its signal, but not at a scale that blows up.
+    return mean, np.where(varies & ~trace, np.maximum(spread, 2e-9 * abs(mean)), 0)
+
+
+def _varies(moments: _Moments) -> np.ndarray:
+    """Tell the levels whose values differ by more than the rounding of their own precision."""
+    ends = np.array([moments.low, moments.high])
+    with np.errstate(over="ignore"):
+        step = np.where((ends.astype("float32") == ends).all(0), _FLOAT32_STEP, 1e-14)
+    return moments.high - moments.low > 3 * step * abs(moments.mean)
 
 
 def _profile(values: np.ndarray, var: Var, twin: Var, plan: Plan) -> xr.DataArray:
