@@ -173,7 +173,7 @@ class Backend:
         if (program := with_batch_axes(first, second)).obstacle:
             functions = self._job.has_functions and f"in packing, {program.obstacle}"
             raise UnsupportedError(functions or "a variable is cast to integers")
-        fused = Fused(program, forward)
+        fused = Fused(program)
         # Any other model could branch on the batch size, and do something else in a large batch.
         if not (self._on_cpu.exported or self._job.fixed_batch):
             rows = min(max(_TRIAL_BYTES // self._sample_bytes, 8), 1 << 14)

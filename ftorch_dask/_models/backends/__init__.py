@@ -1,6 +1,6 @@
 """Faster ways to run a Program than the model as saved, which remains the fallback.
 
-A backend is made from a Program and the function that it records, and is called in its place.
+A backend is made from a Program, and is called in place of the function that was recorded.
 """
 
 

@@ -21,7 +21,6 @@ from ftorch_dask._models.backends.fused.lowering import Draw, Lowering
 from ftorch_dask._models.backends.fused.steps import Column, Records, aligned
 from ftorch_dask._models.dispatch import Supply, sample
 from ftorch_dask._models.program import Program
-from ftorch_dask._models.recorder import Function
 
 _MOST_SAMPLE_BYTES = 1 << 19  # in one tensor. A tile of more would not stay near the processor
 _MOST_CELL_BYTES = 1 << 26  # in all that a tile holds at once
@@ -42,7 +41,7 @@ class Strided(NamedTuple):
 class Fused:
     """Runs a Program whose inputs and outputs each have the batch as their first axis."""
 
-    def __init__(self, program: Program, function: Function) -> None:
+    def __init__(self, program: Program) -> None:
         rows = program.inputs[0].shape[0]
         moved = sum(x.nbytes for x in program.inputs + program.outputs)
         if max(program.widest, 8 * moved) > _MOST_SAMPLE_BYTES * rows:

@@ -15,6 +15,7 @@ import numpy as np
 from ftorch_dask._models.backends.fused.ir import Local, Term, where
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013")
+_LN10 = Fraction("2.30258509299404568401799145468436420760110149")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
 # A Chebyshev fit of (a + 3) exp(a^2) erfc(a) in (a - 3) / (a + 3), up to where erfc underflows.
 _ERFC = {
@@ -79,25 +80,43 @@ def clamp(x: Term, low: Any = None, high: Any = None) -> Term:
     return x if high is None else where((x > high) | _isnan(x.like(high)), x.like(high), x)
 
 
-def _reduced(x: Term, least: float, extra: Term | None = None) -> tuple[Term, Term]:
-    """Give k and p such that exp(x + extra) is 2^k (1 + p)."""
-    x, (high, low), magic = clamp(x, least, _pick(x, 89, 710)), _split(x, _LN2), _magic(x)
+def _reduced(x: Term, least: float) -> tuple[Term, Term, Term]:
+    """Give k, as an integer and a float, and exactly what x exceeds k times the rounded ln 2 by."""
+    x, magic = clamp(x, least, _pick(x, 89, 710)), _magic(x)
     shifted = fma(x, 1 / math.log(2), magic)
     n = shifted - magic
-    r = fma(n, -low, fma(n, -high, x))
-    r = r if extra is None else r + extra
-    series = _polynomial(r, [1 / math.factorial(i) for i in range(2, _pick(x, 8, 14))])
-    return _bits(shifted) - _bits(magic), fma(r * r, series, r)
+    return _bits(shifted) - _bits(magic), n, fma(n, -_split(x, _LN2)[0], x)
+
+
+def _exp_series(r: Term, first: Any) -> Term:
+    """Give `first` + exp(r) - 1 - r, for a reduced r."""
+    terms = [1 / math.factorial(i) for i in range(2, _pick(r, 8, 14))]
+    return fma(r * r, _polynomial(r, terms), first)
+
+
+def _scaled(x: Term, k: Term) -> Term:
+    return x * _two_to(k >> 1, x) * _two_to(k - (k >> 1), x)  # 2^k itself may not fit
 
 
 def exp(x: Term, extra: Term | None = None) -> Term:
-    k, p = _reduced(x, _pick(x, -104.5, -746), extra)
-    return (p + 1) * _two_to(k >> 1, x) * _two_to(k - (k >> 1), x)  # 2^k itself may not fit
+    k, n, r = _reduced(x, _pick(x, -104.5, -746))
+    r = fma(n, -_split(x, _LN2)[1], r)
+    r = r if extra is None else r + extra
+    return _scaled(_exp_series(r, r) + 1, k)
+
+
+def _long_exp(x: Term, extra: Term) -> Term:
+    """Give exp(x + extra) with one rounding that matters, so that 10 ** 3 is exactly 1000."""
+    k, n, r = _reduced(x, _pick(x, -104.5, -746))
+    extra, head = fma(n, -_split(x, _LN2)[1], extra), r + 1
+    tail = _exp_series(r, 1 - head + r)
+    return _scaled(head + fma(head + tail, extra, tail), k)
 
 
 def expm1(x: Term) -> Term:
-    k, p = _reduced(x, -40)
-    half = _two_to(k - 1, x)
+    k, n, r = _reduced(x, -40)
+    r = fma(n, -_split(x, _LN2)[1], r)
+    half, p = _two_to(k - 1, x), _exp_series(r, r)
     return where(_abs(x) < 1e-18, x, 2 * fma(half, p, half - 0.5))
 
 
@@ -147,6 +166,12 @@ def _long_log(x: Term) -> tuple[Term, Term]:
     return _log_limits(x, high), low
 
 
+def _log_to_base(x: Term, log_of_base: Fraction) -> Term:
+    """Give a logarithm that is a whole number at each power of its base, as floor needs."""
+    (high, low), (factor, rest) = _long_log(x), _split(x, 1 / log_of_base)
+    return _log_limits(x, fma(high, factor, fma(high, rest, low * factor)))
+
+
 def power(x: Term, y: Any) -> Term:
     simple = {
         2: lambda: x * x,
@@ -160,7 +185,7 @@ def power(x: Term, y: Any) -> Term:
         return simple[y]()
     y, (high, low) = x.like(y), _long_log(_abs(x))
     product = y * high
-    size = exp(product, where(_abs(product) < 1000, fma(y, low, fma(y, high, -product)), 0))
+    size = _long_exp(product, where(_abs(product) < 1000, fma(y, low, fma(y, high, -product)), 0))
     size, whole = where(_abs(x) == 1, 1, size), y.call("trunc") == y
     signed = where(whole & ((y * 0.5).call("trunc") * 2 != y), size.call("copysign", x), size)
     real = whole | (x >= 0) | (x == -math.inf)
@@ -261,8 +286,8 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "cos": lambda x: _sine(x, 1),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
-    "log2": lambda x: log(x) * (1 / math.log(2)),
-    "log10": lambda x: log(x) * (1 / math.log(10)),
+    "log2": lambda x: _log_to_base(x, _LN2),
+    "log10": lambda x: _log_to_base(x, _LN10),
     "erfc": lambda x: where(x < 0, 2 - (tail := _erfc(x, 1)), tail),
     "isnan": _isnan,
     "isinf": lambda x: _abs(x) == math.inf,

@@ -3,6 +3,7 @@
 Each rule takes an operation's arguments by name, and gives the ids of its results.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -27,12 +28,17 @@ class Arithmetic:
     def __call__(self, name: str, *args: Any) -> Ids:
         return self.graph.map(name, self.kind, *args)
 
+    def in_double(self) -> "Arithmetic":
+        wide = copy.copy(self)
+        wide.kind = "double"
+        return wide
+
     def product(self, x: Ids, weights: np.ndarray, bias: np.ndarray | None = None) -> Ids:
         return self.graph.product(self.kind, x, weights, bias)
 
     def reduce(self, name: str, x: Ids, dims: Any) -> Ids:
         """Combine pairwise along `dims`, or all if there are none, and keep them at length 1."""
-        dims = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+        dims = _axes(x, dims)
         shape = np.sum(x, tuple(dims), keepdims=True).shape
         x = np.moveaxis(x, dims, range(len(dims))).reshape(-1, *shape)
         x = self("identity", x)  # in this kind
@@ -40,18 +46,39 @@ class Arithmetic:
             x = np.concatenate([self(name, x[:half], x[half : 2 * half]), x[2 * half :]])
         return x[0]
 
-    def mean(self, x: Ids, dims: Any, correction: float = 0) -> Ids:
+    def average(self, x: Ids, dims: Any, correction: float = 0) -> Ids:
         total = self.reduce("add", x, dims)
         return self("div", total, self.ids(max(x.size // total.size - correction, 0)))
 
+    def mean(self, x: Ids, dims: Any) -> Ids:
+        """Average, and add what rounding lost, so that the mean of equal values is that value."""
+        rough = self.average(x, dims)
+        lost = self.average(self("sub", x, rough), dims)
+        return self("add", rough, self("nan_to_num", lost, 0, 0, 0))
+
+    def deviations(self, x: Ids, dims: Any) -> Ids:
+        """Subtract the mean, after one of the values, so that equal values leave exactly 0.
+
+        A norm would magnify the rounding of a large mean into a result of order one.
+        """
+        first = functools.reduce(lambda x, dim: x.take([0], dim), _axes(x, dims), x)
+        x = self("sub", x, first)
+        return self("sub", x, self.average(x, dims))
+
     def standardize(self, x: Ids, dims: Any, eps: float) -> Ids:
-        x = self("sub", x, self.mean(x, dims))
-        return self("mul", x, self("rsqrt", self("add", self.mean(self("pow", x, 2), dims), eps)))
+        # In float32, the squares of a huge row would overflow, and its result would be all 0.
+        x, wide = self.deviations(x, dims), self.in_double()
+        variance = wide.average(wide("pow", x, 2), dims)
+        return self("mul", x, self("identity", wide("rsqrt", wide("add", variance, eps))))
 
     def affine(self, x: Ids, args: _Args, shape: Any) -> Ids:
         for name, key in (("mul", "weight"), ("add", "bias")):
             x = x if args[key] is None else self(name, x, self.ids(args[key]).reshape(shape))
         return x
+
+
+def _axes(x: Ids, dims: Any) -> Any:
+    return [dims] if isinstance(dims, int) else dims or range(x.ndim)
 
 
 def _matmul(do: Arithmetic, args: _Args) -> Ids:
@@ -106,7 +133,7 @@ def _pool(do: Arithmetic, args: _Args) -> Ids:
     kernel, stride = args["kernel_size"], args["stride"] or args["kernel_size"]
     x = sliding_window_view(do.ids(args["self"]), (kernel[0], kernel[-1]), (-2, -1))
     x = x[..., :: stride[0], :: stride[-1], :, :]
-    return do.reduce("maximum", x, [-2, -1]) if "dilation" in args else do.mean(x, [-2, -1])
+    return do.reduce("maximum", x, [-2, -1]) if "dilation" in args else do.average(x, [-2, -1])
 
 
 def _lstm(do: Arithmetic, args: _Args) -> tuple[Ids, Ids, Ids]:
@@ -152,10 +179,12 @@ def _softmax(do: Arithmetic, args: _Args, log: bool = False) -> Ids:
     return do("sub", x, do("log", total)) if log else do("div", powers, total)
 
 
-def _variance(do: Arithmetic, args: _Args) -> Ids:
+def _variance(do: Arithmetic, args: _Args, then: str = "identity") -> Ids:
+    """Lower var or std in float64, as torch does, where a trace gas's squares do not underflow."""
     x, dims, correction = do.ids(args["self"]), args.get("dim"), args.get("correction")
-    squares = do("pow", do("sub", x, do.mean(x, dims)), 2)
-    return do.mean(squares, dims, args.get("unbiased", 1) if correction is None else correction)
+    wide, correction = do.in_double(), args.get("unbiased", 1) if correction is None else correction
+    variance = wide.average(wide("pow", wide.deviations(x, dims), 2), dims, correction)
+    return do("identity", wide(then, variance))
 
 
 def _norm(do: Arithmetic, args: _Args) -> Ids:
@@ -183,7 +212,7 @@ def _cumulative(name: str, do: Arithmetic, args: _Args) -> Ids:
     x = np.moveaxis(do.ids(args["self"]), args["dim"], 0).copy()
     total = do.ids(float(name == "mul"))
     for level, each in enumerate(x):
-        total = x[level] = do.graph.map(name, "double", total, each)
+        total = x[level] = do.in_double()(name, total, each)
     return np.moveaxis(do("identity", x), 0, args["dim"])
 
 
@@ -210,7 +239,7 @@ RULES: dict[str, Callable[[Arithmetic, _Args], Any]] = {
     "all": _reduction("logical_and"),
     "mean": lambda do, args: do.mean(do.ids(args["self"]), args.get("dim")),
     "var": _variance,
-    "std": lambda do, args: do("sqrt", _variance(do, args)),
+    "std": functools.partial(_variance, then="sqrt"),
     "linalg_vector_norm": _norm,
     "cumsum": functools.partial(_cumulative, "add"),
     "cumprod": functools.partial(_cumulative, "mul"),

@@ -66,7 +66,7 @@ EXACT = {
 
 def through_kernel(function, *arrays):
     program, _ = record(lambda xs: [function(*xs)], [torch.tensor(x[:3]) for x in arrays])
-    return Fused(program, None)([torch.tensor(x) for x in arrays])[0].numpy()
+    return Fused(program)([torch.tensor(x) for x in arrays])[0].numpy()
 
 
 def assert_limits_and_signs(got, expected):
