@@ -76,7 +76,10 @@ def out_of_memory(error: BaseException | None) -> bool:
     error = error.__cause__ if isinstance(error, ModelError) else error
     # TorchScript reports it as a plain RuntimeError, after a listing of the model's source.
     text = str(error).rpartition("<--- HERE")[2]
-    said = re.search(r"out of memory|can't allocate memory|ALLOC(ATION)?_FAILED", text)
+    words = (
+        r"(out of|not enough|can't allocate|Cannot allocate) memory|ALLOC(ATION)?_FAILED|bad_alloc"
+    )
+    said = re.search(words, text)
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 

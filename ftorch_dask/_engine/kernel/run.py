@@ -41,6 +41,15 @@ _CANDIDATES = 8  # rows that are read for each one that is wanted, since some wi
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # the numbers of mallopt's parameters
 _LOCK = threading.Lock()
+# By the words of CUDA's error. Only a kernel that failed while it ran ends the process's context.
+_CUDA_ADVICE = {
+    "assert|illegal|misaligned|launch failure|timed out|ECC|stack error|program counter": (
+        "This process cannot use its GPU again, so restart it."
+    ),
+    "assert|illegal memory": "Look for an index out of range: device='cpu' gives the line.",
+    "invalid configuration|too many resources": "A smaller batch_size may fit the kernel.",
+    "no kernel image": "This build of torch does not support this GPU. Install one that does.",
+}
 
 
 class Runner:
@@ -181,11 +190,9 @@ def _blaming_cuda_faults(chunk: Chunk) -> Iterator[None]:
     except RuntimeError as error:
         fault = not isinstance(error, LoadError) and re.search(r"CUDA error: [^\n]*", str(error))
         if fault and not out_of_memory(error):
-            raise ModelError(
-                f"{chunk.job.name} raised {fault[0].rstrip('.')}, on {chunk} or one beside it. "
-                "This process cannot use its GPU again, so restart it. Look for an index out of "
-                "range: device='cpu' gives the line."
-            ) from error
+            advice = (text for words, text in _CUDA_ADVICE.items() if re.search(words, fault[0]))
+            said = f"{chunk.job.name} raised {fault[0].rstrip('.')}, on {chunk} or one beside it."
+            raise ModelError(" ".join([said, *advice])) from error
         raise
 
 
