@@ -112,7 +112,8 @@ class Split(nn.Module):
 
     def forward(self, y: Tensor, sizes: _Sizes) -> _Tensors:
         shapes = core_shapes(self.dims, self.levels, sizes)
-        flat = y.reshape(shape_of(y.size(0), [-1], y, self.halo))
+        features = product(list(y.shape[1 : y.dim() - self.halo]))  # -1 fails with no rows
+        flat = y.reshape(shape_of(y.size(0), [features], y, self.halo))
         parts: _Tensors = []
         start = 0
         for shape in shapes:

@@ -29,7 +29,9 @@ from ftorch_dask._engine.packing import (
     shape_of,
 )
 from ftorch_dask._engine.planning.variables import input_layouts, output_layouts
+from ftorch_dask._engine.trials import unobserved
 from ftorch_dask._io.model_file import (
+    _runnable_plans,
     storable_model,
     suggesting_sizes,
     trial_levels,
@@ -59,18 +61,33 @@ def export_torchscript(archive: Archive, spec: Spec, packed: bool) -> bytes:
         )
     spec = with_stored_functions(spec, ("function", "transform"))
     model = LoadedModel(storable_model(archive, spec), CPU, spec.keep_dropout)
+    training = _in_training(spec, model)
     module = _Folded(spec, model, packed).eval()
     source = _forward_source(module, spec, model, packed)
-    if spec.keep_dropout:
-        dropout.in_layers(module)
     described = json.dumps(_interface(spec, module.arguments.sizes, packed), indent=1)
     try:
-        return torchscript.write(torchscript.script(module, source), {_INTERFACE_FILE: described})
+        data = torchscript.write(torchscript.script(module, source), {_INTERFACE_FILE: described})
     except torchscript.UnavailableError:
         raise
     except Exception as error:
         message = f"{spec.name} and its spec do not compile to TorchScript: {error}"
         raise ValueError(message) from error
+    return dropout.despite_eval(data, training) if training else data
+
+
+def _in_training(spec: Spec, model: LoadedModel) -> set[str]:
+    """Name the classes that keep_dropout puts in training mode, which only a trial can tell."""
+    if model.module not in dropout.UNTRIED:
+        return set()
+    if torchscript.reads_training(model.module):
+        with unobserved():
+            plans = _runnable_plans(spec, model)
+        if not plans:
+            raise ValueError(
+                f"{spec.name} must run on dummy values for keep_dropout to reach all its dropout. "
+                "Give the lengths of its core dims in sizes=, and see what check() says."
+            )
+    return dropout.in_training(model.module)
 
 
 class _Folded(torch.nn.Module):
@@ -94,7 +111,7 @@ class _Folded(torch.nn.Module):
         made = [None if x.dtype is None else torch_dtype(x.dtype) for x in spec.outputs.variables]
         pack, unpack = Pack(inputs, taken, context), Unpack(outputs, made, context)
         levels = [level_span(x) for layout in inputs for x in layout.reads]
-        self.model = exported.scriptable(model.exported) if model.exported else model.module
+        self.model = exported.portable(model.exported) if model.exported else model.module
         self.arguments = Arguments(spec, pack, levels, sizes, _bounds(spec, model))
         self.results = Results(spec, list(outputs), unpack, self.arguments, packed)
         self.keys = list(spec.outputs.keys or [""])
@@ -351,7 +368,9 @@ class Results(torch.nn.Module):
             if not self.has_halo[i]:
                 results[i] = results[i].reshape(list(results[i].shape) + [1] * self.halo)
         for number, dim in self.unknowns:
-            y = results[number].reshape(shape_of(rows, [-1], results[number], self.halo))
+            y = results[number]  # with no columns, a reshape cannot count the features
+            features = -1 if rows > 0 else product(list(y.shape[1 : y.dim() - self.halo]))
+            y = y.reshape(shape_of(rows, [features], y, self.halo))
             dims, levels = self.entry_dims[number], self.entry_levels[number]
             sizes[dim] = _length(dim, dims, levels, sizes, y.size(1))
         for i, kind in enumerate(self.kinds):

@@ -1,12 +1,14 @@
 """Comparing runs of a model or a function: with another, with itself, and in another batch."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from ftorch_dask._models.dispatch import Interceptor, Jitter
+from ftorch_dask._models.dispatch import Interceptor, Jitter, Redraw
 from ftorch_dask._models.recorder import Function
 
 
@@ -77,12 +79,17 @@ def agree(
         return expected is got
     if all(close(a, b, share, over) for a, b in zip(expected, got, strict=True)):
         return True
-    jittered = []
-    for jitter in map(Jitter, (-1, 1)):
-        with contextlib.suppress(Exception), jitter:
-            jittered.append(reference([x.clone() for x in tensors]))
-    results = zip(expected, got, *jittered, strict=True)
+    results = zip(expected, got, *_jittered(reference, tensors, seeds=1), strict=True)
     return all(close(a, b, share, over, others) for a, b, *others in results)
+
+
+def _jittered(function: Function, tensors: Sequence[Tensor], seeds: int) -> list[Sequence[Tensor]]:
+    """Give the results of runs in which every operation rounds badly, down and then up."""
+    found = []
+    for seed, sign in itertools.product(range(seeds), (-1, 1)):
+        with contextlib.suppress(Exception), Jitter(sign, seed):
+            found.append(function([x.clone() for x in tensors]))
+    return found
 
 
 def repeats_itself(function: Function, tensors: Sequence[Tensor], *, draws: bool = False) -> bool:
@@ -92,26 +99,47 @@ def repeats_itself(function: Function, tensors: Sequence[Tensor], *, draws: bool
 
 
 def mixes_samples(
-    function: Function, tensors: Sequence[Tensor], rows: Iterable[int], *, draws: bool, share: float
+    function: Function,
+    tensors: Sequence[Tensor],
+    rows: Collection[int],
+    *,
+    draws: bool,
+    share: float,
 ) -> bool:
     """Whether the result for one of these `rows` depends on the other rows of the batch.
 
     Each is run again in a batch of copies of itself, which any model accepts. A change counts if it
-    is over a `share` of that feature's spread in the batch.
+    is over a `share` of that feature's spread in the batch, and more than rounding can explain.
+
+    A trigger, ``y[on] = net(x[on])``, gives its network another number of rows in that batch. The
+    network's sums then round differently, and any draws fall on other rows.
     """
     if (count := len(tensors[0])) < 2 or not (together := attempt(function, tensors, draws)):
         return False
+    jittered = functools.cache(lambda: _jittered(function, tensors, seeds=4))
     for row in rows:
         alone = attempt(function, [x[[row] * count] for x in tensors], draws) or ()
-        for before, after in zip(together, alone, strict=False):
+        for i, (before, after) in enumerate(zip(together, alone, strict=False)):
             rounding, spread = 0.0, torch.zeros(())
             if before.is_floating_point():
                 finite, rounding = before.nan_to_num(0, 0, 0), 32 * torch.finfo(before.dtype).eps
                 spread = finite.amax(0) - finite.amin(0)
-            if differing(before[row], after[row], rounding, share * spread).any():
+            if not differing(before[row], after[row], rounding, share * spread).any():
+                continue
+            if draws and attempt(steady := functools.partial(_steady, function), tensors, False):
+                return mixes_samples(steady, tensors, rows, draws=False, share=share)
+            moved = [each[i][row] - before[row] for each in jittered() if rounding]
+            noise = _magnitude(torch.stack(moved)).amax(0) if moved else 0
+            if differing(before[row], after[row], rounding, share * spread + noise).any():
                 # A result that changes from run to run, as with NumPy's draws, proves nothing.
                 return repeats_itself(function, tensors, draws=draws)
     return False
+
+
+def _steady(function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Run `function` with one number for all its draws. It is small, so that dropout keeps all."""
+    with Redraw(lambda shape, normal: torch.full(tuple(shape), 1 / 16)):
+        return function(tensors)
 
 
 def _magnitude(x: Tensor) -> Tensor:

@@ -120,13 +120,13 @@ class Jitter(Interceptor):
     All errors have one `sign`, since one direction may take a square root's argument below zero.
     """
 
-    def __init__(self, sign: int) -> None:
+    def __init__(self, sign: int, seed: int = 0) -> None:
         super().__init__()
-        self._sign, self._noise = sign, torch.Generator().manual_seed(0)
+        self._sign, self._noise = sign, torch.Generator().manual_seed(seed)
 
     def _perturb(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
-            noise = torch.rand(x.shape, generator=self._noise, dtype=x.dtype)
+            noise = torch.rand(x.shape, generator=self._noise, dtype=x.dtype).to(x.device)
             noise *= (x != x.round()) | (x.abs() > 1024)  # masks and indices are exact
             x.mul_(1 + self._sign * 16 * torch.finfo(x.dtype).eps * noise)
         return x
@@ -143,6 +143,28 @@ class Jitter(Interceptor):
             result += self._sign * 4 * torch.finfo(result.dtype).eps
         for x in flattened([result], Tensor):
             self._perturb(x)
+        return result
+
+
+class AverageDropout(Interceptor):
+    """Gives each dropout mask its mean, so that it drops nothing, and sums the rates in `dropped`.
+
+    A uniform draw counts too, since dropout that is written by hand starts from one.
+    """
+
+    dropped = 0.0
+
+    def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        name = operator.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
+        result = super().run(operator, args)
+        if name == "native_dropout" and draws(operator, args):
+            self.dropped += args["p"]
+            return args["input"].clone(), torch.ones_like(result[1])
+        if name == "bernoulli":
+            kept = torch.as_tensor(args["p" if "p" in args else "self"], dtype=torch.float64)
+            self.dropped += 1 - float(kept.mean())
+            return result.copy_(kept)
+        self.dropped += name in ("rand", "uniform")
         return result
 
 

@@ -1,6 +1,7 @@
 """A model in memory on one device: the cache, calling it, and noticing if that changes it."""
 
 import contextlib
+import itertools
 import re
 import threading
 from collections import Counter, OrderedDict
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ftorch_dask._models.devices import in_tf32, without_cudnn
 from ftorch_dask._models.dispatch import ConvolutionTF32, can_intercept, original_errors, version
-from ftorch_dask._models.formats import exported, torchscript
+from ftorch_dask._models.formats import dropout, exported, torchscript
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.arguments import Position, Signature
 from ftorch_dask._spec.errors import StatefulModelError, quietly, whole_number
@@ -69,6 +70,7 @@ class LoadedModel:
         self._known: dict[Hashable, Any] = {}
         own = attributes(self.module)
         self._state = {name: _fingerprint(value) for name, value in own.items()}
+        self._on_device = _samples_on_device(own)
         # TorchScript's own objects cannot be watched, so the code must not assign to them.
         assigned = self.source.assigned if self.source else ()
         for name, value in own.items():
@@ -131,8 +133,18 @@ class LoadedModel:
     def changes(self) -> dict[str, Any]:
         """Give the attributes that differ from those loaded, apart from the scratch ones."""
         with self.lock:
-            kept = (each for each in attributes(self.module).items() if each[0] not in self.scratch)
-            return {name: x for name, x in kept if _fingerprint(x) != self._state.get(name)}
+            own = {
+                name: x for name, x in attributes(self.module).items() if name not in self.scratch
+            }
+            same = {name: x for name, x in own.items() if _fingerprint(x) == self._state.get(name)}
+            if samples := _samples_on_device(same):
+                # They are compared where they are, and one transfer brings back a flag for each.
+                flags = torch.stack(
+                    [(x != self._on_device[key]).any() for key, x in samples.items()]
+                )
+                for name in itertools.compress(samples, flags.tolist()):
+                    del same[name]
+            return {name: x for name, x in own.items() if name not in same}
 
     def check_state(self) -> None:
         """Raise if running the model has changed it."""
@@ -154,6 +166,10 @@ def call_module(
     module: Callable[..., Any], tensors: Sequence[Tensor], signature: Signature | None = None
 ) -> tuple[list[Tensor], Keys]:
     """Call a module, and return its results as a list, with their names if they have any."""
+    dropout.in_branches(
+        module,
+        lambda spare: call_module(spare, [x.detach().clone() for x in tensors], signature)[0],
+    )
     positional, named = signature.bound(tensors) if signature else (tensors, {})
     with torchscript.interpreted(), original_errors():
         result = module(*positional, **named)
@@ -239,11 +255,8 @@ def _fingerprint(value: Any) -> Any:
         if value.layout != torch.strided or value.is_quantized:
             return version(value)
         # The version misses writes through `.data`, and the content misses writes that were undone.
-        flat = value.detach().reshape(-1)
-        step = 1 + len(flat) // _LARGEST_HASHED
-        some = flat[::step].clone(memory_format=torch.contiguous_format)
-        content = hash(some.view(torch.uint8).numpy(force=True).tobytes())
-        return value.shape, version(value), content
+        content = hash(_sample(value).numpy().tobytes()) if _on_host(value) else None
+        return value.shape, value.dtype, value.device, version(value), content
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -251,6 +264,23 @@ def _fingerprint(value: Any) -> Any:
     if hasattr(value, "tobytes"):
         return hash(value.tobytes())
     return repr(value) if isinstance(value, int | float | str | None) else None
+
+
+def _sample(x: Tensor) -> Tensor:
+    """Copy the bytes of some evenly spaced elements, on the tensor's own device."""
+    flat = x.detach().reshape(-1)
+    some = flat[:: 1 + len(flat) // _LARGEST_HASHED].clone(memory_format=torch.contiguous_format)
+    return some.view(torch.uint8)
+
+
+def _samples_on_device(own: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Sample the tensors that are on an accelerator, whose content `_fingerprint` leaves out."""
+    tensors = ((name, x) for name, x in own.items() if isinstance(x, Tensor) and not _on_host(x))
+    return {name: _sample(x) for name, x in tensors if x.layout == torch.strided}
+
+
+def _on_host(x: Tensor) -> bool:
+    return x.is_cpu
 
 
 _MODELS: OrderedDict[_Key, LoadedModel] = OrderedDict()

@@ -20,6 +20,7 @@ from ftorch_dask._spec.json_values import decode_value, encode_value
 _Bounds = Sequence[Sequence[int]]  # the shortest and longest length of each axis
 _ARITHMETIC = ("getitem", "add", "sub", "mul", "truediv", "floordiv", "mod", "neg")
 _SIZE_OPERATORS = {name: getattr(operator, name) for name in _ARITHMETIC}
+_ON_FILES = ("aten.save", "aten.from_file")  # these operators read or write any path
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -156,7 +157,7 @@ class StoredFunction:
 
 def _operator(name: str) -> Any:
     """Look up an ATen operator or arithmetic on sizes. A file may name nothing else."""
-    if re.fullmatch(r"aten\.\w+", name, re.ASCII):
+    if re.fullmatch(r"aten\.\w+", name, re.ASCII) and name not in _ON_FILES:
         found = getattr(torch.ops.aten, name.removeprefix("aten."))
         if hasattr(found, "overloads"):
             return found

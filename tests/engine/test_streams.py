@@ -422,3 +422,48 @@ def test_batches_recover_once_memory_is_free_again(tmp_path):
     assert (param(u).a == 1).all()
     (tmp_path / "full").unlink()
     assert (param(u).a == 64).all()
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ("invalid configuration argument", "smaller batch_size"),
+        ("no kernel image is available for execution on the device", "does not support this GPU"),
+        ("invalid argument", "or one beside it.$"),
+    ],
+)
+def test_a_fault_that_leaves_the_gpu_usable_is_not_blamed_on_an_index(fault, advice, monkeypatch):
+    def fail(*args):
+        raise RuntimeError(
+            f"CUDA error: {fault}\nCompile with DSA to enable device-side assertions."
+        )
+
+    monkeypatch.setattr("ftorch_dask._engine.backend.Backend.verify", fail)
+    with pytest.raises(fd.ModelError, match=advice) as raised:
+        lone()(field(x=9, lev=5))
+    assert "index" not in str(raised.value) and "restart" not in str(raised.value)
+
+
+@pytest.mark.parametrize("text", ["DefaultCPUAllocator: not enough memory", "std::bad_alloc"])
+def test_batches_shrink_when_the_host_has_not_enough_memory(text):
+    u = field(x=400, lev=5)
+    np.testing.assert_array_equal(doubling(hungry(500, RuntimeError, text))(u).a, 2 * u)
+
+
+def test_the_state_check_leaves_weights_on_their_device(monkeypatch):
+    """Tensors on the CPU stand in for a GPU's, and each way to read them is watched."""
+    monkeypatch.setattr("ftorch_dask._models.loaded._on_host", lambda x: False)
+    model, read = loaded.load_model(fd.Model(nn.Linear(50, 40))._archive, torch.device("cpu")), []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("numpy", "cpu", "to", "tolist", "item", "equal", "__bool__"):
+                read.append(args[0].numel())
+            return func(*args, **(kwargs or {}))
+
+    with Watcher():
+        model.check_state()
+    assert read == [2]  # one transfer, of a flag for each tensor
+    model.module.bias.data[3] += 1  # which the tensor's version does not count
+    with pytest.raises(ValueError, match=r"changes its own state \('bias'\)"):
+        model.check_state()

@@ -15,6 +15,7 @@ import torch
 
 from ftorch_dask._models.devices import out_of_memory
 from ftorch_dask._models.formats import dropout, exported, live, torchscript
+from ftorch_dask._models.formats.screening import UnsafeError
 from ftorch_dask._spec.errors import LoadError, quietly
 
 Format = Literal["torchscript", "pt2", "pickle"]
@@ -82,9 +83,21 @@ class Archive:
             if not keep_dropout:
                 return reader.read(self.data, device)
             if self.format == "torchscript":
-                return dropout.in_layers(reader.read(dropout.in_torchscript(self.data), device))
-            switch_on: Any = dropout.in_export if self.format == "pt2" else dropout.InPython
-            return switch_on(reader.read(self.data, device))
+                module = dropout.in_layers(reader.read(dropout.in_torchscript(self.data), device))
+                dropout.require_traced(module)
+            elif self.format == "pickle":
+                module = dropout.InPython(reader.read(self.data, device))
+            else:
+                return dropout.in_export(reader.read(self.data, device))
+            dropout.UNTRIED.add(module)
+            return module
+        except dropout.MissedDropoutError:
+            raise
+        except UnsafeError as error:
+            raise ValueError(
+                f"{self.name} is not loaded, since that could run Python from the file: {error}. "
+                "Export the model again, with plain tensors as its weights, arguments and results."
+            ) from None
         except torchscript.UnavailableError as error:
             raise LoadError(f"{self.name} is a TorchScript file, but {error}") from None
         except Exception as error:

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import fx
 
+from ftorch_dask._models.dispatch import arguments
+from ftorch_dask._models.formats.screening import screened
 from ftorch_dask._spec.errors import quietly
 
 _SHAPE_CHECKS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain")
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
 def read(data: bytes, device: torch.device) -> torch.export.ExportedProgram:
     from torch.export.passes import move_to_device_pass  # slow to import
 
     with quietly():
-        return move_to_device_pass(torch.export.load(io.BytesIO(data)), device)
+        return move_to_device_pass(torch.export.load(io.BytesIO(screened(data))), device)
 
 
 def write(program: torch.export.ExportedProgram) -> bytes:
@@ -35,6 +38,7 @@ def scriptable(program: torch.export.ExportedProgram) -> fx.GraphModule:
         if node.op == "call_module" or _name(node).startswith(_SHAPE_CHECKS):
             graph.erase_node(node)
         elif node.op == "call_function":
+            _number_as_tensor(node)
             # TorchScript picks overloads itself, has integers for sizes, and reads devices as text.
             target = getattr(node.target, "overloadpacket", node.target)
             node.target = torch.ops.aten.size if target is torch.ops.aten.sym_size else target
@@ -48,6 +52,33 @@ def scriptable(program: torch.export.ExportedProgram) -> fx.GraphModule:
     for node in (node for node, x in inputs if not isinstance(x, torch.Tensor)):
         graph.erase_node(node)  # a constant, which is baked in
     return fx.GraphModule(module, graph).eval()
+
+
+def portable(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    """Make a program scriptable, with its own tensors made on the device of its first input."""
+    module = scriptable(program)
+    inputs = module.graph.find_nodes(op="placeholder")
+    with module.graph.inserting_after(inputs[-1]):
+        device = module.graph.call_function(getattr, (inputs[0], "device"))
+    for node in module.graph.nodes:
+        given: Any = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda x: device if x == "cpu" else x
+        )
+        node.args, node.kwargs = given
+    module.recompile()
+    return module
+
+
+def _number_as_tensor(node: Any) -> None:
+    """Make a tensor of the 7 in ``7 // x``, since only Python lets a number stand for the first."""
+    if hasattr(node.target, "overloadpacket") and node.args:
+        first, *rest = node.args
+        is_number = isinstance(getattr(first, "meta", {}).get("val", first), _NUMBERS)
+        if is_number and str(arguments(node.target)[0].type) == "Tensor":
+            with node.graph.inserting_before(node):
+                dtype = {"dtype": node.meta["val"].dtype}
+                made = node.graph.call_function(torch.ops.aten.scalar_tensor, (first,), dtype)
+            node.args = made, *rest
 
 
 def _copy(owner: Any, source: fx.Graph, graph: fx.Graph, found: dict[Any, Any]) -> Any:

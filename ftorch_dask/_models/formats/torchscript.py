@@ -16,6 +16,9 @@ import torch
 from ftorch_dask._spec.errors import quietly
 
 _PRIVATE_MODULES = {"load": "_serialization", "save": "_serialization", "script": "_script"}
+CLASS = re.compile(
+    r"^class (\w+).*\n(?: .*\n)*", re.MULTILINE
+)  # in an archive's code, with its name
 
 
 class UnavailableError(RuntimeError):
@@ -35,7 +38,26 @@ def _function(name: str) -> Any:
 
 def read(data: bytes, device: torch.device) -> Any:
     with quietly():
-        return _function("load")(io.BytesIO(data), map_location=device).eval()
+        module = _function("load")(io.BytesIO(data), map_location=device).eval()
+    for compiled in (each._c for each in module.modules()):
+        for name in compiled._method_names():
+            _restore_numbers(compiled._get_method(name).graph)
+    return module
+
+
+def _restore_numbers(graph: Any) -> None:
+    """Turn the numbers that tracing saved as 0-d tensors back into numbers.
+
+    As a float64 tensor, the 0.5 in ``(x > 0) * 0.5`` would make the result float64. The profiling
+    executor makes this same change, but we run without that.
+    """
+    for name in ("add", "sub", "mul", "div", "floor_divide"):
+        for node in graph.findAllNodes(f"aten::{name}"):
+            x = node.inputsAt(1).toIValue() if node.inputsSize() > 1 else None
+            if isinstance(x, torch.Tensor) and not (x.ndim or x.is_meta) and x.dtype.itemsize == 8:
+                number = graph.insertConstant(x.item())
+                number.node().moveBefore(node)
+                node.replaceInput(1, number)
 
 
 def write(module: Any, extra_files: dict[str, str] | None = None) -> bytes:
@@ -105,6 +127,14 @@ class Source:
 
 def signature(module: Any) -> str:
     return re.sub(r"^forward\(\S+ \w+(, )?", "(", str(module.forward.schema))
+
+
+def reads_training(module: Any) -> bool:
+    """Whether any layer that is not one of torch's own looks at its `training` flag."""
+    text = str(module.inlined_graph)
+    owners = re.findall(r'GetAttr\[name="training"\]\((%[^)]+)\)', text)
+    torchs = re.findall(r"(%\S+) : __torch__\.torch\.nn\.", text)
+    return not set(owners) <= set(torchs)
 
 
 def argument_types(module: Any) -> dict[int | str, str]:
