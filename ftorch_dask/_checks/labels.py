@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+import xarray as xr
 
 from ftorch_dask._checks.findings import Finding
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.trials import function_examples, unobserved
 from ftorch_dask._models.compare import attempt, differing
 from ftorch_dask._spec.errors import OptionError
-from ftorch_dask._spec.horizontal import horizontal_axis
+from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis
 
 _HALF_LEVELS = r"(?i)^(ilev|depthw|z_?[ilw]|k_[lu]|s_w)$|half|interface|_stag$"
 _VERTICAL = r"(?i)lev|depth|height|pres|alt|^z"
@@ -72,40 +73,51 @@ def check_half_levels(plan: Plan) -> None:
 def check_spacing(plan: Plan) -> Iterator[Finding]:
     """Check that cells which follow each other along a halo dim are neighbours, by their labels."""
     for halo in plan.job.halos:
-        index, periodic = plan.data.indexes.get(halo.dim), "periodic" in halo.rules
-        if index is None or not halo.width or halo.dim in plan.spec.coords or len(index) < 3:
+        if not halo.width or halo.dim in plan.spec.coords or re.search(_VERTICAL, halo.dim):
             continue
-        labels, attrs = getattr(index, "asi8", None), plan.data.variables[halo.dim].attrs
-        labels = np.asarray(index) if labels is None else labels - labels[0]  # dates, as numbers
-        if labels.dtype.kind not in "iuf" or "positive" in attrs or re.search(_VERTICAL, halo.dim):
-            continue
-        steps = np.diff(labels := labels.astype(float))
-        # Longitudes may pass a date line, and any periodic dim may have been rolled.
-        wraps = (abs(abs(steps) - 360) < 180) & (abs(steps) > 2 * np.median(abs(steps)))
-        steps = np.where(wraps, steps - np.copysign(360, steps), steps)
-        sign = np.sign(np.median(steps))
-        if periodic and (sign * steps < 0).sum() == 1 and sign * steps.sum() < 0:
-            steps = sign * np.diff(np.sort(np.append(0, steps.cumsum())))
-        steps *= sign
-        cell = int((steps <= 0).argmax()) if (steps <= 0).any() else first_jump(steps[:, None])
-        if cell is not None:
-            yield jump_found(halo.dim, halo.dim, cell)
-        elif periodic:
-            longitude = horizontal_axis(halo.dim, attrs) == "longitude"
-            for turn in (360, 2 * np.pi) if longitude or (steps != 1).any() else ():
-                ghosts = 1 + (steps.sum() - turn) / steps[0]
-                if abs(ghosts - round(ghosts)) < 0.02 and 1 <= round(ghosts) <= 1 + 3 * longitude:
-                    yield ghosts_found(halo.dim, halo.dim, round(ghosts))
+        periodic = "periodic" in halo.rules
+        for name, x in plan.data.coords.variables.items():
+            # Along a lone dim that has ends, such as a ship's track, a latitude may turn back.
+            on_a_grid = periodic or len(plan.job.halos) > 1
+            counts = name == halo.dim or (
+                on_a_grid and horizontal_axis(name, x.attrs) in GEOGRAPHIC
+            )
+            if counts and x.dims == (halo.dim,) and x.chunks is None and "positive" not in x.attrs:
+                yield from _check_labels(name, x, periodic)
+
+
+def _check_labels(name: object, x: xr.Variable, periodic: bool) -> Iterator[Finding]:
+    dim, dates = str(x.dims[0]), getattr(x.to_index(), "asi8", None)
+    labels = x.values if dates is None else dates
+    if labels.dtype.kind not in "iuf" or len(labels) < 3:
+        return
+    steps = np.diff(labels.astype(float) if dates is None else dates).astype(float)
+    if not steps.any() and name != dim:  # as the latitude along a parallel
+        return
+    # Longitudes may pass a date line, and any periodic dim may have been rolled.
+    wraps = (abs(abs(steps) - 360) < 180) & (abs(steps) > 2 * np.median(abs(steps)))
+    steps = np.where(wraps, steps - np.copysign(360, steps), steps)
+    steps *= np.sign(np.median(steps))
+    if periodic and (steps < 0).sum() == 1 and steps.sum() < 0:
+        steps = np.diff(np.sort(np.append(0, steps.cumsum())))
+    cell = int((steps <= 0).argmax()) if (steps <= 0).any() else first_jump(steps[:, None])
+    longitude = horizontal_axis(name, x.attrs) == "longitude"
+    if cell is not None:
+        yield jump_found(name, dim, cell)
+    elif periodic and (longitude or (steps != 1).any()):  # mere indices say nothing of a turn
+        for ghosts in 1 + (steps.sum() - np.array([360, 2 * np.pi])) / steps[0]:
+            if abs(ghosts - ghosts.round()) < 0.02 and 1 <= ghosts.round() <= 1 + 3 * longitude:
+                yield ghosts_found(name, dim, round(ghosts))
 
 
 def first_jump(steps: np.ndarray) -> int | None:
     """Find the first of some (step, line) distances that is a jump in every line that can tell.
 
-    A stretched grid's steps grow too, but do not shrink again at once. An end has only one side.
+    A stretched grid's steps grow too, but do not shrink again at once.
     """
     if len(steps) < 2:
         return None
-    beside = np.concatenate([2 * steps[1:2], steps, 2 * steps[-2:-1]])
+    beside = np.concatenate([steps[1:2], steps, steps[-2:-1]])
     known = (np.minimum(beside[:-2], beside[2:]) > 0) & (steps > 0)
     jumps = known & (steps > _JUMP * np.maximum(beside[:-2], beside[2:]))
     found = (jumps == known).all(1) & (2 * known.sum(1) > steps.shape[1])

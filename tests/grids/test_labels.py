@@ -37,6 +37,7 @@ def along(labels):
         ([0, 10, 20, 30, 330, 340, 350], "periodic", None),
         ([-180, -170, -160, 150, 160, 170], 0, "after index 2"),
         ([0, 1, 2, 4, 5, 6], "edge", "after index 2"),
+        ([0, 1, 2, 3, 5], "edge", "after index 3"),
         ([0, 1, 2, 2, 3, 4], "edge", "after index 2"),
         ([3, 4, 5, 0, 1, 2], "edge", "after index 2"),
         ([3, 4, 5, 0, 1, 2], "periodic", None),
@@ -55,6 +56,12 @@ def test_cells_that_follow_each_other_must_be_neighbours(labels, boundary, words
             EAST(data, boundary=boundary)
     out = EAST(data.drop_vars("lon") if words else data, boundary=boundary)
     assert out.east.compute(scheduler="sync")[:-1].values.tolist() == list(range(1, len(labels)))
+
+
+def test_longitudes_count_where_they_are_not_the_index():
+    data = field(y=3, x=37).assign_coords(lon=("x", np.linspace(0, 360, 37)))
+    with pytest.raises(ValueError, match="'lon' ends with its first 1 cells along 'x'"):
+        SMOOTH(data, boundary={"y": 0, "x": "periodic"})
 
 
 @pytest.mark.parametrize(("pivot", "other"), [("fold-T", "fold-F"), ("fold-F", "fold-T")])
@@ -169,6 +176,10 @@ def test_roms_has_one_face_fewer_than_cells(chunks, tile_size):
         rows, columns = ROMS[name].shape
         np.testing.assert_allclose(out[f"s{name}"], y[:rows, :columns], atol=1e-12)
     assert out.su.dims == ("eta_rho", "xi_u")
+    gradient = param.vjp(data, out, "u", **options).compute(scheduler="sync")
+    change = param(ROMS.assign(u=2 * ROMS.u), **options) - out
+    expected = (change * out).sum().to_dataarray().sum()
+    assert (gradient.u * ROMS.u.values).sum() == pytest.approx(float(expected))
 
 
 def test_roms_is_periodic_once_its_ghost_cells_are_gone():

@@ -194,4 +194,5 @@ def test_the_default_fill_of_floats_needs_no_file_and_that_of_integers_does(tmp_
         assert np.isnan(param(xr.DataArray(values, dims="x")).y[-1])
     assert param(xr.DataArray(np.int16([-32767]), dims="x")).y == -32767
     with pytest.raises(ValueError, match="never written"):
-        param(xr.load_dataset(half_written(tmp_path / "a.nc", "i2")))
+        param(data := xr.load_dataset(half_written(tmp_path / "a.nc", "i2")))
+    np.testing.assert_array_equal(param(data, mask=data.a > 0).y, [250, 260, 270, np.nan])

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._engine.kernel.chunk import namespace, unmask
-from ftorch_dask._engine.planning.inputs import array_of, as_dataset, find_input
+from ftorch_dask._engine.planning.inputs import as_dataset, find_input
 from ftorch_dask._grids.labels import format_labels, order_of
 from ftorch_dask._grids.staggering import locate_faces, with_roms_dims
 from ftorch_dask._spec.errors import OptionError
@@ -45,7 +45,7 @@ def masked(spec: Spec, data: Any, mask: Mask, *, targets: bool = False) -> Any:
         found = _find_mask(spec, given, masks[name])
         at = var.at if by_input else _point_of(found.name, points)
         if (wet := _laid_over(spec, given, var, found, at, dims)) is not None:
-            changed[name] = values.copy(deep=False, data=_with_land(name, values, wet))
+            changed[name] = values.copy(deep=False, data=_with_land(values, wet))
         elif by_input:
             raise OptionError(f"{name!r} has {values.dims}, but its mask {found.dims}.", "mask")
     if isinstance(data, xr.DataArray):
@@ -153,9 +153,9 @@ def _matched(data: xr.Dataset, mask: xr.DataArray, names: Mapping[str, Hashable]
     return xr.Variable(dims, ((wet != 0) & wet.notnull()).data)
 
 
-def _with_land(name: str, values: xr.Variable, wet: xr.Variable) -> Any:
+def _with_land(values: xr.Variable, wet: xr.Variable) -> Any:
     """Give a variable's array with NaN where it is not `wet`, in the chunks that it had."""
-    array = array_of(name, values)
+    array = values.data
     dtype = array.dtype if array.dtype.kind in "fc" else np.result_type(array.dtype, "float32")
     if values.chunks is None and wet.chunks is None:
         return _where(array, wet.set_dims(values.dims).data, dtype)

@@ -77,7 +77,7 @@ def with_grid_variables(
     those to `keep`. For a call, `keep` is None, and only those that can be coordinates are added.
     One that is a data variable in `data` then takes a suffix, or ``data["y"] = out.y`` would fail.
     """
-    out, results, own = out.copy(), list(out.data_vars), set(out.dims) - set(shared)
+    out, results, own = out.copy(), set(out.data_vars), set(out.dims) - set(shared)
 
     def within(name: Hashable) -> bool:
         return name in data.variables and set(data.variables[name].dims) <= set(shared)
@@ -126,7 +126,7 @@ def grid_variables(data: xr.Dataset, inputs: Sequence[str]) -> set[Hashable]:
 def without_absent(out: xr.Dataset) -> xr.Dataset:
     """Drop each attribute that names a variable which is not there."""
     out = out.copy()
-    _repoint(out, {str(name): str(name) for name in out.variables}, list(out.data_vars))
+    _repoint(out, {str(name): str(name) for name in out.variables}, set(out.data_vars))
     return out
 
 
@@ -156,14 +156,15 @@ def _named(variables: Any, usable: Any = bool) -> Iterator[Hashable]:
             yield from names if all(map(usable, names)) else ()
 
 
-def _repoint(out: xr.Dataset, aliases: Mapping[str, str], results: Collection[Hashable]) -> None:
+def _repoint(out: xr.Dataset, aliases: Mapping[str, str], results: set[Hashable]) -> None:
     """Rewrite references with these `aliases`, in place, and drop those that lead nowhere."""
+    # A result's own attrs may name another result.
+    with_results = dict(aliases) | {str(name): str(name) for name in results}
     for name, variable in out.variables.items():
         if name not in out.indexes:  # xarray writes it anew
             variable.encoding.pop("coordinates", None)
         for key, names in references(variable, (*_REFERENCES, "coordinates")).items():
-            # A result's own attrs may name another result.
-            known = dict(aliases) | {str(n): str(n) for n in results if name in results}
+            known = with_results if name in results else aliases
             whole = all(known.get(each) in out.variables for each in names)
             word = r"[^\s:]+" if key == "grid_mapping" else r"[^\s:]++(?!\s*:)"
             for place in (each for each in (variable.attrs, variable.encoding) if key in each):
