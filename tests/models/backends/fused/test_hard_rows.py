@@ -140,7 +140,7 @@ CASES = {
 RECORDED_AS = {"identity": "_to_copy"}
 # Torch's rounding in a sum follows its terms. In these it follows 1, or the argument.
 SUMS = set("mm mv addmm bmm baddbmm convolution avg_pool2d sum mean".split())
-SUMS |= {"addcmul", "addcdiv", "_native_batch_norm_legit_no_training"}
+SUMS |= {"addcmul", "addcdiv", "linalg_vector_norm", "_native_batch_norm_legit_no_training"}
 OF_ORDER_ONE = {"mkldnn_rnn_layer", "_log_softmax", "gelu"}
 # These ignore an offset, so torch gives their true value once the offset is taken away.
 NORMS = {"native_layer_norm", "native_group_norm", "native_batch_norm"}
