@@ -9,6 +9,7 @@ import torch
 from dask.utils import format_bytes
 
 from ftorch_dask._engine.graph.layers import persist
+from ftorch_dask._io.model_file import has_spec
 from ftorch_dask._models.devices import arithmetic
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._models.loaded import deliver, load_model
@@ -24,7 +25,8 @@ class Model:
     ----------
     source : str, path, bytes, ScriptModule, nn.Module or ExportedProgram
         A file or fsspec URL holds TorchScript or a ``torch.export`` archive. An ``nn.Module`` is
-        stored as TorchScript where that works, and else pickled. It is never changed.
+        stored as TorchScript where that works, and else pickled. It is never changed. A file that
+        `Parameterization.save` wrote is refused: open that with `load`.
 
     See Also
     --------
@@ -40,8 +42,21 @@ class Model:
     _archive: Archive
 
     def __init__(self, source: Any) -> None:
-        source = source._archive if isinstance(source, Model) else source
-        self._archive = source if isinstance(source, Archive) else Archive.read(source)
+        if isinstance(source, Model | Archive):
+            self._archive = source._archive if isinstance(source, Model) else source
+            return
+        if isinstance(getattr(source, "model", None), Model):
+            raise TypeError(
+                "A Parameterization is not a bare model. Call it on your data, or pass its .model "
+                "to run the network without the spec's packing and scaling."
+            )
+        self._archive = Archive.read(source)
+        if has_spec(self._archive):
+            raise ValueError(
+                f"{self.name} is a saved Parameterization, and as a bare model it would run "
+                "without its packing and scaling. Open it with fd.load. The result has the bare "
+                "network as .model, and .to_torchscript writes a file for FTorch."
+            )
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -27,7 +27,6 @@ from ftorch_dask._io.torchscript_export import export_torchscript
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec import horizontal
 from ftorch_dask._spec.arguments import Entries, EntryList
-from ftorch_dask._spec.errors import warn
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec, spec_as_html, spec_as_text
 from ftorch_dask._workflows import gradients
@@ -65,10 +64,14 @@ class Parameterization:
         What to do with NaN: pass it to the model, leave those samples out, give the model 0 and
         mask the result, or stop.
     halo : dict, optional
-        How many neighbours the model reads on each side, by horizontal dim. None for the whole dim.
-        These dims are in no Var: they are the last axes of every tensor.
+        How many neighbours the model reads on each side, by horizontal dim. None keeps the dim
+        whole, and "auto" measures the model for this and for `align`. These dims are in no Var:
+        they are the last axes of every tensor.
     align : int or dict, default 1
         For a model that pools: tiles start at multiples of this. A dict gives it by dim.
+    allow_seams : bool, default False
+        Accept a halo or `align` that is too small or cannot be measured, so that results may depend
+        on the chunks and tiles. Their attrs say so.
     vectors : list of (str, str), optional
         The inputs that are x and y components along the grid's axes. A fold, a pole or `Faces`
         needs this, if only as ``[]``. None stands for a component that the model does not take.
@@ -104,7 +107,7 @@ class Parameterization:
     ((1, 1), (3,), (5,))
     """
 
-    __slots__ = ("_model", "_named", "_spec")
+    __slots__ = ("_given", "_model", "_spec")
 
     def __init__(
         self,
@@ -115,8 +118,9 @@ class Parameterization:
         sizes: Mapping[str, int] | None = None,
         coords: Mapping[str, Any] | None = None,
         missing: str = "propagate",
-        halo: Mapping[str, int | None] | None = None,
+        halo: Mapping[str, int | Literal["auto"] | None] | None = None,
         align: int | Mapping[str, int] = 1,
+        allow_seams: bool = False,
         vectors: Sequence[tuple[str | None, str | None]] | None = None,
         scale: float | Mapping[str, float] = 1,
         fixed_batch: int | None = None,
@@ -128,14 +132,14 @@ class Parameterization:
             raise TypeError(
                 f"halo gives a width for each dim, as in {{'y': 1, 'x': 1}}, not {halo!r}."
             )
-        is_bare = isinstance(model, Model | Archive | None)
         model = None if model is None else Model(model)
-        if not is_bare and model_file.has_spec(model._archive):
-            warn(
-                f"{model.name} has a spec of its own, which is ignored here, with any scaling "
-                "in it. Use ftorch_dask.load to read it, or pass a Model if you mean to replace it."
+        widths: dict[str, Any] = dict(halo or {})
+        auto = [dim for dim, width in widths.items() if isinstance(width, str) and width == "auto"]
+        if auto and not model:
+            raise ValueError(
+                "A halo of 'auto' needs a model to measure. It need not be trained yet."
             )
-        self._named = bool(name)
+        self._given = {"name": name, "halo": widths, "align": copy.copy(align)}
         self._spec = Spec(
             name=name or (model.name if model else "parameterization"),
             inputs=EntryList.parse(inputs, "inputs"),
@@ -143,8 +147,9 @@ class Parameterization:
             sizes=dict(sizes or {}),
             coords={dim: np.array(labels) for dim, labels in dict(coords or {}).items()},
             missing=missing,
-            halo=dict(halo or {}),
+            halo=widths | dict.fromkeys(auto, 0),
             align=copy.copy(align),
+            allow_seams=allow_seams,
             vectors=horizontal.vector_pairs(vectors),
             scale=copy.copy(scale),
             fixed_batch=fixed_batch,
@@ -153,6 +158,8 @@ class Parameterization:
         )
         signature = self._spec.inputs.signature
         self._model = model and Model(fitting_arguments(model._archive, signature))
+        if auto:
+            self._spec = model_file.with_measured_halo(self._spec, self._archive, auto)
 
     model = property(lambda self: self._model)
     name = property(lambda self: self._spec.name)
@@ -163,6 +170,7 @@ class Parameterization:
     missing = property(lambda self: self._spec.missing)
     halo = property(lambda self: dict(self._spec.halo))
     align = property(lambda self: copy.copy(self._spec.align))
+    allow_seams = property(lambda self: self._spec.allow_seams)
     vectors = property(lambda self: None if (x := self._spec.vectors) is None else list(x))
     scale = property(lambda self: copy.copy(self._spec.scale))
     fixed_batch = property(lambda self: self._spec.fixed_batch)
@@ -175,7 +183,7 @@ class Parameterization:
         Parameters
         ----------
         **arguments
-            Any of those of `Parameterization`.
+            Any of those of `Parameterization`. A halo of "auto" is measured again for the copy.
 
         Returns
         -------
@@ -188,7 +196,10 @@ class Parameterization:
         'Tanh'
         """
         own = {name: getattr(self, name) for name in inspect.signature(Parameterization).parameters}
-        own["name"] = self.name if self._named else None
+        own["name"] = self._given["name"]
+        # "auto" stays so in a copy that has a model, to be measured again. That is cached.
+        if arguments.get("model", self.model) is not None and "halo" not in arguments:
+            own |= self._given
         return Parameterization(**own | arguments)
 
     @overload

@@ -1,9 +1,11 @@
 """Checks that run the model on dummy values or a few real rows, and say what a call will cost."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -26,6 +28,7 @@ from ftorch_dask._engine.trials import (
     Inspection,
     dummy_tensors,
     dummy_variables,
+    dummy_windows,
     inspect,
     inspect_here,
     saved_pass,
@@ -35,7 +38,8 @@ from ftorch_dask._grids.geometry import Window
 from ftorch_dask._models.compare import agree, attempt, differing
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.loaded import LoadedModel, call_module
-from ftorch_dask._models.program import across_samples
+from ftorch_dask._models.program import Program, across_samples
+from ftorch_dask._models.recorder import record
 from ftorch_dask._spec.errors import LoadError, first_line
 
 _DROPOUT = ("aten.bernoulli_.float", "aten.native_dropout.default")
@@ -99,12 +103,21 @@ def check_mixing(plan: Plan) -> None:
         trial = inspection.trials[-1 if plan.job.halos else 0]
         data = dummy_variables(backend.saved, trial.rows, trial.windows)
         require_independent(backend.saved, inspection, data, trial.windows)
+        if inspection.program and across_samples(inspection.program):
+            # Something reads along the batch, and that may show only on values of other sizes.
+            run = partial(backend.saved.unmasked, windows=trial.windows)
+            for span in PHYSICAL:
+                data = dummy_variables(backend.saved, trial.rows, trial.windows, span)
+                results = attempt(run, data, inspection.draws)
+                if results and all(y.isfinite().all() for y in results):
+                    require_independent(backend.saved, inspection, data, trial.windows)
 
     plan.model.remember(("mixing", backend), try_dummy_samples)
 
 
-def check_dropout(plan: Plan) -> Iterator[Finding]:
-    job, program = plan.job, require_inspection(plan).program
+def check_dropout(plan: Plan) -> None:
+    """Refuse dropout that is on without `keep_dropout`, and `keep_dropout` with none to keep."""
+    job, program = plan.job, _any_recording(plan) or require_inspection(plan).program
     if program is None:
         raise CannotCheckError("Its operations cannot be recorded.")
     if job.keep_dropout and not program.draws:
@@ -114,11 +127,29 @@ def check_dropout(plan: Plan) -> Iterator[Finding]:
         )
     dropping = any(x.draws and str(x.operator) in _DROPOUT for x in program.operations)
     if dropping and not job.keep_dropout:
-        yield Finding(
-            "warning",
-            f"{job.name} has dropout switched on, so its results are random. If that is not meant, "
-            "call .eval() before tracing or exporting it, and pass training= to F.dropout.",
+        raise ValueError(
+            f"{job.name} has dropout switched on, so its results are random. Call .eval() before "
+            "tracing or exporting it, and pass training= to F.dropout. If it is meant, as in Monte "
+            "Carlo dropout, pass keep_dropout=True."
         )
+
+
+def _any_recording(plan: Plan) -> Program | None:
+    """Record a model that refused its trial, on values of each physical size until it takes one."""
+    assert plan.archive
+    job = plan.job
+    if not isinstance(inspect_here(job, plan.archive).failure, tuple):
+        return None
+
+    def find() -> Program | None:
+        tensors = dummy_tensors(job, plan.model, job.fixed_batch or 3, dummy_windows(job, 32))
+        for low, high in PHYSICAL:
+            given = [low + x * (high - low) if x.is_floating_point() else x for x in tensors]
+            with contextlib.suppress(Exception):
+                return record(lambda xs: plan.model(xs, job.signature)[0], given)[0]
+        return None
+
+    return plan.model.remember(("any recording", *trial_key(job)), find)
 
 
 def check_draws(plan: Plan) -> Iterator[Finding]:
@@ -163,13 +194,12 @@ def check_real_rows(plan: Plan, sample: Plan) -> Iterator[Finding]:
     elif plan.job.options.seed is None:
         yield Finding(
             "warning",
-            "The model is random: without a seed, each compute gives other numbers. If that is not "
-            "meant, look for dropout that was traced in training mode.",
+            "The model is random: without a seed, each compute gives other numbers.",
         )
 
 
-def check_gradients(plan: Plan) -> Iterator[Finding]:
-    """Refuse a model that cannot be differentiated as asked, and warn if it can be only in part."""
+def check_gradients(plan: Plan) -> None:
+    """Refuse a model that cannot be differentiated as asked, or can be only in part."""
     if not (asked := plan.job.derivative):
         return
     job, inspection, model = plan.job, require_inspection(plan), plan.model
@@ -180,10 +210,9 @@ def check_gradients(plan: Plan) -> Iterator[Finding]:
     key = ("differences", backend_for(job, model), *wanted)
     if missed := model.remember(key, lambda: _missed_outputs(gradient, inspection, asked.of)):
         names = ", ".join(repr(job.output_variables[number].name) for number in missed)
-        yield Finding(
-            "warning",
+        raise ValueError(
             f"The gradient of {names} differs from a finite difference, so it leaves out part of "
-            f"{job.name}. Look for no_grad, detach or rounding.",
+            f"{job.name}. Take any no_grad or detach out of the model."
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from ftorch_dask._engine.job import Job, Layout
-from ftorch_dask._grids.geometry import Window
+from ftorch_dask._grids.geometry import Halo, Window
 from ftorch_dask._models.loaded import Keys
 from ftorch_dask._spec.arguments import Const
 from ftorch_dask._spec.errors import first_line
@@ -48,21 +48,45 @@ def conform(
     job: Job, layout: Layout, y: torch.Tensor, rows: int, windows: Sequence[Window]
 ) -> torch.Tensor:
     """Shape a result as (rows, *layout.shape, *own cells). Axes of length 1 may come or go."""
-    for shrunk in itertools.product(*({0, halo.padding} for halo in job.halos)):
-        pairs = list(zip(windows, shrunk, strict=True))
-        cells = [(x.size - 2 * by) * x.scale for x, by in pairs]
-        firsts = [(x.start - x.low - by) * x.scale for x, by in pairs]
-        shape = layout.tensor_shape(rows, list(map(int, cells)))
-        whole = all(n == int(n) for n in cells + firsts)
-        if whole and (y.shape == shape or _squeezed(y.shape) == _squeezed(shape)):
-            y = y.reshape(shape)
-            y = y.permute(_inverse(layout.permute)) if layout.permute else y
-            if not layout.spatial:
-                return y.reshape(*y.shape, *[1] * len(windows))
-            starts = zip(map(int, firsts), windows, strict=True)
-            index: Any = (..., *(slice(i, i + window.cells) for i, window in starts))
-            return y[index] if windows else y
-    raise ValueError(_misfit(job, layout, tuple(y.shape), rows, windows))
+    shrunk = shrinkage(job, layout, y.shape, rows, windows)
+    pairs = list(zip(windows, shrunk, strict=True))
+    y = y.reshape(layout.tensor_shape(rows, [int((x.size - 2 * by) * x.scale) for x, by in pairs]))
+    y = y.permute(_inverse(layout.permute)) if layout.permute else y
+    if not layout.spatial:
+        return y.reshape(*y.shape, *[1] * len(windows))
+    starts = ((int((x.start - x.low - by) * x.scale), x.cells) for x, by in pairs)
+    index: Any = (..., *(slice(i, i + cells) for i, cells in starts))
+    return y[index] if windows else y
+
+
+def shrinkage(
+    job: Job, layout: Layout, shape: tuple[int, ...], rows: int, windows: Sequence[Window]
+) -> tuple[int, ...]:
+    """Give the cells that a result has lost at each end of each window, or explain its misfit."""
+    pairs = zip(job.halos, windows, strict=True)
+    choices = (possible_shrinkage(*x, shape) if layout.spatial else [0] for x in pairs)
+    for shrunk in itertools.product(*choices):
+        cells = [int((x.size - 2 * by) * x.scale) for x, by in zip(windows, shrunk, strict=True)]
+        wanted = layout.tensor_shape(rows, cells)
+        if shape == wanted or _squeezed(shape) == _squeezed(wanted):
+            return shrunk
+    raise ValueError(_misfit(job, layout, tuple(shape), rows, windows))
+
+
+def possible_shrinkage(halo: Halo, window: Window, shape: Sequence[int]) -> list[int]:
+    """List the cells that a window may lose at each end, for a result with one of these lengths.
+
+    A model that pads only some of its layers loses less than its halo.
+    """
+    lengths, scale = {1, *shape}, window.scale
+    some = [int(window.size - n // scale) // 2 for n in shape] if scale >= 1 else []
+    return [
+        by
+        for by in dict.fromkeys([0, halo.padding, *some])
+        if 0 <= by <= halo.padding
+        and (window.size - 2 * by) * scale in lengths
+        and not (window.start - window.low - by) * scale % 1
+    ]
 
 
 def unpermuted(shape: tuple[int, ...], permute: tuple[int, ...] | None) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ftorch_dask._engine import shapes
+from ftorch_dask._engine import reach, shapes
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.passes import ForwardPass, GradientPass, Tensors, model_dtype
 from ftorch_dask._grids.geometry import Window
@@ -228,6 +228,18 @@ class Inspection:
             raise self.failure
         return self.trials
 
+    def kept_dims(self, job: Job) -> tuple[str, ...]:
+        """Name the halo dims along which every result is known to be as long as its window."""
+        if not (self.trials and job.halos):
+            return ()
+        trial, lost = self.trials[0], []
+        results = shapes.in_order(
+            job.name, trial.results, trial.names, job.output_keys, len(job.outputs)
+        )
+        for layout, y in zip(job.outputs, results, strict=True):
+            lost.append(shapes.shrinkage(job, layout, y.shape, trial.rows, trial.windows))
+        return tuple(dim for dim, *each in zip(job.halo_dims, *lost, strict=True) if not any(each))
+
     def safe(self, tensors: Tensors) -> Tensors:
         """Copy tensors that the model may write to, or that it needs to be contiguous."""
         if self.may_write_input:
@@ -252,7 +264,24 @@ def inspect_here(job: Job, archive: Archive) -> Inspection:
     except LoadError as error:
         return Inspection(obstacle="it cannot be loaded here", failure=error)
     with unobserved():
-        return inspect(job, model)
+        found = inspect(job, model)
+        # A wrong halo or align often shows first as a failure or an odd shape, which names neither.
+        if not _fits_its_tiles(job, found) and (
+            advice := reach.misfit(job, reach.measure(job, model))
+        ):
+            cause = found.why_not_tried(job) if found.failure else ""
+            raise ValueError(f"{cause} {advice}".strip())
+        return found
+
+
+def _fits_its_tiles(job: Job, inspection: Inspection) -> bool:
+    results = [y for trial in inspection.trials[-1:] for y in trial.results]
+    return all(
+        results
+        and all(shapes.possible_shrinkage(x, inspection.windows[i], y.shape) for y in results)
+        for i, x in enumerate(job.halos)
+        if x.width is not None
+    )
 
 
 def saved_pass(job: Job, model: LoadedModel, where: str = IN_A_TRIAL) -> ForwardPass:

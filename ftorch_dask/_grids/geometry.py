@@ -117,10 +117,16 @@ class Halo:
         """The smallest shift of a window that leaves pooled and coarsened blocks in place."""
         return math.lcm(self.align, self.scale.denominator)
 
-    def window(self, start: int, stop: int) -> Window:
-        """Widen [start, stop) by the halo, and then to whole blocks of `align` cells."""
+    def window(self, start: int, stop: int, keeps_size: bool = False) -> Window:
+        """Widen [start, stop) by the halo, and then to whole blocks of `align` cells.
+
+        Blocks start where they did in training. That is the data's first cell for a model that
+        `keeps_size`, and the padded field's for one that shrinks.
+        """
         reach, (bare_low, bare_high) = self.width or 0, (x == "none" for x in self.rules)
-        origin, align = 0 if bare_low else -reach, self.align if self.padding else self.stride
+        keeps_size = keeps_size or not self.padding
+        origin = 0 if keeps_size and self.rules[0] != "valid" else -reach
+        align = self.stride if keeps_size else self.align
         stop += -stop % self.scale.denominator
         low = origin + (start - reach - origin) // align * align
         high = origin - (origin - stop - reach) // align * align

@@ -85,8 +85,11 @@ class Reading:
         if placement.extent != "window":
             return
         cells = (halo.computed(place[halo.dim]) for halo in grid.halos)
-        windows = [h.window(x.start, x.stop) for h, x in zip(grid.halos, cells, strict=True)]
-        spans, walls = [range(w.low, w.high) for w in windows], "edge" if placement.is_map else None
+        spans, walls = [], "edge" if placement.is_map else None
+        for halo, span in zip(grid.halos, cells, strict=True):
+            # Only the worker may be able to tell whether the model keeps its size, so cover both.
+            a, b = (halo.window(span.start, span.stop, keeps) for keeps in (False, True))
+            spans.append(range(min(a.low, b.low), max(a.high, b.high)))
         for face in self._faces:
             self._parts[face] = [
                 (region, strips, self._piece(region, strips))

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ import xarray as xr
 
 from ftorch_dask._checks.findings import CannotCheckError
 from ftorch_dask._checks.models import check_compiled, gives_the_same
+from ftorch_dask._engine import reach
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.planning.inputs import Levels, match_levels
 from ftorch_dask._engine.planning.plan import Plan, plan_inputs
@@ -43,7 +44,7 @@ from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Derived, Var
 
-VERSION = 2
+VERSION = 3
 _END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 _PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _TRIAL_LENGTH = 16  # how far a dim of unknown length is tried beyond its shortest
@@ -54,7 +55,11 @@ def write(archive: Archive, spec: Spec) -> bytes:
     archive = storable_model(archive, spec)
     spec = with_stored_functions(spec, ("function", "transform", "inverse"))
     model = {"name": archive.name, "sha256": archive.sha256}
-    record = {"version": VERSION, "model": model, "spec": spec_json.encode(spec)}
+    record = {
+        "version": spec_json.least_version(spec),
+        "model": model,
+        "spec": spec_json.encode(spec),
+    }
     buffer = io.BytesIO(archive.data)
     with zipfile.ZipFile(buffer, "a") as file:
         root = file.namelist()[0].partition("/")[0]
@@ -164,6 +169,22 @@ def storable_model(archive: Archive, spec: Spec) -> Archive:
 
 def _runnable_plans(spec: Spec, model: LoadedModel) -> list[Plan]:
     """Plan calls on dummy data that the model accepts: two if it takes core dims of any length."""
+    plans = dummy_plans(spec, model, lambda job: not inspect(job, model).failure)
+    likely = list(next(plans))
+    if len(likely) == 2 or (others := next(plans, None)) is None:
+        return likely
+    found = list(itertools.islice(others, 2))
+    return found if len(found) == 1 else []
+
+
+def dummy_plans(
+    spec: Spec, model: LoadedModel, accepts: Callable[[Job], bool]
+) -> Iterator[Iterator[Plan]]:
+    """Plan calls on dummy data, and keep those that the model `accepts`.
+
+    The first group has the spec's lengths of core dims, or else two arbitrary ones. If the spec
+    lacks any, a second has those that make an input as wide as one of the model's layers.
+    """
     known = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
     known |= {dim: len(spec.coords[dim]) for dim in spec.halo if dim in spec.coords}
     known = {dim: 96 * ratio(by_dim(spec.scale, dim)).denominator for dim in spec.halo} | known
@@ -187,21 +208,45 @@ def _runnable_plans(spec: Spec, model: LoadedModel) -> list[Plan]:
             return None  # the spec's levels, scaling or functions do not take that length
 
     def accepted(*lengths: int) -> Iterator[Plan]:
-        return (x for x in map(plan_at, lengths) if x and not inspect(x.job, model).failure)
+        return (x for x in map(plan_at, lengths) if x and accepts(x.job))
 
     if all_known:
-        return list(accepted(0))
+        yield accepted(0)
+        return
     least = _shortest_length(spec)
-    if len(pair := list(accepted(least + 15, least + 23))) == 2:
-        return pair
-    # The length is fixed. Try each one that makes an input as wide as one of the model's layers.
+    yield accepted(least + 15, least + 23)
     lengths = {n for weight in model.weights() for n in weight.shape}
     if (short := plan_at(least)) and (longer := plan_at(least + 1)):
         for one, two in zip(short.job.inputs, longer.job.inputs, strict=True):
             first, step = math.prod(one.shape), math.prod(two.shape) - math.prod(one.shape)
             lengths |= {least + (n - first) // step for n in lengths if step and n >= first}
-    found = list(itertools.islice(accepted(*sorted(lengths)), 2))
-    return found if len(found) == 1 else []
+    yield accepted(*sorted(lengths))
+
+
+def with_measured_halo(spec: Spec, archive: Archive, dims: Collection[str]) -> Spec:
+    """Give the spec the least halo and `align` that the model needs along these dims."""
+    model = load_model(archive, CPU, spec.keep_dropout)
+    with unobserved():
+        groups = dummy_plans(spec, model, lambda job: reach.is_runnable(job, model))
+        if not (plan := next(itertools.chain.from_iterable(groups), None)):
+            raise ValueError(
+                f"halo='auto' needs {spec.name} to run on dummy values. Check its inputs, and give "
+                "the lengths of its core dims in sizes=, and the labels of any dim that it takes "
+                "whole in coords=. Or give the halo as a number."
+            )
+        reaches = {dim: x for dim, x in reach.measure(plan.job, model).items() if dim in dims}
+    for dim, found in reaches.items():
+        if found.fault:
+            raise ValueError(
+                f"Along {dim!r} the model {found.fault}. So it needs halo={{{dim!r}: None}}, which "
+                "keeps that dim whole, or else a number and allow_seams=True."
+            )
+    least = reach.least_align(reaches)
+    aligns = {dim: by_dim(spec.align, dim) for dim, x in spec.halo.items() if x is not None}
+    aligns |= {dim: math.lcm(aligns[dim], by_dim(least, dim)) for dim in dims}
+    halo = dict(spec.halo) | {dim: x.width() for dim, x in reaches.items()}
+    align = aligns if len(set(aligns.values())) > 1 else max(aligns.values())
+    return replace(spec, halo=halo, align=align)
 
 
 def _export(jobs: list[Job], archive: Archive, model: LoadedModel) -> torch.export.ExportedProgram:

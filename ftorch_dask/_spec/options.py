@@ -50,6 +50,8 @@ class Options:
         seed, members = values.get("seed"), values.get("members")
         if seed is not None and whole_number(seed, "seed", 0) >= 1 << 63:
             raise ValueError(f"seed must be under 2**63, not {seed}.")
+        if members is not None and whole_number(members, "members") > 1 << 20:
+            raise ValueError(f"members is {members:,}, and the limit is {1 << 20:,}.")
         if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d+)?", device := str(values["device"])):
             raise ValueError(
                 f"device must be 'auto', 'cpu', 'cuda[:N]', 'mps' or 'xpu', not {device!r}."
@@ -62,7 +64,7 @@ class Options:
             threads=_auto_or_number(values["threads"], "threads"),
             tile_size=_auto_or_number(values["tile_size"], "tile_size"),
             seed=None if seed is None else int(seed),
-            members=None if members is None else whole_number(members, "members"),
+            members=None if members is None else int(members),
         )
 
 

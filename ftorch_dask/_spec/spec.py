@@ -196,6 +196,7 @@ def _repeats(names: Iterable[str]) -> list[str]:
 def _check_numbers(spec: Spec) -> None:
     one_of(spec.missing, ("propagate", "skip", "fill", "raise"), "missing")
     one_of(spec.keep_dropout, (True, False), "keep_dropout")
+    one_of(spec.allow_seams, (True, False), "allow_seams")
     aligns = list(spec.align.values()) if isinstance(spec.align, Mapping) else [spec.align]
     for each in aligns:
         whole_number(each, "align")
@@ -204,15 +205,21 @@ def _check_numbers(spec: Spec) -> None:
     for dim, size in spec.sizes.items():
         whole_number(size, f"sizes[{dim!r}]")
     for dim, width in spec.halo.items():
-        whole_number(0 if width is None else width, f"halo[{dim!r}]", least=0)
-    # These limits are far above any real use. Past them, even a trial would take gigabytes.
+        whole_number(
+            0 if width is None else width, f"halo[{dim!r}], unless None or 'auto',", least=0
+        )
+    # These limits are just above real use, such as a batch that is a whole quarter-degree globe.
+    # Far past them, even a trial would take gigabytes.
     window = math.prod(
         2 * int(x) + int(by_dim(spec.align, dim)) for dim, x in spec.halo.items() if x is not None
     )
+    rows = int(spec.fixed_batch or 1)
     for role, value, most in (
-        ("fixed_batch", spec.fixed_batch or 0, 1 << 24),
-        ("A width in halo", max((x or 0 for x in spec.halo.values()), default=0), 1 << 14),
-        ("The number of cells that halo and align span", max([window, *aligns]), 1 << 24),
+        ("fixed_batch", rows, 1 << 20),
+        ("With a halo, fixed_batch", rows * bool(spec.halo), 1 << 8),
+        ("A width in halo", max((x or 0 for x in spec.halo.values()), default=0), 1 << 10),
+        ("align", max(aligns, default=1), 1 << 8),
+        ("The number of cells that halo and align span in a batch", rows * window, 1 << 21),
     ):
         if value > most:
             raise ValueError(f"{role} is {value:,}, and the limit is {most:,}.")
@@ -407,6 +414,7 @@ def _settings(spec: Spec) -> dict[str, object]:
         "Missing": spec.missing,
         "Halo": spec.halo,
         "Align": spec.align != 1 and spec.align,
+        "Allow seams": spec.allow_seams,
         "Scale": spec.scale != 1 and spec.scale,
         "Vectors": spec.vectors is not None and str(list(spec.vectors)),
         "Fixed batch": spec.fixed_batch,

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _GROUPS = {group.kind: group for group in (Concat, Stack)}
 _SPARE_BYTES = 1 << 24
 # These keys are left out where they have these values, as they are in files of version 1.
 _OPTIONAL: _Record = {"keep_dropout": False, "state": {}, "vectors": None, "scale": 1}
+_OPTIONAL |= {"allow_seams": False}
 _GRID_DEFAULTS: _Record = {"at": "T", "spatial": True, "mask": None}
 _FUNCTIONS = ("function", "transform", "inverse")
 
@@ -31,8 +33,24 @@ def dumps(record: _Record) -> str:
 
 def sha256(spec: Spec) -> str:
     """Hash all of a spec but its name. A function counts the same before and after it is stored."""
-    record = encode(spec, identity) | {"name": None}
+    # Whether a mean of 0 was stated changes no result.
+    inputs, outputs = (side.mapped(_unstated, deep=True) for side in (spec.inputs, spec.outputs))
+    record = encode(replace(spec, inputs=inputs, outputs=outputs), identity) | {"name": None}
     return hashlib.sha256(json.dumps(record, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def least_version(spec: Spec) -> int:
+    """Give the oldest format that holds this spec, so that as many releases as can will read it."""
+    return 3 if spec.allow_seams or any(map(_states_no_scaling, spec.variables)) else 2
+
+
+def _states_no_scaling(var: Var) -> bool:
+    """Whether it was given a mean of 0 or a std of 1, which keeps `fit_scaling` from fitting it."""
+    return var.has_scaling and not (var.scaled or isinstance(var, Noise))
+
+
+def _unstated(var: Var) -> Var:
+    return var.changed(_scaling_stated=False)
 
 
 def identity(function: Any) -> str:
@@ -121,7 +139,7 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> _Record:
     optional |= {"levels": levels, "permute_dims": entry.permute_dims}
     optional |= {x: function(f) for x in _FUNCTIONS if (f := getattr(entry, x, None)) is not None}
     optional |= {k: x for k, usual in _GRID_DEFAULTS.items() if (x := getattr(entry, k)) != usual}
-    optional["maps"] = entry.maps or None
+    optional |= {"maps": entry.maps or None, "unscaled": _states_no_scaling(entry) or None}
     if isinstance(entry, Noise):
         record |= {"kind": "noise", "distribution": entry.distribution}
     if isinstance(entry, Derived):
@@ -141,7 +159,10 @@ def _encode_scaling(var: Var, role: str) -> Any:
 def _decode_entry(record: _Record) -> Any:
     given = {key: decode_value(record.get(key)) for key in ("mean", "std", "permute_dims")}
     if record["kind"] not in ("var", "derived", "noise"):
-        return _GROUPS[record["kind"]](*map(_decode_entry, record["variables"]), **given)
+        # The group has given its variables their part of its scaling already, and takes it once.
+        variables = tuple(map(_decode_entry, record["variables"]))
+        group = _GROUPS[record["kind"]](*(x.with_scaling(None, None) for x in variables), **given)
+        return group.changed(variables=variables)
     given |= {key: decode_value(record[key]) for key in ("mean", "std", "attrs")}
     given |= {key: record[key] for key in ("name", "dims", "units", "dtype")}
     given |= {key: record[key] for key in _GRID_DEFAULTS if key in record}
@@ -163,6 +184,7 @@ def _decode_entry(record: _Record) -> Any:
     labels = decode_value(record["labels"])
     for role, x in stored.items():
         stored[role] = np.frombuffer(base64.b64decode(x["float64"]), "<f8").reshape(x["shape"])
+    stated = record.get("unscaled", isinstance(var, Noise))
     return var.changed(
-        labels=labels, training_range=limits or None, _scaling_stated=False, maps=maps, **stored
+        labels=labels, training_range=limits or None, _scaling_stated=stated, maps=maps, **stored
     )

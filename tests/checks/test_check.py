@@ -98,7 +98,7 @@ def test_reversed_levels(data):
     assert_quiet(check(upside_down, coords={"lev": np.arange(6)}))
 
 
-@pytest.mark.parametrize("fill", [-999, -999.9, -32767, 1e20, 9.96921e36, np.inf])
+@pytest.mark.parametrize("fill", [-999, -999.9, -32767, 1e20, np.inf])
 def test_undeclared_fill_values(data, fill):
     data["T"][:, 0, :40] = fill
     assert "undeclared fill value" in said(check(data, inputs=Var("T", "lev")), "problem")

@@ -1,4 +1,4 @@
-"""What a call warns of, and what its errors lead with."""
+"""What a call refuses of a model, and what its errors lead with."""
 
 import pytest
 import torch
@@ -19,10 +19,44 @@ def tied(model, **spec):
 
 
 @pytest.mark.parametrize("form", [trace, export])
-def test_dropout_that_was_left_on(form):
-    with pytest.warns(UserWarning, match="dropout.*random") as caught:
-        run(form(nn.Dropout(0.5), torch.ones(2, 3)), X)
-    assert caught[0].filename.endswith("support.py")
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.AlphaDropout(0.5), nn.Dropout1d(0.5)])
+def test_dropout_that_was_left_on(form, layer):
+    model = form(layer, torch.ones(2, 3))
+    with pytest.raises(ValueError, match="dropout switched on.*keep_dropout=True"):
+        run(model, X)
+    if isinstance(layer, nn.Dropout):
+        assert (tied(model, keep_dropout=True)(X).out == 0).any()
+
+
+def test_dropout_in_a_model_that_takes_only_physical_values():
+    def warm_only(x):
+        assert (x > 100).all()
+        return F.dropout(x)
+
+    param = fd.Parameterization(Lambda(warm_only), "T", Var("out", dtype="float32"))
+    with pytest.raises(ValueError, match="dropout switched on"):
+        param(X + 280)
+
+
+def test_mixing_that_shows_only_on_large_values():
+    with pytest.raises(ValueError, match="mixes the samples"):
+        run(Lambda(lambda x: x / x.max().clamp(min=1000)), X)
+    assert run(Lambda(lambda x: (x - x.max()).softmax(1)), X).shape == X.shape
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"fixed_batch": 2**24},
+        {"halo": {"x": 1}, "align": 2**23},
+        {"halo": {"x": 1}, "fixed_batch": 2**16},
+        {"halo": {"x": 2**14}},
+        {"halo": {"z": 99, "y": 99, "x": 99}},
+    ],
+)
+def test_sizes_past_any_real_use(spec):
+    with pytest.raises(ValueError, match="the limit is"):
+        tied(nn.Identity(), **spec)
 
 
 @pytest.mark.parametrize(
@@ -69,20 +103,19 @@ def without_gradients(x, layer):
 )
 def test_a_gradient_that_misses_part_of_the_model(function):
     param = tied(Lambda(function, nn.Linear(3, 3)))
-    with pytest.warns(UserWarning, match="gradient of 'out' differs from a finite difference"):
+    with pytest.raises(ValueError, match="gradient of 'out' differs from a finite difference"):
         param.jacobian(X, "out", "in")
-    with pytest.warns(UserWarning, match="gradient of 'out' differs"):
+    with pytest.raises(ValueError, match="gradient of 'out' differs"):
         param.vjp(X, xr.Dataset({"out": 1.0}))
 
 
-@pytest.mark.parametrize("labelled", [False, True])
-def test_half_levels_beside_levels_that_are_reordered(labelled, recwarn):
+def test_half_levels_beside_levels_that_are_reordered():
     net = Lambda(lambda p: torch.cat([p, p[:, -1:] - 100], 1) + 50)
-    coords = {"lev": [900, 500, 100]} | ({"k": [950, 550, 150, 50]} if labelled else {})
-    param, p = tied(net, coords=coords), xr.DataArray([100.0, 500, 900], {"lev": [100, 500, 900]})
-    assert param(p).out.values.tolist() == [950, 550, 150, 50]
-    assert any("half levels" in str(each.message) for each in recwarn) != labelled
-    assert ("half levels" in repr(param.check(p))) != labelled
+    coords, p = {"lev": [900, 500, 100]}, xr.DataArray([100.0, 500, 900], {"lev": [100, 500, 900]})
+    with pytest.raises(ValueError, match="half levels"):
+        tied(net, coords=coords)(p)
+    labelled = tied(net, coords=coords | {"k": [950, 550, 150, 50]})
+    assert labelled(p).out.values.tolist() == [950, 550, 150, 50]
 
 
 class TakesList(nn.Module):

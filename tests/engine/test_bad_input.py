@@ -140,5 +140,5 @@ def test_a_forgotten_core_dim_or_a_model_of_one_size_gets_its_own_remedy():
 
 def test_a_saved_spec_is_not_dropped_in_silence(tmp_path):
     fd.Parameterization(nn.Tanh(), Var("T", mean=280), "y").save(tmp_path / "m.pt")
-    with pytest.warns(UserWarning, match="spec of its own, which is ignored"):
-        assert fd.Parameterization(tmp_path / "m.pt", "T", "y").inputs.mean == 0
+    with pytest.raises(ValueError, match="Open it with fd.load"):
+        fd.Parameterization(tmp_path / "m.pt", "T", "y")

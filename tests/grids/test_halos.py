@@ -49,7 +49,7 @@ MODELS = [
 
 
 def pad(x, halo, boundary, align):
-    """numpy.pad, dim by dim. It pads indices, so that gradients flow."""
+    """numpy.pad, dim by dim and to whole blocks. It pads indices, so that gradients flow."""
     for axis, (dim, width) in enumerate(halo.items(), x.ndim - len(halo)):
         rule, n = boundary.get(dim, "none"), x.shape[axis]
         if rule != "none":
@@ -68,6 +68,7 @@ def pad(x, halo, boundary, align):
 
 def whole_field(net, x, halo, boundary, align, fill):
     """One forward pass over (t, 4 channels, *halo dims). The first two channels are scaled."""
+    halo = {dim: width and width + -width % align for dim, width in halo.items()}
     padded = pad(x, halo, boundary, align)
     scaled = torch.cat([(padded[:, :2] - 1) / 2, padded[:, 2:]], 1)
     y = net(scaled.masked_fill(scaled.isnan(), 0) if fill else scaled)

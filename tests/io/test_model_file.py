@@ -11,7 +11,9 @@ import xarray as xr
 from support import export, field, jit_load, jit_save, mlp, plain, quiet, script
 
 import ftorch_dask as fd
+from ftorch_dask import ftorch
 from ftorch_dask._io import model_file
+from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec import spec_json
 
 STORED = Path(__file__).parents[1] / "data"
@@ -104,8 +106,7 @@ def test_saving_what_was_loaded_gives_the_same_bytes(path):
 
 
 def test_a_saved_file_can_take_a_new_spec(path, data):
-    with pytest.warns(UserWarning, match="has a spec of its own"):
-        again = described(path, std=7)
+    again = described(Archive.read(path), std=7)
     again.save(path)
     xr.testing.assert_identical(fd.load(path)(data), again(data))
     with zipfile.ZipFile(path) as file:
@@ -115,7 +116,7 @@ def test_a_saved_file_can_take_a_new_spec(path, data):
 @pytest.mark.parametrize("saves", [1, 2])
 def test_torch_still_opens_it_and_runs_it_unscaled(param, path, saves):
     if saves == 2:
-        described(fd.Model(path)).save(path)
+        described(Archive.read(path)).save(path)
     extra, x = {"ftorch_dask.json": ""}, field(x=5, k=4).values
     if param.model.format == "pt2":
         module = quiet(torch.export.load, path, extra_files=extra).module()
@@ -123,6 +124,52 @@ def test_torch_still_opens_it_and_runs_it_unscaled(param, path, saves):
         module = jit_load(path, _extra_files=extra)
     np.testing.assert_array_equal(plain(module, x), plain(network(), x))
     assert json.loads(extra["ftorch_dask.json"])["version"] == 2
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        described,
+        fd.Model,
+        lambda path: fd.Model(path.read_bytes()),
+        lambda path: fd.map_blocks(path, np.ones((2, 4), "f4")),
+        lambda path: ftorch.torch_model_load(path, ftorch.torch_kCPU),
+    ],
+)
+def test_a_saved_file_is_not_a_bare_model(path, use):
+    with pytest.raises(ValueError, match="saved Parameterization.*fd.load"):
+        use(path)
+
+
+def test_a_parameterization_is_not_a_bare_model(param):
+    with pytest.raises(TypeError, match="pass its .model"):
+        described(param)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        fd.Concat(fd.Var("a", mean=0), "b"),
+        fd.Concat(fd.Var("a", std=1), fd.Noise("z")),
+        fd.Concat("a", "b", mean=0),
+        fd.Concat("a", "b", mean=[1, 2]),
+        fd.Concat("a", "b", mean=[1, 2], std=3),
+    ],
+)
+def test_stated_scaling_survives(inputs, tmp_path):
+    param = fd.Parameterization(torch.nn.Linear(2, 1), inputs, "y")
+    param.save(tmp_path / "m.pt")
+    loaded, data = fd.load(tmp_path / "m.pt"), xr.Dataset({"a": field(x=9), "b": field(x=9) + 5})
+    assert repr(loaded.fit_scaling(data)) == repr(param.fit_scaling(data))
+    assert loaded.fit_scaling(data).inputs.variables[0].mean == 0
+    xr.testing.assert_identical(loaded(data, seed=0), param(data, seed=0))
+
+
+def test_a_version_3_file_still_loads():
+    """The model sums three neighbours, with too short a halo."""
+    param, data = fd.load(STORED / "version_3.pt"), xr.DataArray([1.0, 2, 4], dims="x")
+    assert param.allow_seams and param.fit_scaling(data).inputs.variables[0].mean == 0
+    np.testing.assert_allclose(param(data).v, [3, 7, 6])
 
 
 def test_other_extra_files_are_kept(tmp_path):
@@ -151,7 +198,7 @@ def test_a_failed_save_leaves_the_old_file(param, path, monkeypatch):
 
 def test_a_newer_version_is_refused(path):
     newer = json.dumps({"version": model_file.VERSION + 1, "anything": "else"})
-    with pytest.raises(ValueError, match="version 3.*Upgrade"):
+    with pytest.raises(ValueError, match="version 4.*Upgrade"):
         fd.load(rezipped(path, lambda text: newer))
 
 
@@ -177,7 +224,7 @@ def test_a_changed_digit_is_refused(path):
 
 @pytest.mark.parametrize("lost", [1, 30, 500, 2000, 9000])
 def test_a_truncated_file_never_gives_an_older_spec(path, lost):
-    described(fd.Model(path), std=7).save(path)
+    described(Archive.read(path), std=7).save(path)
     path.write_bytes(path.read_bytes()[:-lost])
     with pytest.raises(ValueError, match="truncated"):
         fd.load(path)

@@ -31,11 +31,15 @@ REUSED_BYTES = 32 << 20  # the largest block that glibc will keep
 
 @dataclass(frozen=True)
 class Sizing:
-    """A batch has at most `rows` samples, and is padded to `least`. Tiles are within `sides`."""
+    """A batch has at most `rows` samples, and is padded to `least`. Tiles are within `sides`.
+
+    `kept` names the halo dims along which the model keeps a tile's size.
+    """
 
     rows: int
     least: int = 1
     sides: tuple[int, ...] = ()
+    kept: tuple[str, ...] = ()
 
     def padded(self, count: int) -> int:
         return max(count, self.least)
@@ -59,13 +63,14 @@ def batch_sizing(
         auto = min(max(room // cost, min(fewest, REUSED_BYTES // 2 // cost)), int(most))
         auto -= auto % 64 if auto > 64 else 0
     auto = auto if on_cpu else min(auto, _most_on_gpu(job, backend, place, window))
+    kept = backend.inspection.kept_dims(job)
     if job.fixed_batch:
-        return Sizing(job.fixed_batch, job.fixed_batch, sides)
+        return Sizing(job.fixed_batch, job.fixed_batch, sides, kept)
     # A bare squeeze() inside a model would drop the batch axis of a single column.
     least = 1 if job.halos else 2
     auto = min(max(auto, least), longest_exported(job, model, 0))
     rows = max(1, (job.options.batch_size or auto) >> halvings)
-    return Sizing(rows, min(least, rows), sides)
+    return Sizing(rows, min(least, rows), sides, kept)
 
 
 def _most_on_gpu(job: Job, backend: Backend, place: Place, window: int) -> int:
@@ -293,7 +298,7 @@ def _component(variable: Variable, patch: Patch) -> tuple[int, bool]:
 def tiles(chunk: Chunk, sizing: Sizing) -> Iterator[Tile]:
     """Yield the chunk's tiles. Those that are all land are filled with NaN instead."""
     pairs = zip(chunk.job.halos, sizing.sides, strict=True)
-    axes = [_windows(halo, halo.computed(chunk.place[halo.dim]), side) for halo, side in pairs]
+    axes = [_windows(x, x.computed(chunk.place[x.dim]), n, x.dim in sizing.kept) for x, n in pairs]
     for first in range(0, chunk.count, sizing.rows):
         samples = range(first, min(first + sizing.rows, chunk.count))
         for face, windows in itertools.product(chunk.faces, itertools.product(*axes)):
@@ -304,8 +309,8 @@ def tiles(chunk: Chunk, sizing: Sizing) -> Iterator[Tile]:
                 yield tile
 
 
-def _windows(halo: Halo, cells: range, side: int) -> list[Window]:
+def _windows(halo: Halo, cells: range, side: int, keeps_size: bool) -> list[Window]:
     """Cut `cells` into windows of about equal size, so that none is mostly halo."""
     step = math.ceil(len(cells) / math.ceil((len(cells) - halo.lead) / side))
     step += -step % halo.stride
-    return [halo.window(start, min(start + step, cells.stop)) for start in cells[::step]]
+    return [halo.window(i, min(i + step, cells.stop), keeps_size) for i in cells[::step]]
