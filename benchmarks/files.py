@@ -1,6 +1,8 @@
 """YOG from file to file: the command, beside apply_ufunc and a plain copy. Linux only.
 
-python benchmarks/files.py [steps, default 12]
+python benchmarks/files.py [--quick]
+
+With --quick there is one round, without apply_ufunc and the times of starting up.
 
 Each contender is a fresh process. It is timed from when its imports are done.
 """
@@ -14,8 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-CONTENDERS = ("command", "apply_ufunc", "copy", "kernel")
-ROUNDS = 3
+STEPS = 30  # of 131,072 columns each. Memory is measured at a tenth of that too.
 
 
 def prepare(folder, steps):
@@ -89,15 +90,20 @@ def in_a_process(folder, suffix, *command):
     return done.stdout.splitlines()[-1], whole
 
 
-def main(steps):
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-Wignore", __file__, "prepare", folder, steps], check=True)
+def measured(name, folder, suffix):
+    line = (sys.executable, __file__, name, folder, suffix)
+    return json.loads(in_a_process(folder, suffix, *line)[0])
+
+
+def main(quick):
+    names, rounds = ["command", "copy", "kernel", *["apply_ufunc"] * (not quick)], 1 if quick else 3
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as tenth:
+        subprocess.run([sys.executable, "-Wignore", __file__, "prepare", folder, tenth], check=True)
         for suffix in ("zarr", "nc"):
-            found = {name: [] for name in CONTENDERS}
-            for _ in range(ROUNDS):
-                for name in CONTENDERS:
-                    line = (sys.executable, __file__, name, folder, suffix)
-                    found[name].append(json.loads(in_a_process(folder, suffix, *line)[0]))
+            found = {name: [] for name in names}
+            for _ in range(rounds):
+                for name in names:
+                    found[name].append(measured(name, folder, suffix))
             medians = {
                 name: [statistics.median(each) for each in zip(*runs, strict=True)]
                 for name, runs in found.items()
@@ -106,6 +112,8 @@ def main(steps):
                 print(f"{suffix}, {name}: {taken:.2f} s in {peak / 1e9:.2f} GB")
             bound = medians["kernel"][0] + medians["copy"][0]
             print(f"{suffix}: {medians['command'][0] / bound:.2f} times the kernel plus the copy")
+            less, peak = measured("command", tenth, suffix)[1], medians["command"][1]
+            print(f"{suffix}: {less / 1e9:.2f} GB on a tenth of the data, and {peak / 1e9:.2f} GB")
         program = Path(sys.executable).with_name("ftorch-dask")
         line = (
             program,
@@ -115,19 +123,20 @@ def main(steps):
             "-o",
             f"{folder}/out.zarr",
         )
-        for more in ((), ("--workers", "2")):
-            times = [in_a_process(folder, "zarr", *line, *more)[1] for _ in range(ROUNDS)]
+        for more in () if quick else ((), ("--workers", "2")):
+            times = [in_a_process(folder, "zarr", *line, *more)[1] for _ in range(rounds)]
             print(f"zarr, with start-up {' '.join(more)}: {statistics.median(times):.1f} s")
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["prepare", folder, steps]:
-            prepare(folder, int(steps))
+        case ["prepare", folder, tenth]:
+            prepare(folder, STEPS)
+            prepare(tenth, STEPS // 10)
         case [name, folder, suffix]:
             taken = contender(name, folder, suffix)()
             from contender import peak_bytes
 
             print(json.dumps([taken, peak_bytes()]))
-        case steps:
-            main(steps[0] if steps else "12")
+        case flags:
+            main("--quick" in flags)

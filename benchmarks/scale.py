@@ -14,18 +14,21 @@ import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import psutil
 import torch
 import xarray as xr
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Worker
 from torch import nn
 
 import ftorch_dask as fd
 
 LEVELS = 64
 WORKERS, WORKER_LIMIT = 2, 800 * 10**6
+ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+NO_PROFILER = {"distributed.worker.profile.enabled": False}  # whose cost goes by time, not by task
 MISSED = []
 
 
@@ -69,21 +72,9 @@ def ones(chunks, rows):
     return xr.Dataset({"u": (("x", "lev"), lazy)})
 
 
-class Nowhere:
-    """A store that drops what it is given."""
-
-    def __setitem__(self, index, block):
-        pass
-
-
-def drain(out):
-    arrays = [each.data for each in out.data_vars.values()]
-    da.store(arrays, [Nowhere() for _ in arrays], lock=False)
-
-
 @contextmanager
 def cluster(workers=WORKERS, memory_limit=WORKER_LIMIT):
-    options = {"threads_per_worker": 1, "dashboard_address": None, "silence_logs": logging.ERROR}
+    options = {"threads_per_worker": 1, "silence_logs": logging.ERROR, **ON_LOOPBACK}
     with (
         LocalCluster(n_workers=workers, memory_limit=memory_limit, **options) as local,
         Client(local) as client,
@@ -116,33 +107,103 @@ def two_chunks(out):
     return out.isel(x=slice(4)).compute(scheduler="threads")
 
 
-def scheduler(client, chunks=1000):
+def many_outputs():
+    print("A call with many outputs, on 100 chunks")
+    data, times = ones(100, 2), {}
+    for count in (128, 1280):
+        names = fd.Concat(*(f"y{n}" for n in range(count)))
+        param = fd.Parameterization(nn.Linear(LEVELS, count), fd.Var("u", "lev"), names)
+        param(ones(2, 2))
+        times[count] = timed(param, data)[0]
+        report(f"{count:,} out", times[count], "s")
+    report("ten times the outputs", times[1280] / times[128], "x", most=12)
+
+
+def scheduler(client, folder, chunks=500):
     """The scheduler shares this process. Its cost is that of every thread but the main one.
 
-    The target is twice what Dask alone takes for as many tasks.
+    What it uses while idle is taken off, since more outputs keep the workers busy for longer.
     """
 
     def counters():
         tasks = client.cluster.scheduler.n_tasks
         return np.array([time.process_time() - time.thread_time(), time.thread_time(), tasks])
 
-    def cost(out):
+    def cost(write, out):
         before = counters()
-        drain(out)
-        return (counters() - before) / chunks
+        seconds, _ = timed(write, out)
+        return (counters() - before - [idle * seconds, 0, 0]) / chunks
+
+    def write(out):
+        fd.write(out, folder / "tiny.zarr", overwrite=True)
+
+    def alone(out):
+        out.to_zarr(folder / "alone.zarr", mode="w", zarr_format=2)
 
     print(f"The scheduler's cost a chunk, over {chunks:,} tiny chunks, from source to store")
     data = ones(chunks, 2)
-    drain(xr_alone(ones(8, 2), 1))
-    plain = cost(xr_alone(data, 1))[0]
-    report("Dask alone, one task a chunk: scheduler CPU", plain, "s")
-    for outputs in (1, 5):
-        param = parameterization(outputs)
-        drain(param(ones(8, 2)))
-        seconds, here, tasks = cost(param(data))
-        report(f"{outputs} out: tasks", tasks, most=1.01 if outputs == 1 else outputs + 1.01)
-        report(f"{outputs} out: scheduler CPU", seconds, "s", most=2 * plain * tasks)
-        report(f"{outputs} out: client CPU", here, "s")
+    alone(xr_alone(ones(8, 2), 1))
+    before = counters()
+    time.sleep(3)
+    idle = (counters() - before)[0] / 3
+    plain = cost(alone, xr_alone(data, 1))[0]
+    report("Dask alone, one task a chunk: scheduler CPU", plain * 1e3, "ms")
+    for count in (1, 5, 20):
+        param = parameterization(count)
+        write(param(ones(8, 2)))
+        seconds, here, tasks = cost(write, param(data))
+        report(f"{count} out: tasks", tasks, most=1.01)
+        report(f"{count} out: scheduler CPU", seconds * 1e3, "ms")
+        report(f"{count} out: that, over Dask's own", seconds / plain, "x", most=1.3)
+        report(f"{count} out: client CPU", here * 1e3, "ms")
+
+
+class Sleeper(nn.Module):
+    """Takes a second over real data, and no time over a trial's dummy values."""
+
+    def forward(self, u):
+        if u.numpy()[0, 0] > 100:
+            time.sleep(1)
+        return u
+
+
+async def add_workers(count, dask_worker):
+    """Start more workers inside a worker's process."""
+    for _ in range(count):
+        await Worker(dask_worker.scheduler.address, nthreads=1, memory_limit=0, **ON_LOOPBACK)
+
+
+def weak(folder, each=15, counts=(64, 256)):
+    """The workers share two processes, and the scheduler is in this one."""
+    print(f"Weak scaling through write: {each} chunks of one second for each in-process worker")
+    param = fd.Parameterization(Sleeper(), fd.Var("u", "lev"), fd.Var("y", "lev"))
+    rare = ["tick.interval", "tick.limit", "system-monitor.interval"]
+    # A worker's watch over its own process would be kept many times over.
+    watches = {f"distributed.admin.{name}": "1h" for name in rare}
+    watches |= NO_PROFILER
+    times = {}
+    with dask.config.set(watches), cluster(memory_limit=0) as client:
+        for count in (WORKERS, *counts):
+            if more := (count - len(client.cluster.scheduler.workers)) // WORKERS:
+                client.run(
+                    add_workers,
+                    more,
+                    workers=[x.worker_address for x in client.cluster.workers.values()],
+                )
+            fd.write(param(ones(2 * count, 2), optimize=False), folder / f"warm{count}.zarr")
+            out = param(1000 * ones(count * each, 2), optimize=False)
+            cpu = time.process_time()
+            times[count], _ = timed(fd.write, out, folder / f"weak{count}.zarr")
+            cpu = (time.process_time() - cpu) / (count * each)
+            report(f"{count} workers: time", times[count], "s")
+            if count > WORKERS:
+                report(f"{count} workers: scheduler and client CPU a chunk", cpu * 1e3, "ms")
+                report(
+                    f"{count} workers: efficiency",
+                    100 * times[WORKERS] / times[count],
+                    "%",
+                    least=90,
+                )
 
 
 def memory(chunks=2000):
@@ -163,7 +224,7 @@ def zarr(client, folder, chunks=300, rows=65536):
     workers = set(client.nthreads())
     columns(chunks, rows).to_zarr(folder / "in.zarr", consolidated=False)
     data, param = xr.open_zarr(folder / "in.zarr", consolidated=False), parameterization(1)
-    seconds, _ = timed(lambda: param(data).to_zarr(folder / "out.zarr", consolidated=False))
+    seconds, _ = timed(lambda: fd.write(param(data), folder / "out.zarr"))
     some = {"x": slice(rows - 1, None, rows * 37)}
     written = xr.open_zarr(folder / "out.zarr", consolidated=False).y0.isel(some).values
     with torch.no_grad():
@@ -214,7 +275,7 @@ def graph_sizes(client):
 
 
 def main():
-    known = ["graph", "scheduler", "memory", "zarr", "persist"]
+    known = ["graph", "outputs", "scheduler", "weak", "memory", "zarr", "persist"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; by default, all")
     parts = set(parser.parse_args().parts or known)
@@ -224,10 +285,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         if "graph" in parts:
             graph(Path(folder))
+        if "outputs" in parts:
+            many_outputs()
+        if "weak" in parts:
+            weak(Path(folder))
         if parts & {"scheduler", "memory", "zarr"}:
-            with cluster() as client:
+            with dask.config.set(NO_PROFILER), cluster() as client:
                 if "scheduler" in parts:
-                    scheduler(client)
+                    scheduler(client, Path(folder))
                 if "memory" in parts:
                     memory()
                 if "zarr" in parts:

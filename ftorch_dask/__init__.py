@@ -17,6 +17,8 @@ _HOMES = {
     "tensors": ("from_array", "from_blob"),
     "_map_blocks": ("map_blocks",),
     "model": ("Model",),
+    "_io.archives.opening": ("open_archive",),
+    "_io.results.writing": ("write",),
     "parameterization": ("Parameterization", "load"),
     "_benchmark": ("benchmark",),
     "_engine.worker": ("worker_table",),
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from ftorch_dask._benchmark import benchmark as benchmark
     from ftorch_dask._engine.worker import worker_table as worker_table
     from ftorch_dask._grids.boundaries import Faces as Faces
+    from ftorch_dask._io.archives.opening import open_archive as open_archive
+    from ftorch_dask._io.results.writing import write as write
     from ftorch_dask._map_blocks import map_blocks as map_blocks
     from ftorch_dask._models.loaded import cache_info as cache_info, clear_cache as clear_cache
     from ftorch_dask._spec.arguments import Const as Const

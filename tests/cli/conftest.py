@@ -1,5 +1,4 @@
 import errno
-import time
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from commands import CHUNKED, PARAM
 from support import field
 
 from ftorch_dask._cli.arguments import main
-from ftorch_dask._io.results import store
+from ftorch_dask._io.results import store, tasks
 
 
 @pytest.fixture(autouse=True)
@@ -53,20 +52,21 @@ def refused(capsys):
 @pytest.fixture
 def interrupted(refused, monkeypatch):
     """Leave an unfinished store, as a disk that fills at the last time step does."""
-    put, done = store._put, []
+    put, run, refusals = store._put, tasks.run, []
 
     def until_full(block, cells, target):
-        if cells[0].start != 5:
-            done.append(put(block, cells, target))
-        elif block.ndim == 2:  # one thread waits for some chunks, whichever Dask started with
-            deadline = time.monotonic() + 5
-            while len(done) < 6 and time.monotonic() < deadline:
-                time.sleep(0.01)
-            raise OSError(errno.ENOSPC, "No space left on device")
+        if cells[0].start == 5:
+            return refusals.append(OSError(errno.ENOSPC, "No space left on device"))
+        return put(block, cells, target)
+
+    def failing_last(graph, keys):  # whichever chunk Dask starts with
+        run(graph, keys)
+        raise refusals.pop()
 
     def interrupted(line=CHUNKED):
         with monkeypatch.context() as patch:
             patch.setattr(store, "_put", until_full)
+            patch.setattr(tasks, "run", failing_last)
             refused(line, "No space left on device What was written is kept in out.zarr")
 
     return interrupted

@@ -263,7 +263,7 @@ def test_resume_after_sigkill_computes_only_what_is_missing(run, refused, data, 
         patch.setattr(layers, "run_chunk", lambda *args: passes.append(1) or execute(*args))
         assert f"Computed {6 - whole} of 6" in run(f"{CHUNKED} --resume")
     assert len(passes) == 6 - whole < 6
-    assert kept.items() <= chunk_files("out.zarr").items()
+    assert len(kept.items() & chunk_files("out.zarr").items()) == 2 * whole
     assert_written("out.zarr", data)
     assert zarr.open_consolidated("out.zarr")
 

@@ -13,7 +13,7 @@ import xarray as xr
 from commands import PARAM, STALLING
 
 import ftorch_dask as fd
-from ftorch_dask._io.results import store
+from ftorch_dask._io.location import Location
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +94,7 @@ def test_a_kill_in_the_middle(run, refused, fs, bucket, flag, read, data):
     with pytest.raises(FileNotFoundError):
         read(f"{bucket}/out.zarr")
     refused(line, "unfinished run")
-    refused(f"check m.pt {bucket}/out.zarr {flag}", "did not finish")
+    refused(f"check m.pt {bucket}/out.zarr {flag}", "No file or folder")
     assert "Computed 6 of" not in run(f"{line} --resume")
     xr.testing.assert_equal(read(f"{bucket}/out.zarr"), PARAM(data))
     assert [Path(x).name for x in fs.ls(bucket)] == ["out.zarr"]
@@ -106,10 +106,15 @@ def test_overwrite_and_append(run, refused, interrupted, fs, bucket, flag, read,
     run(f"{line} --sel time=2000-01-01 --rename rain=old --zarr-format 3")
     run(f"{line} --sel time=2000-01-02 --rename rain=old --append time")
     refused(line, "--overwrite")
+    send = Location.send
+
+    def copy_until_published(file, target):
+        return send(file, target) if ".partial" in target.path else 1 / 0
+
     interrupted(f"{line} --overwrite")
     xr.testing.assert_equal(read(f"{bucket}/out.zarr"), PARAM(data, rename={"rain": "old"}))
     with monkeypatch.context() as patch:
-        patch.setattr(store, "publish", lambda *args: 1 / 0)  # a kill while it is replaced
+        patch.setattr(Location, "send", copy_until_published)  # a kill while it is replaced
         refused(f"{line} --resume", "division")
     with pytest.raises(FileNotFoundError):
         read(f"{bucket}/out.zarr")

@@ -6,17 +6,18 @@ import threading
 import time
 from pathlib import Path
 
+import dask
 import netCDF4
 import numpy as np
 import pytest
 import torch
 import xarray as xr
-from commands import CHUNKED, INPUTS, OUTPUTS, PARAM, assert_written, chunk_files
+from commands import CHUNKED, INPUTS, OUTPUTS, PARAM, assert_written
 from support import Lambda, mlp
 
 import ftorch_dask as fd
 from ftorch_dask._io.location import Location
-from ftorch_dask._io.results import destination, store
+from ftorch_dask._io.results import lock, store
 
 BOTH = pytest.mark.parametrize("output", ["out.zarr", "out.nc"])
 
@@ -96,7 +97,7 @@ def test_mean(run, refused, placed, output):
     np.testing.assert_allclose(out.heating, expected, rtol=1e-6)
     assert (out.heating.dtype, out.heating.cell_methods) == ("float32", "time: mean")
     assert out[out.time.bounds].values.tolist() == placed.time_bnds.values[[0, -1], [0, 1]].tolist()
-    run(f"apply m.pt placed.nc -o x{output} --mean time,x", warning="not weighted by area")
+    run(f"apply m.pt placed.nc -o x{output} --mean time,x")
     assert xr.load_dataset(f"x{output}").rain.dims == ()
     refused("apply m.pt in.nc -o o.nc --mean lon", "the result's dims are")
 
@@ -114,7 +115,7 @@ def test_zarr_3_and_compression(run, refused, interrupted, data):
 
 @BOTH
 def test_a_name_that_would_be_a_group(refused, output):
-    refused(f"apply m.pt in.nc -o {output} --rename heating=dT/dt", "Use --rename")
+    refused(f"apply m.pt in.nc -o {output} --rename heating=dT/dt", "that is --rename")
 
 
 @pytest.mark.parametrize(("option", "suffix"), [("", "nc"), ("--zarr-format 2", "zarr")])
@@ -153,18 +154,15 @@ def test_append_equals_one_run(run, placed, cuts, format):
     assert not list(Path("out.zarr").glob(".unfinished"))
 
 
-def test_an_append_that_is_cut_short_leaves_the_old_steps(run, interrupted, data, monkeypatch):
+def test_an_append_that_is_cut_short_leaves_the_old_steps(run, refused, interrupted, data):
     run(f"{CHUNKED} --sel time=:2000-01-01T07")
     line = f"{CHUNKED} --sel time=2000-01-01T14: --append time"
     interrupted(line)
     for consolidated in (True, False):
         old = xr.load_dataset("out.zarr", consolidated=consolidated)
         xr.testing.assert_equal(old, PARAM(data.isel(time=[0, 1])))
-    kept = chunk_files("out.zarr")
-    with monkeypatch.context() as patch:
-        patch.setattr(store, "publish", lambda *args: None)  # a kill at the very end
-        run(f"{line} --resume")
-    assert kept.items() <= chunk_files("out.zarr").items()
+    refused(f"{line.removesuffix('--append time')} --resume", "--append DIM")
+    assert "Computed 1 of 6" in run(f"{line} --resume")
     run(line, warning="4 of these steps already")
     xr.testing.assert_equal(xr.load_dataset("out.zarr"), PARAM(data))
 
@@ -179,13 +177,13 @@ def test_what_cannot_be_appended(run, refused, data):
         (later.assign_coords(x=data.x + 1), "", "'x' differs"),
         (later.drop_vars("time"), "", "needs labels"),
         (later, "--precision bfloat16", "the options changed"),
-        (later, "--overwrite", "neither --overwrite"),
+        (later, "--overwrite", "neither append"),
     ]:
         other.to_netcdf("next.nc")
         refused(f"{line} {option}", words)
     refused("apply m.pt next.nc -o out.nc --append time", "for Zarr")
     data.to_zarr("theirs.zarr", zarr_format=2)
-    refused("apply m.pt next.nc -o theirs.zarr --append time", "not written by this command")
+    refused("apply m.pt next.nc -o theirs.zarr --append time", "not written by ftorch_dask")
     xr.testing.assert_identical(xr.load_dataset("out.zarr"), before)
     data.isel(time=[5]).to_netcdf("next.nc")
     run(line, warning="has a gap")
@@ -208,11 +206,14 @@ def test_resume_redoes_a_damaged_chunk(run, data, format, chunk, damage):
 
 
 def test_resume_keeps_the_first_runs_chunks(run, interrupted, data, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("ftorch_dask._engine.graph.chunks._LEAST_BYTES", 160)
+    monkeypatch.setattr("ftorch_dask._engine.graph.chunks._LEAST_BYTES", 1)
+    with dask.config.set(num_workers=3):
         interrupted("apply m.pt in.nc -o out.zarr")
-    run("apply m.pt in.nc -o out.zarr --resume")
-    assert assert_written("out.zarr", data).rain.encoding["chunks"][0] == 1
+    with dask.config.set(num_workers=1):
+        run("apply m.pt in.nc -o out.zarr --resume")
+        run("apply m.pt in.nc -o fresh.zarr")
+    chunks = assert_written("out.zarr", data).rain.encoding["chunks"]
+    assert chunks < xr.open_zarr("fresh.zarr").rain.encoding["chunks"]
 
 
 def test_resume_gives_a_chunks_variables_from_one_draw(run):
@@ -232,14 +233,52 @@ def test_a_store_from_the_first_release_opens_and_is_left_as_it_is(run, refused)
     run("apply m.pt in.nc -o again.zarr")
     xr.testing.assert_allclose(before, xr.load_dataset("again.zarr"), atol=1e-6)
     refused(f"{CHUNKED} --resume", "--overwrite")
-    refused(f"{CHUNKED} --append time", "Cannot append")
+    refused(f"{CHUNKED} --append time", "release 0.1 wrote out.zarr")
     xr.testing.assert_identical(xr.load_dataset("out.zarr"), before)
+
+
+def test_a_store_from_the_second_release_takes_appends(run, refused):
+    shutil.unpack_archive(Path(__file__).parents[1] / "data/version_2_store.zip")
+    refused("apply m.pt first.nc -o out.zarr --resume", "an earlier release")
+    line = "apply m.pt first.nc second.nc -o out.zarr --append time"
+    refused(f"{line} --precision bfloat16", "the options changed")
+    run(line, warning="2 of these steps already")
+    run("apply m.pt first.nc second.nc -o whole.zarr")
+    xr.testing.assert_equal(xr.load_dataset("out.zarr"), xr.load_dataset("whole.zarr"))
+    refused("apply m.pt second.nc -o seeded.zarr --append time --seed 1", "other numbers")
+
+
+def test_a_seed_gives_the_same_numbers_in_parts(run, data):
+    noisy = fd.Parameterization(mlp(2, 1), fd.Concat("ps", fd.Noise("z")), "y")
+    noisy.save("noisy.pt")
+    for number in range(2):
+        data.isel(time=slice(3 * number, 3 * number + 3)).to_netcdf(f"i{number}.nc")
+        run(f"apply noisy.pt i{number}.nc -o out.zarr --append time --seed 5")
+    run("apply noisy.pt i[01].nc -o out --each --seed 5")
+    parts = xr.concat([xr.load_dataset(f"out/i{number}.nc") for number in range(2)], "time")
+    for found in (parts, xr.load_dataset("out.zarr")):
+        xr.testing.assert_equal(found, noisy(data, seed=5))
+    assert (
+        len(run("apply noisy.pt i[01].nc -o some --each --sel time=2000-01-02").splitlines()) == 1
+    )
+
+
+def test_an_input_that_the_model_does_not_convert_keeps_its_units(run, refused, data):
+    def step(number, temperature, pressure):
+        part = data.isel(time=[number]).copy(deep=True)
+        part["T"].attrs["units"], part["ps"].attrs["units"] = temperature, pressure
+        part.to_netcdf(f"i{number}.nc")
+        return f"apply m.pt i{number}.nc -o out.zarr --append time"
+
+    run(step(0, "K", "Pa"))
+    run(step(1, "degC", "pascal"))
+    refused(step(2, "K", "hPa"), "'ps' has other units")
 
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(destination, "BEAT", 0.05)
-    monkeypatch.setattr(destination, "PATIENCE", 1.0)
+    monkeypatch.setattr(lock, "BEAT", 0.05)
+    monkeypatch.setattr(lock, "PATIENCE", 1.0)
 
 
 @pytest.mark.parametrize("left", [b"", b'{"host": "node7", "process": [1, 0], "run": "x"}'])
@@ -252,12 +291,12 @@ def test_a_lock_from_a_killed_run_elsewhere_is_taken(run, data, hasty, left, mon
 
 def test_a_live_run_elsewhere_keeps_its_output(hasty, monkeypatch):
     file = Location.of("out.zarr.lock")
-    with destination._lock_held(file, "out.zarr") as confirm:
-        monkeypatch.setattr(destination, "_host", lambda: "another node")
+    with lock.held(file, "out.zarr") as confirm:
+        monkeypatch.setattr(lock, "_host", lambda: "another node")
         with (
             pytest.warns(match="elsewhere"),
             pytest.raises(RuntimeError, match="Another run is writing"),
-            destination._lock_held(file, "out.zarr"),
+            lock.held(file, "out.zarr"),
         ):
             pass
         confirm()

@@ -5,19 +5,24 @@ unlike a plain argument, it is not repeated in every task; and unlike a worker p
 every scheduler.
 """
 
+import functools
 import math
+import pickle
 import re
 import threading
+import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle
 import dask.array as da
 import dask.config
 import distributed
 import numpy as np
 from dask.base import tokenize
+from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode
@@ -66,6 +71,31 @@ class _ChunkTask:
         return tuple(run_chunk(self.job, np.asarray(model).item(), blocks, place, self.tasks))
 
 
+class PickledOnce:
+    """A function that many tasks share, and that travels as bytes until a worker calls it.
+
+    The scheduler pickles each task that it sends, which would take longer with every output.
+    """
+
+    def __init__(self, function: Any, token: str | None = None, data: bytes = b"") -> None:
+        self.function, self._token, self._data = function, token, data
+
+    def __call__(self, *args: Any) -> Any:
+        return (self.function or _unpickled(self._data))(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._data = self._data or zlib.compress(cloudpickle.dumps(self.function), 1)
+        return PickledOnce, (None, self._token, self._data)
+
+    def __dask_tokenize__(self) -> Any:
+        return self._token or self.__reduce__()[1]
+
+
+@functools.lru_cache(32)
+def _unpickled(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))
+
+
 def _forward(
     task: _ChunkTask, model: da.Array, blocks: list[da.Array], chunks: Chunks
 ) -> tuple[da.Array, list[Hashable]]:
@@ -86,7 +116,8 @@ def _forward(
     token = tokenize(job, model.name, [array.name for array in blocks])
     name = f"ftorch_{task_name(PurePath(job.name).stem)}-{token}"
     meta = np.empty((0,) * len(dims), object)
-    array = da.blockwise(task, _index(dims, dims), *pairs, name=name, meta=meta, align_arrays=False)
+    run, index = PickledOnce(task, token), _index(dims, dims)
+    array = da.blockwise(run, index, *pairs, name=name, meta=meta, align_arrays=False)
     return array, dims
 
 
@@ -98,9 +129,9 @@ def _result(
     new = [dim for dim in result.dims if dim not in dims]
     own = chunks_of(job, result, chunks)
     array = da.blockwise(
-        _pick,
+        _Pick(number),
         _index(result.dims, dims + new),
-        *(forward, _index(dims, dims), number, None),
+        *(forward, _index(dims, dims)),
         new_axes={len(dims) + i: job.core_sizes[dim] for i, dim in enumerate(new)},
         adjust_chunks={dims.index(dim): own[dim] for dim in job.halo_dims if dim in own},
         name=f"{task_name(result.name)}-{tokenize(forward.name, number)}",
@@ -117,10 +148,46 @@ def _result(
     return array.rechunk(longer) if longer else array
 
 
-def _pick(results: Any, number: int) -> Any:
-    while isinstance(results, list):  # one level for each dim that this result lacks
-        (results,) = results
-    return results[number]
+@dataclass(frozen=True)
+class _Pick:
+    number: int
+
+    def __call__(self, results: Any) -> Any:
+        while isinstance(results, list):  # one level for each dim that this result lacks
+            (results,) = results
+        return results[self.number]
+
+
+class Source(NamedTuple):
+    """An array's name, and its number of blocks along each axis."""
+
+    name: str
+    numblocks: tuple[int, ...]
+
+
+def source_of(array: da.Array) -> tuple[Source, int | None]:
+    """Tell where an array's blocks can be had, in the same order, with the fewest tasks.
+
+    An unchanged result is a numbered item in the model's own blocks. Any other array is itself.
+    """
+    layer: Any = array.dask.layers.get(array.name)
+    if isinstance(pick := _function_of(layer), _Pick):
+        ((name, index),) = layer.indices
+        counts = layer.numblocks[name]
+        split = [i for i, n in zip(index, counts, strict=True) if n > 1]
+        if split == [i for i in layer.output_indices if i in split]:
+            return Source(name, tuple(counts)), pick.number
+    return Source(array.name, array.numblocks), None
+
+
+def job_of(layer: Any) -> Job | None:
+    """Give the job that a layer of a graph runs, if it is a call's."""
+    run = _function_of(layer)
+    return getattr(run.function, "job", None) if isinstance(run, PickledOnce) else None
+
+
+def _function_of(layer: Any) -> Any:
+    return layer.task.func if isinstance(layer, Blockwise) else None
 
 
 def _index(some: Any, dims: list[Hashable]) -> tuple[int, ...]:

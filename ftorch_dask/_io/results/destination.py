@@ -1,108 +1,209 @@
-"""Where one output goes, the lock that keeps other runs from it, and the record of its run.
+"""Where one output goes, and how a run's work gets there without harming what is there already.
 
-Lustre, NFS and object stores may have no locks, and a lock file that a killed job left on another
-node looks like a live one. So the holder keeps rewriting its file, and one that stops changing is
-free. No two clocks are compared.
+A run writes only to ``OUTPUT.partial``, and the holder of the lock publishes that once it is whole.
+
+A task runs on after its client has died, so each run has a folder of its own, which the next run
+takes away. On a disk a chunk is written there and then renamed into place, which fails once the
+folder is gone. An object store has no rename, so there the chunks stay in that folder until they
+are copied to the output.
 """
 
-import _thread
 import contextlib
+import ctypes
 import hashlib
 import itertools
 import json
 import os
-import socket
-import threading
-import time
+import shutil
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
-
-import psutil
-import xarray as xr
+from typing import Any, Literal
 
 from ftorch_dask._io.archives.opening import UNFINISHED
 from ftorch_dask._io.location import Location
-from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._spec import spec_json
-from ftorch_dask._spec.errors import warn
-from ftorch_dask._spec.spec import Spec
+from ftorch_dask._io.results import lock
 
-ROOT_DOCUMENTS = (".zmetadata", "zarr.json", ".zgroup")
-BEAT, PATIENCE = 2.0, 30.0  # seconds between rewrites of a lock, and until a silent one is free
-RECORD_ATTRIBUTE = "ftorch_run"
-Record = dict[str, Any]
-_METHOD_OPTIONS = ("boundary", "group", "keep", "mean", "members", "precision", "rename", "units")
-_WORDS = {"model": "model", "inputs": "inputs", "method": "options", "settings": "options"}
+CONSOLIDATED = (".zmetadata", "zarr.json")
+_ROOT_DOCUMENTS = (*CONSOLIDATED, ".zgroup")
+_RUNS = ".run"  # the folder in OUTPUT.partial with each run's own folder, and the latest's state
+# A new store replaces the old one. New chunks are merged into a store, whose old metadata reads
+# them rightly. Where it would not, since the times have new units, the store is restated.
+Change = Literal["replace", "merge", "restate"]
 
 
 class Destination:
-    """An output is written to `partial`, and takes its own name once whole.
+    """One run's access to an output. Chunks go into `folder`, by way of the run's `own`."""
 
-    An object store has no rename, so there a store that replaces nothing is written in place.
-    """
-
-    def __init__(self, path: Location, overwrite: bool, resume: bool, append: bool) -> None:
-        self.path, self.is_zarr = path, path.suffix == ".zarr"
-        self.partial, self.staging = path.beside("partial"), path.beside("chunks.partial")
+    def __init__(self, path: Location) -> None:
+        self.path, self.partial = path, path.beside("partial")
         self._replaced, self._lock = path.beside("replaced"), path.beside("lock")
-        self.overwrite, self.resume, self.append = overwrite, resume, append
+        self._state, self._run = self.partial / _RUNS / "state.json", uuid.uuid4().hex
+        self.own, self.folder = self.partial / _RUNS / self._run, self._folder_of(self._run)
         self.confirm: Callable[[], None] = lambda: None
 
     def check(self, inputs: Sequence[Location]) -> None:
-        """Refuse an output that would destroy anything, or that cannot be written."""
-        ours = (self.path, self.partial, self.staging, self._replaced, self._lock)
+        """Refuse an output that would destroy an input, or a folder of other things."""
+        path, ours = self.path, (self.path, self.partial, self._replaced, self._lock)
         for written, given in itertools.product(ours, inputs):
             if _overlap(written, given):
                 raise ValueError(f"The output would be written over the input {given}.")
-        if self.path.suffix not in (".zarr", ".nc", ".nc4"):
-            raise ValueError(
-                f"The output's name must end in .zarr or .nc, and {self.path.name} does not."
-            )
-        self._check_free()
-
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keep other runs away from this output."""
-        with _lock_held(self._lock, self.path) as self.confirm:
-            self._check_free()
-            yield
-
-    def discard_partial(self) -> None:
-        if self.partial.is_dir():  # first, so that what a kill leaves is not resumed
-            (self.partial / UNFINISHED).remove()
-        self.partial.remove()
-        self.staging.remove()
-
-    def rename_partial(self) -> None:
-        """Give a local output its name."""
-        self.confirm()
-        path = Path(self.path.path)
-        # A folder cannot be renamed over another, so the old one steps aside first.
-        if path.is_dir() or (self.is_zarr and path.exists()):
-            self._replaced.remove()
-            path.rename(self._replaced.path)
-        Path(self.partial.path).replace(path)
-        self._replaced.remove()
-
-    def _check_free(self) -> None:
-        path = self.path
-        signs = (path / name for name in (*ROOT_DOCUMENTS, UNFINISHED))
+        signs = (path / name for name in (*_ROOT_DOCUMENTS, UNFINISHED))
         if path.is_dir() and path.fs.ls(path.path) and not any(x.exists() for x in signs):
             raise FileExistsError(
                 f"{path} is a folder that is not a Zarr store. Choose another output."
             )
-        if self.overwrite or self.resume or self.append:
-            return
-        unfinished = path if (path / UNFINISHED).exists() else self.partial
-        if path.exists() and unfinished != path:
-            raise FileExistsError(f"{path} exists. Pass --overwrite to replace it.")
-        if unfinished.exists():
-            choices = "--resume to go on, or --overwrite" if self.is_zarr else "--overwrite"
-            raise FileExistsError(
-                f"{unfinished} is an unfinished run. Pass {choices} to start again."
-            )
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs away from this output."""
+        with lock.held(self._lock, self.path) as self.confirm:
+            self._recover()
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    self.confirm()
+                    self._recover()
+                raise
+
+    def unfinished(self) -> dict[str, Any] | None:
+        """Give what the run that left ``OUTPUT.partial`` passed to `begin`."""
+        return json.loads(text) if (text := self._state.read()) else None
+
+    def root(self) -> dict[str, str]:
+        """Read the output's consolidated metadata. It is empty unless that is a finished store."""
+        found = {name: (self.path / name).read() for name in CONSOLIDATED}
+        return {name: text.decode() for name, text in found.items() if text}
+
+    def version(self) -> str | None:
+        """Give a value that changes whenever the output does. It is None if there is no output."""
+        text = json.dumps(self.root()).encode()
+        return hashlib.sha256(text).hexdigest() if self.path.exists() else None
+
+    def begin(self, *, adopt: bool = False, **state: Any) -> None:
+        """Start to write, and cut off any earlier run. To `adopt` that is to keep its chunks."""
+        if not adopt:
+            self.discard()
+        elif not self.path.is_local and (earlier := self.unfinished()):
+            source = self._folder_of(earlier["run"])
+            source.for_each(lambda name: (source / name).send(self.folder / name), source.files())
+        self.own.make_folder()
+        self._mark(state | {"run": self._run, "base": self.version()})
+        self._end_runs(self._run)
+
+    def discard(self) -> None:
+        self._state.remove()  # first, so that what a kill leaves is not resumed
+        self._end_runs()
+        self.partial.remove()
+
+    def publish(self, documents: Mapping[str, str], change: Change) -> None:
+        """Make what was written, with these metadata `documents`, the output."""
+        self.confirm()
+        state = (self.unfinished() or {}) | {"documents": documents, "change": change}
+        self._mark(state)
+        self._complete(state)
+
+    def publish_file(self, file: str) -> None:
+        """Make a file on this machine the output."""
+        self.confirm()
+        if self.path.is_local:
+            self._swap(Path(file))
+        else:
+            self.path.fs.put_file(file, self.path.path)
+
+    def _folder_of(self, run: str) -> Location:
+        return self.partial if self.path.is_local else self.partial / _RUNS / run
+
+    def _mark(self, state: Mapping[str, Any]) -> None:
+        self._state.replace(json.dumps(state).encode())
+
+    def _end_runs(self, but: str | None = None) -> None:
+        runs = self.partial / _RUNS
+        for path in runs.fs.ls(runs.path, detail=False) if runs.is_dir() else ():
+            if (name := PurePosixPath(path).name) not in (but, self._state.name):
+                if runs.is_local:  # at a stroke, since a task may be making a file in it
+                    name = Path(path).rename((runs / uuid.uuid4().hex).path).name
+                (runs / name).remove()
+
+    def _recover(self) -> None:
+        """Complete a publication that was cut short, if a reader could tell that it had begun."""
+        path, state = self.path, self.unfinished()
+        if state and "documents" in state:
+            root = {key: x for key, x in state["documents"].items() if key in CONSOLIDATED}
+            withdrawn = (path / UNFINISHED).read() == state["run"].encode()
+            aside = self._replaced.exists() and not path.exists()
+            if withdrawn or aside or (state["change"] == "merge" and self.root() == root):
+                self._complete(state)
+        if path.is_local and path.exists():
+            (path / _RUNS).remove()
+            self._replaced.remove()
+
+    def _complete(self, state: dict[str, Any]) -> None:
+        """Publish a run's work. Doing so again, from any point, gives the same store."""
+        path, change, source = self.path, state["change"], self._folder_of(state["run"])
+        documents = {key: text.encode() for key, text in state["documents"].items()}
+        if path.is_local and change != "merge":
+            if change == "restate" and path.exists():
+                shutil.copytree(path.path, source.path, copy_function=_link, dirs_exist_ok=True)
+            upload(source, documents)
+            (source / UNFINISHED).remove()
+            self._swap(Path(source.path))
+            return self.discard()
+        if change != "merge":
+            # Nothing swaps many objects at once. No store at all is better than a mix of two.
+            upload(path, {UNFINISHED: state["run"].encode()})
+            for name in _ROOT_DOCUMENTS:
+                (path / name).remove()
+            if change == "replace":
+                old = path.files().keys() - {UNFINISHED}
+                path.for_each(lambda name: path.fs.rm_file((path / name).path), old)
+            self._mark(state | {"change": "merge"})
+        chunks = [name for name in source.files() if not name.startswith(f"{_RUNS}/")]
+        source.for_each(lambda name: (source / name).send(path / name), chunks)
+        self.confirm()
+        # Readers go by the root's documents. A store that they can open changes with its root, so
+        # that comes first. One that they cannot open must not open until the rest is there.
+        root = {key: documents.pop(key) for key in _ROOT_DOCUMENTS if key in documents}
+        steps = [{key: text} for key, text in root.items()]
+        for files in [*steps, documents] if self.root() else [documents, *steps]:
+            upload(path, files)
+        (path / UNFINISHED).remove()
+        return self.discard()
+
+    def _swap(self, new: Path) -> None:
+        """Give a local file or folder the output's name."""
+        self.confirm()
+        path = Path(self.path.path)
+        if not path.exists() or (path.is_file() and new.is_file()):
+            new.replace(path)
+        elif not _exchanged(new, path):
+            # A folder cannot be renamed over another, so the old one steps aside first.
+            path.replace(self._replaced.path)
+            new.replace(path)
+        (self.path / _RUNS).remove()
+        self._replaced.remove()
+
+
+def upload(folder: Location, files: Mapping[str, bytes]) -> None:
+    def write(name: str) -> None:
+        (folder / name).parent.make_folder()
+        (folder / name).replace(files[name])
+
+    folder.for_each(write, files)
+
+
+def _exchanged(a: Path, b: Path) -> bool:
+    """Swap two names in one step. Linux can, on its own disks though not on NFS or Lustre."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    return rename is not None and rename(here, bytes(a), here, bytes(b), exchange) == 0
+
+
+def _link(source: str, target: str) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.link(source, target)
 
 
 def _overlap(a: Location, b: Location) -> bool:
@@ -112,136 +213,3 @@ def _overlap(a: Location, b: Location) -> bool:
     linked = a.is_local and a.exists() and b.exists() and Path(a.path).samefile(b.path)
     here, there = PurePosixPath(a.path), PurePosixPath(b.path)
     return linked or here.is_relative_to(there) or there.is_relative_to(here)
-
-
-@contextlib.contextmanager
-def _lock_held(file: Location, what: object) -> Iterator[Callable[[], None]]:
-    """Hold `file` for the output `what`. Gives a function that raises if it has been taken over."""
-    holder = {"run": uuid.uuid4().hex, "host": _host(), "process": _process_identity(os.getpid())}
-    taken = RuntimeError(f"Another run took over {what}, while this one was stalled.")
-    done, lost = threading.Event(), threading.Event()
-
-    def ours() -> bool:
-        return _parsed(file.read()).get("run") == holder["run"]
-
-    def beat() -> None:
-        for count in itertools.count():
-            if done.wait(BEAT):
-                return
-            with contextlib.suppress(OSError):  # a full disk or a lost link shows elsewhere
-                if not ours():
-                    lost.set()
-                    _thread.interrupt_main()
-                    return
-                file.replace(json.dumps(holder | {"beat": count}).encode())
-
-    def confirm() -> None:
-        if not ours():
-            raise taken
-
-    _acquire(file, json.dumps(holder).encode(), what)
-    thread = threading.Thread(target=beat, name="ftorch-lease", daemon=True)
-    thread.start()
-    try:
-        yield confirm
-    except KeyboardInterrupt:
-        if lost.is_set():
-            raise taken from None
-        raise
-    finally:
-        done.set()
-        thread.join()
-        if ours():
-            file.fs.rm_file(file.path)
-
-
-def _acquire(file: Location, content: bytes, what: object) -> None:
-    busy = RuntimeError(f"Another run is writing {what}.")
-    if (found := file.read()) is None:
-        try:
-            file.fs.pipe_file(file.path, content, mode="create")
-        except FileExistsError:
-            raise busy from None
-        return
-    if _is_live(file, found):
-        raise busy
-    file.replace(content)
-    time.sleep(BEAT / 2)  # for another that found it free at the same moment
-    if file.read() != content:
-        raise busy
-
-
-def _is_live(file: Location, found: bytes) -> bool:
-    holder = _parsed(found)
-    if holder.get("host") == _host():
-        return _process_identity(holder["process"][0]) == holder["process"]
-    warn(f"{file.name} is from a run elsewhere. Waiting {PATIENCE:g} s for a sign that it lives.")
-    deadline = time.monotonic() + PATIENCE
-    while time.monotonic() < deadline:
-        time.sleep(BEAT / 4)
-        if file.read() not in (found, None):
-            return True
-    return False
-
-
-def _parsed(content: bytes | None) -> dict:
-    try:
-        return dict(json.loads(content or ""))
-    except (ValueError, TypeError):
-        return {}
-
-
-def _host() -> str:
-    """Name the set of processes that this one can see. Containers share a host's name."""
-    space = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {space.readlink() if space.exists() else ''}"
-
-
-def _process_identity(pid: int) -> list[float] | None:
-    """Tell a live process from a later one with its number."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE:
-            return [pid, round(process.create_time() - psutil.boot_time())]
-    return None
-
-
-def run_record(
-    archive: Archive, spec: Spec, inputs: Sequence[Location], options: Mapping[str, Any]
-) -> Record:
-    """Hash what a result depends on, to tell later whether another run would give the same.
-
-    `method` covers the options that appended steps must share, and `settings` covers them all.
-    """
-    return {
-        "model": _digest([archive.sha256, spec_json.encode(spec)]),
-        "inputs": _digest([stamp for each in inputs for stamp in _stamps(each)]),
-        "method": _digest({name: options[name] for name in _METHOD_OPTIONS}),
-        "settings": _digest(options),
-    }
-
-
-def stored_record(data: xr.Dataset) -> Record | None:
-    return json.loads(data.attrs[RECORD_ATTRIBUTE]) if RECORD_ATTRIBUTE in data.attrs else None
-
-
-def changed_parts(found: Record, record: Record, parts: Sequence[str] = tuple(_WORDS)) -> str:
-    """Say which of these parts of two records differ."""
-    words = (_WORDS[part] for part in parts if found.get(part) != record[part])
-    return " and ".join(dict.fromkeys(words))
-
-
-def _stamps(location: Location) -> list[list[Any]]:
-    """List each file's path, size, and modification time or tag."""
-    if location.is_local:
-        path = Path(location.path)
-        files = filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])
-        return [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
-    fs = location.fs
-    infos = location.files().values() if location.is_dir() else [fs.info(location.path)]
-    marks = ("name", "size", "ETag", "etag", "mtime")
-    return sorted([str(info.get(mark)) for mark in marks] for info in infos)
-
-
-def _digest(part: Any) -> str:
-    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,127 +1,160 @@
-"""How a result is encoded for storage, and writing it as a NetCDF file."""
+"""How a result is encoded for storage: its chunks, its attributes, and its times as numbers."""
 
-import contextlib
 import json
-import math
-import tempfile
-from collections.abc import Collection, Hashable, Iterator
+import warnings
+from collections.abc import Hashable
 from typing import Any
 
-import dask.array as da
-import dask.config
 import numpy as np
 import xarray as xr
-from distributed import Client
 
 from ftorch_dask._engine.planning import metadata
-from ftorch_dask._io.location import Location
-from ftorch_dask._io.results.destination import Destination
-from ftorch_dask._io.results.store import Skeleton, run
+from ftorch_dask._grids.time_labels import holds_dates, is_dated, is_time
+from ftorch_dask._io.archives import times
+from ftorch_dask._spec.errors import OptionError
 
 _SMALL_BYTES = 1 << 24
-_CHUNK_BYTES = 1 << 22
+_PACKING = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
+_CODER = xr.coders.CFDatetimeCoder()
 
 
 def require_plain_names(out: xr.Dataset) -> None:
-    for name in map(str, out.variables):
-        if "/" in name or "\\" in name or name.startswith((".", "__")) or name == "zarr.json":
-            raise ValueError(f"A file cannot hold a variable named {name!r}. Use --rename.")
+    for name in (*out.variables, *out.dims):
+        plain = isinstance(name, str) and not name.startswith((".", "__"))
+        if not plain or name in ("", "zarr.json") or {"/", "\\"} & set(str(name)):
+            raise OptionError(f"A file cannot hold the name {name!r}. Rename it.", "rename")
 
 
-def encoded(out: xr.Dataset, results: Collection[Hashable]) -> xr.Dataset:
-    """Replace the inputs' chunks and encoding, and load small variables other than `results`."""
+def encoded(out: xr.Dataset) -> xr.Dataset:
+    """Drop the inputs' packing, make chunks regular, load the labels, and count the times."""
     out = out.copy()
+    if packed := {n: x for n, x in out.data_vars.variables.items() if _PACKING & x.attrs.keys()}:
+        how: Any = dict.fromkeys(("decode_times", "decode_timedelta", "decode_coords"), False)
+        out.update(xr.decode_cf(xr.Dataset(packed), **how).variables)
     references = (metadata.references(x) for x in out.variables.values())
     named = {name for each in references for names in each.values() for name in names}
-    lengths = {d: max(1, *c) for name in results for d, c in out.variables[name].chunksizes.items()}
-    rest = ((n, x) for n, x in out.variables.items() if n not in results and n not in out.indexes)
-    small = {n: x for n, x in rest if x.nbytes < _SMALL_BYTES or x.dtype.kind not in "iuf"}
-    read = xr.Dataset(small).compute(scheduler="threads").variables
-    for name, variable in out.variables.items():
-        if name in small:
-            variable.data = read[name].data
+    small = {}
+    for name, x in out.variables.items():
+        placing = name in out.coords or name in named
+        if x.dtype.kind not in "biufc" or (x.nbytes < _SMALL_BYTES and (placing or not x.chunks)):
+            small[name] = x
         elif name not in out.indexes:
-            variable.data = variable.chunk({d: lengths.get(d, -1) for d in variable.dims}).data
-        if name not in results:
-            placing = name in out.coords or name in named
-            variable.encoding = _encoding(variable, placing, name in out.data_vars and placing)
+            x.data = _regular(x.data if x.chunks else x.chunk("auto").data)
+    for name, x in xr.Dataset(small).compute().variables.items():
+        if name not in out.indexes:
+            out.variables[name].data = x.data
+    # A time that no longer has its file's numbers takes its bounds with it.
+    for name, x in times.as_numbers(out).variables.items():
+        out = _counted(out, name) if holds_dates(x) and name not in named else out
+    out = times.as_numbers(out)
+    for name in [name for name, x in out.variables.items() if holds_dates(x)]:
+        out = _counted(out, name)
+    for name, x in out.variables.items():
+        placing = name in out.coords or name in named
+        x.encoding = _encoding(x, placing, name in out.data_vars and placing)
     return out
+
+
+def _regular(array: Any) -> Any:
+    """Give an array in chunks of one length, but for a shorter last one, as Zarr needs."""
+    return array.rechunk(tuple(max(1, n) for n in array.chunksize))
 
 
 def _encoding(variable: xr.Variable, placing: bool, plain: bool) -> dict[str, Any]:
     """Choose an encoding. CF forbids a fill value on coordinates, and coordinates on bounds."""
-    # Decoded times, of a core dim, get a dtype wide enough for the later files too.
-    kept = {key: x for key, x in variable.encoding.items() if key in ("units", "calendar")}
-    if "units" in kept:
-        kept["dtype"] = "int64" if variable.encoding.get("dtype") == "int64" else "float64"
-    gaps = variable.dtype.kind == "f" and (variable.chunks or np.isnan(variable.values).any())
-    if placing and not gaps and (kept or variable.dtype.kind == "f"):
+    # Attributes that name other variables, which xarray may have moved to the encoding.
+    kept = {
+        k: variable.encoding[k] for k in metadata.references(variable) if k in variable.encoding
+    }
+    if variable.dtype.kind == "m":  # in seconds, so that a later step's lead time fits too
+        whole = not (variable.values % np.timedelta64(1, "s")).any()
+        kept |= {"units": "seconds", "dtype": "int64"} if whole else {}
+    floats = variable.dtype.kind == "f" and "_FillValue" not in variable.attrs
+    if placing and floats and not (variable.chunks or np.isnan(variable.values).any()):
         kept["_FillValue"] = None
     return kept | ({"coordinates": None} if plain else {})
 
 
-def write_netcdf(
-    out: xr.Dataset, destination: Destination, client: Client | None, compress: bool
-) -> None:
+def with_bounds(data: xr.Dataset, name: Hashable) -> dict[Hashable, xr.Variable]:
+    """Give a time, and any variables that hold its bounds."""
+    named = metadata.references(data.variables[name], metadata.BOUNDS).values()
+    names = [name, *(x for each in named for x in each if x in data.variables)]
+    return {each: data.variables[each] for each in names}
+
+
+def _counted(out: xr.Dataset, name: Hashable) -> xr.Dataset:
+    """Turn a time and its bounds into numbers, as their file had them if that is exact."""
+    group = {each: x for each, x in with_bounds(out, name).items() if holds_dates(x)}
+    own = group[name].encoding
+    dates = np.concatenate([x.values.ravel() for x in group.values()])
+    floats = "units" in own and np.dtype(own.get("dtype", "int64")).kind == "f"
+    # With no calendar a file means the standard one, where xarray would take the proleptic.
+    calendar = own.get(
+        "calendar", "standard" if "units" in own and dates.dtype.kind == "M" else None
+    )
+    joint = _numbers(dates, own.get("units"), calendar, "float64" if floats else "int64")
+    if "units" not in own and joint.attrs["units"].startswith(("day", "hour", "minute")):
+        joint = _numbers(dates, in_seconds(joint.attrs["units"]), calendar, "int64")
+    if "calendar" not in own and joint.attrs["calendar"] == "standard":
+        del joint.attrs["calendar"]
+    parts, changed = np.split(joint.values, np.cumsum([x.size for x in group.values()])), {}
+    for (each, x), values in zip(group.items(), parts, strict=False):
+        narrow = values.astype(x.encoding.get("dtype", values.dtype))
+        values = narrow if np.array_equal(narrow, values) else values
+        attrs = x.attrs | (joint.attrs if each == name else {})
+        changed[each] = xr.Variable(x.dims, values.reshape(x.shape), attrs, x.encoding)
+    return out.assign(changed)
+
+
+def _numbers(dates: np.ndarray, units: str | None, calendar: str | None, dtype: str) -> xr.Variable:
+    """Encode dates. For integers, xarray takes finer units if it must."""
+    encoding = {"units": units, "calendar": calendar, "dtype": np.dtype(dtype)}
+    with warnings.catch_warnings(action="ignore"):
+        return _CODER.encode(xr.Variable("n", dates.ravel(), encoding=encoding))
+
+
+def in_seconds(units: str) -> str:
+    return f"seconds since {units.partition(' since ')[2]}"
+
+
+def appendable(out: xr.Dataset) -> xr.Dataset:
+    """Store times so that later steps fit: in a long chunk, and as doubles if they count days."""
     out = out.copy()
-    labelled: list[Any] = [out, *out.variables.values()]
-    for each in labelled:
-        each.attrs = {key: _attribute(value) for key, value in each.attrs.items()}
-    unlimited = set(out.encoding.get("unlimited_dims", ())) & set(out.dims)
-    for name, variable in out.variables.items():
-        if variable.ndim and variable.size and name not in out.indexes:
-            _choose_storage(variable, unlimited, compress)
-    destination.discard_partial()
-    try:
-        # xarray's lock between workers fails now and then, so they write to a Zarr store first.
-        out = out if client is None else _staged(out, destination.staging, client)
-        with _local_file(destination) as file, dask.config.set(scheduler="threads"):
-            writes = out.to_netcdf(file, engine="netcdf4", compute=False, unlimited_dims=unlimited)
-            run(writes.dask, [writes.key], None)
-    finally:
-        destination.discard_partial()
-
-
-@contextlib.contextmanager
-def _local_file(destination: Destination) -> Iterator[str]:
-    """Give a path to write, and then put that file in its place."""
-    if destination.path.is_local:
-        yield destination.partial.path
-        destination.rename_partial()
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        yield f"{folder}/result.nc"
-        destination.confirm()
-        destination.path.fs.put_file(f"{folder}/result.nc", destination.path.path)
-
-
-def _choose_storage(variable: xr.Variable, unlimited: set[Any], compress: bool) -> None:
-    """Choose chunks that each task writes whole. The library's own would be read back."""
-    if variable.dtype.kind not in "biuf":
-        return
-    variable.encoding |= {"zlib": True, "complevel": 1, "shuffle": True} if compress else {}
-    if variable.chunks:
-        sizes = list(variable.data.chunksize)
-        for axis in range(len(sizes) - 1):
-            if math.prod(sizes) * variable.dtype.itemsize > _CHUNK_BYTES:
-                sizes[axis] = 1
-        variable.encoding["chunksizes"] = tuple(sizes)
-    elif unlimited & set(variable.dims):
-        variable.encoding["chunksizes"] = variable.shape
-
-
-def _staged(out: xr.Dataset, folder: Location, client: Client) -> xr.Dataset:
-    """Compute `out` into a store, and give it as read lazily from there."""
-    lazy = {name: (x.dims, x.data) for name, x in out.variables.items() if x.chunks is not None}
-    skeleton, out = Skeleton(xr.Dataset(lazy), {"zarr_format": 2}), out.copy()
-    skeleton.fill(folder, skeleton.blocks(), client)
-    for name, x in skeleton.arrays.items():
-        # With the result's own dtype: Zarr's spells out its byte order, and netCDF4 warns of that.
-        stored = da.from_array(skeleton.target(folder, name), x.chunks, name=False)
-        out.variables[name].data = stored.map_blocks(np.asarray, meta=da.utils.meta_from_array(x))
+    for name in [name for name, x in out.variables.items() if is_dated(x) and not x.chunks]:
+        if out.variables[name].attrs["units"].startswith(("day", "hour", "minute")):
+            group = with_bounds(out, name).items()
+            out = out.assign({n: x.copy(data=x.values.astype("float64")) for n, x in group})
+            for each, _ in group:
+                out.variables[each].encoding.setdefault("_FillValue", None)
+    timed = {dim for dim in out.dims if is_time(dim, out.variables.get(dim))}
+    for x in out.variables.values():
+        if not x.chunks and 0 < x.size <= 4 * max((x.sizes.get(d, 0) for d in timed), default=0):
+            x.encoding["chunks"] = tuple(max(n, 4096 * (d in timed)) for d, n in x.sizes.items())
     return out
 
 
-def _attribute(value: Any) -> Any:
-    """Zarr's attributes may be any JSON, and NetCDF's may not."""
-    return json.dumps(value, default=str) if isinstance(value, dict | bool | None) else value
+def with_attributes(out: xr.Dataset, zarr: bool) -> xr.Dataset:
+    """Return `out` with attributes that a Zarr store, or else a NetCDF file, can hold."""
+    out = out.copy()
+    labelled: list[Any] = [out, *out.variables.values()]
+    for each in labelled:
+        each.attrs = {key: _attribute(x, zarr) for key, x in each.attrs.items()}
+    return out
+
+
+def _attribute(value: Any, zarr: bool) -> Any:
+    """Give any value as JSON for Zarr. For NetCDF, make text of all but numbers and flat lists."""
+    if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "iuf" and value.ndim < 2:
+        return value
+    value = json.loads(text := json.dumps(value, default=_as_json))
+    items = value if isinstance(value, list) else [value]
+    kinds = set(map(type, items))
+    numbers = kinds and kinds <= {int, float} and np.array(items).dtype.kind in "iuf"
+    return value if zarr or numbers or kinds == {str} else text
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    plain = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "Mm"
+    return value.tolist() if plain else str(value)

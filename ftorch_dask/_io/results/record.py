@@ -1,0 +1,110 @@
+"""The record of a run, by which a later one tells whether it may go on with the output."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+import zarr
+from dask.base import tokenize
+
+from ftorch_dask._engine.graph.layers import job_of
+from ftorch_dask._engine.job import Job
+from ftorch_dask._io.archives.files import InputFile
+from ftorch_dask._io.location import Location
+from ftorch_dask._spec.errors import OptionError
+from ftorch_dask._workflows.rollout.graph import RolloutLayer
+
+ATTRIBUTE = "ftorch_run"
+VERSION = 3  # Releases 0.1 and 0.2 stated none. Seeds and means gave other numbers in those.
+Record = dict[str, Any]
+MODEL_ATTRIBUTES = ("ftorch_model_sha256", "ftorch_spec_sha256")
+
+
+def describe(out: xr.Dataset, files: Sequence[InputFile], given: Mapping[str, Any]) -> Record:
+    """Hash all that an encoded result depends on. What is `given` is known better by the caller.
+
+    `settings` must match for a run to be resumed. Appended steps need only share the `calls`.
+    """
+    lazy = [x.data for x in out.variables.values() if x.chunks is not None]
+    jobs = jobs_of(lazy)
+    calls = sorted({repr((x.options.precision, [halo.rules for halo in x.halos])) for x in jobs})
+    layout = [(n, x.dims, x.attrs, x.chunks or x.data) for n, x in out.variables.items()]
+    # Dask names an array by how it is computed, and our readers' names follow the files.
+    settings = given.get("settings") or [array.name for array in lazy]
+    record = {
+        "version": VERSION,
+        "model": digest([out.attrs.get(name) for name in MODEL_ATTRIBUTES]),
+        "inputs": digest(sorted(each.stamp for each in files)),
+        "sources": dict(map(source, files)),
+        "units": json.loads(out.attrs.get("ftorch_input_units", "{}")),
+    }
+    record |= {"calls": digest(calls)} if calls else {}
+    return record | dict(given) | {"settings": tokenize(settings, layout, out.attrs)}
+
+
+def jobs_of(arrays: Iterable[Any]) -> list[Job]:
+    """List the calls and rollouts that these lazy arrays are computed from."""
+    found = (
+        x.rollout.step.job if isinstance(x, RolloutLayer) else job_of(x)
+        for x in _layers(arrays).values()
+    )
+    return [job for job in found if job]
+
+
+def _layers(arrays: Iterable[Any]) -> dict[Any, Any]:
+    return {name: layer for x in arrays for name, layer in x.dask.layers.items()}
+
+
+def source(file: InputFile) -> tuple[str, str]:
+    """Give short hashes of a file's place and of its state, since a store may have thousands."""
+    return digest(str(file.location))[:10], file.stamp[:10]
+
+
+def stored(data: xr.Dataset) -> Record | None:
+    return json.loads(data.attrs[ATTRIBUTE]) if ATTRIBUTE in data.attrs else None
+
+
+def require_same(found: Record, record: Record, name: str) -> None:
+    """Refuse to resume the output `name`, unless it was `found` with this run's record."""
+    if found.get("version") != VERSION:
+        cause = f"an earlier release started {name}, and its numbers may differ from this one's"
+    elif "appended" in found:
+        cause = f"steps have been appended to {name}, so it is no longer one run's result"
+    elif part := next((x for x in ("model", "inputs") if found[x] != record[x]), None):
+        cause = f"the {part} changed since {name} was started"
+    elif any(found.get(x) != record.get(x) for x in ("settings", "zarr_format")):
+        cause = f"the options changed since {name} was started"
+        if "method" not in record:
+            cause += (
+                ", or the chunks or the computation did, or that cannot be told. It cannot for a "
+                "random model with no seed, or for remote data that open_archive did not open"
+            )
+    else:
+        return
+    raise OptionError(f"Cannot resume: {cause}. To start again, pass overwrite=True.", "overwrite")
+
+
+def opened_by_xarray(data: xr.Dataset) -> Iterator[InputFile | None]:
+    """Yield the local files that xarray's own readers gave this data, and None for any other.
+
+    xarray names a store's arrays by the time of its folder, which stays as chunks are rewritten.
+    """
+    layers, paths = _layers(x.data for x in data.variables.values() if x.chunks is not None), set()
+    for name in (x for x in layers if str(x).startswith(("original-open_", "original-from-zarr"))):
+        array = layers[name].get(name)
+        while hasattr(array, "array"):  # each of xarray's wrappers
+            array = array.array
+        if isinstance(stored := getattr(array, "_array", array), zarr.Array):
+            paths.add(getattr(stored.store, "root", None))
+        else:
+            paths.add(getattr(getattr(array, "datastore", None), "_filename", None))
+    for path in paths:
+        local = isinstance(path, str | Path) and Path(path).exists()
+        yield InputFile.of(Location.of(path)) if local else None  # type: ignore[arg-type]
+
+
+def digest(part: Any) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,126 @@
+"""The graph that writes lazy arrays, with one task a chunk, and running it.
+
+Dask fuses only chains, so a model with five outputs would cost the scheduler six tasks a chunk.
+"""
+
+import contextlib
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import dask.threaded
+from dask.base import get_scheduler
+from dask.diagnostics import ProgressBar
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Alias, Task, TaskRef
+from distributed import Client, progress
+
+from ftorch_dask._engine.graph.layers import PickledOnce, Source, source_of
+from ftorch_dask._engine.worker import local_threads
+
+Block = tuple[int, ...]
+# Arrays that are cut alike share their tasks. A chunk is that `cut`, and a place in it.
+Chunk = tuple[Block, Block]
+Put = Callable[[Any, Block], None]  # writes one array's block, given its place
+
+
+def cut(array: da.Array) -> Block:
+    """Count an array's blocks along each axis that has several."""
+    return tuple(n for n in array.numblocks if n > 1)
+
+
+def block_at(numblocks: Block, place: Block) -> Block:
+    rest = iter(place)
+    return tuple(next(rest) if n > 1 else 0 for n in numblocks)
+
+
+def write(arrays: Sequence[tuple[da.Array, Put]], chunks: Collection[Chunk]) -> None:
+    """Compute these chunks of each array on the current scheduler, and put them away."""
+    sources: dict[Block, dict[Source, int]] = {}
+    puts: dict[Block, list[tuple[int, int | None, Put]]] = {}
+    for array, put in arrays:
+        (source, number), known = source_of(array), sources.setdefault(cut(array), {})
+        puts.setdefault(cut(array), []).append((known.setdefault(source, len(known)), number, put))
+    writers = {shape: PickledOnce(_Writer(each)) for shape, each in puts.items()}
+    # A new name each time, since a cluster may still hold the keys of a killed run.
+    name, writes = f"ftorch_write-{uuid.uuid4().hex}", dict[Any, Task]()
+    for i, (shape, place) in enumerate(sorted(chunks)):
+        given = (TaskRef((x.name, *block_at(x.numblocks, place))) for x in sources[shape])
+        writes[name, i] = Task((name, i), writers[shape], place, *given)
+    if not writes:
+        return
+    needed = list({key for task in writes.values() for key in task.dependencies})
+    whole = HighLevelGraph.merge(*(array.dask for array, _ in arrays))
+    graph = da.optimize(whole.cull_layers({key[0] for key in needed}), needed)
+    if isinstance(graph, HighLevelGraph):  # fusion is switched off, to keep annotations
+        below = {name: {key[0] for key in needed} & graph.layers.keys()}
+        graph = HighLevelGraph({**graph.layers, name: writes}, {**graph.dependencies, **below})
+    else:
+        _fuse(graph, list(writes.values()))
+    run(graph, list(writes))
+
+
+@dataclass(frozen=True)
+class _Writer:
+    """Writes a chunk. Each array's block is one of those given, or one of the results in it."""
+
+    puts: list[tuple[int, int | None, Put]]
+
+    def __call__(self, place: Block, *given: Any) -> None:
+        for source, number, put in self.puts:
+            put(given[source] if number is None else given[source][number], place)
+
+
+def _fuse(graph: dict[Any, Any], writes: list[Task]) -> None:
+    """Add each write to the graph, as one task with all that only it needs.
+
+    It takes at most one block of any array, or a whole reduction would run in one task.
+    """
+    users = Counter(key for task in (*graph.values(), *writes) for key in task.dependencies)
+    for write in writes:
+        inner, seen, taken = [write], Counter[Any](), set()
+        for task in inner:
+            seen.update(task.dependencies)
+            blocks = [key for key in task.dependencies if isinstance(key, tuple)]
+            names = Counter(key[0] for key in blocks)
+            for key in blocks:
+                node, alone = graph.get(key), names[key[0]] == 1 and key[0] not in taken
+                if alone and node is not None and seen[key] == users[key] and not node.block_fusion:
+                    taken.add(key[0])
+                    inner.append(graph.pop(key))
+        # Dask spreads tasks that make data over all workers, and not just those with the model.
+        first = not any(isinstance(graph.get(key), Task | Alias) for key in seen)
+        inner[0] = Task(write.key, write.func, *write.args, _data_producer=first)
+        graph[write.key] = Task.fuse(*inner)
+
+
+def runs_here() -> bool:
+    """Tell whether the current scheduler runs its tasks in this process."""
+    return get_scheduler(cls=da.Array) in (dask.threaded.get, dask.get)
+
+
+def run(graph: Any, keys: list[Any]) -> None:
+    """Compute these keys on the current scheduler. A terminal gets a progress bar."""
+    get, shown = get_scheduler(cls=da.Array), sys.stderr.isatty()
+    if not isinstance(getattr(get, "__self__", None), Client):
+        bar = ProgressBar(out=sys.stderr) if shown else contextlib.nullcontext()
+        # A pool of our own, so that no task is still writing once an error has been reported.
+        with ThreadPoolExecutor(local_threads()) as pool, bar:
+            options: Mapping[str, Any] = {"pool": pool} if get is dask.threaded.get else {}
+            get(graph, keys, **options)
+        return
+    futures = get(graph, keys, sync=False)
+    try:
+        if shown:
+            with contextlib.redirect_stdout(sys.stderr):
+                progress(futures, notebook=False)
+            print(file=sys.stderr)
+        get.__self__.gather(futures)
+    finally:
+        for future in futures:  # or the rest would run on, for as long as the error is kept
+            future.release()
