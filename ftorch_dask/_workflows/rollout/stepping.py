@@ -1,11 +1,12 @@
 """The time stepper: what passes from one step to the next, and the loop over a chunk's steps."""
 
 import datetime
+import functools
 import itertools
 import math
 import numbers
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from ftorch_dask._engine.passes import model_dtype
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.worker import device_and_threads, record_work
 from ftorch_dask._grids.calendars import SECONDS
+from ftorch_dask._models.backends.fused.sums import adder
 from ftorch_dask._spec import units
 from ftorch_dask._spec.dtypes import storage_dtype
 from ftorch_dask._spec.spec import Spec
@@ -137,9 +139,8 @@ class Stepper:
             cells = {each: x[own.get(each, slice(None))] for each, x in place.items()}
             parts = list(map(part, arrays, job.sources))
             now = list(parts)
-            for n, source in enumerate(job.sources):  # the model reads these from one buffer each
-                if n in self.forced or (n in carried and source.dtype != parts[n].dtype):
-                    now[n] = self._empty(source, cells, xp)
+            for n in (*self.forced, *self.advanced):  # the model reads these from one buffer each
+                now[n] = self._empty(job.sources[n], cells, xp)
             runner = Runner(job, np.asarray(model).item(), now, cells, device, threads // lanes)
             with modes(job, device):
                 rows = list(map(part, stored, self.variables))
@@ -162,7 +163,8 @@ class Stepper:
         state = state or [next(advanced) if each.advanced else 0 for each in self.carried]
         state = self._own(state, place, np)
         for step, (each, x) in itertools.product(steps, zip(self.carried, state, strict=True)):
-            self._renew(each, x, [rows[step, ...] for rows in stored])
+            for renew in self._renewals(each, x, x, [rows[step, ...] for rows in stored]):
+                renew()
         return state
 
     def _empty(self, variable: Variable, place: Place, xp: Any, *first: int) -> Any:
@@ -189,35 +191,48 @@ class Stepper:
         """Take the steps. The runner reads the arrays in `now`, which change in place."""
         chunk, results, kept = runner.chunk, runner.chunk.results(), self.kept(steps)
         shown = [*results, *(now[number] for number in self.advanced)]
-        rounded = [number for number in self.advanced if now[number] is not given[number]]
+        sums = {n: given[n].copy() for n in self.advanced}  # which lie together in memory
+        with np.errstate(over="ignore"):
+            for n, total in sums.items():
+                now[n][...] = total
+        pairs = ((x, sums.get(x.source, now[x.source]), now[x.source]) for x in self.carried)
+        renewals = [renew for each in pairs for renew in self._renewals(*each, results)]
         for i, step in enumerate(steps):
             for number in self.forced:
                 now[number][...] = given[number][i]
-            with np.errstate(over="ignore"):
-                for number in rounded:
-                    now[number][...] = given[number]
             chunk.refresh()
             chunk.step[self.dim], chunk.at[self.dim] = step, labels[i]
             runner.run()
             for rows, x in zip(stored, shown, strict=True) if step in kept else ():
                 rows[kept.index(step)] = x
-            for each in self.carried:
-                self._renew(each, given[each.source], results)
+            for renew in renewals:
+                renew()
+        for n, total in sums.items():
+            given[n][...] = total
 
-    def _renew(self, carried: _Carried, state: Any, results: Sequence[Any]) -> None:
-        """Take a carried input on by one step, in place. An advanced one moves by forward Euler."""
+    def _renewals(
+        self, carried: _Carried, state: Any, shown: Any, results: Sequence[Any]
+    ) -> Iterator[Callable[[], None]]:
+        """Yield functions that take a carried input on by one step, in place.
+
+        An advanced one moves by forward Euler, and is then `shown` in its own dtype.
+        """
         dims = self.job.sources[carried.source].dims
+        for number, factor, offset in carried.terms:
+            own = self.job.output_variables[number].dims
+            x = results[number].transpose([own.index(dim) for dim in dims])
+            if carried.advanced:
+                yield adder(state, shown, x, factor)
+            else:
+                yield functools.partial(_replace, state, x, factor, offset)
+
+
+def _replace(state: Any, new: Any, factor: float, offset: float) -> None:
+    if (factor, offset) != (1, 0):
         with np.errstate(over="ignore", invalid="ignore"):  # a run that blows up is a result
-            for number, factor, offset in carried.terms:
-                x, own = results[number], self.job.output_variables[number].dims
-                x = x if own == dims else x.transpose([own.index(dim) for dim in dims])
-                if (factor, offset) != (1, 0):
-                    x = x * state.dtype.type(factor)
-                    x = x + offset if offset else x
-                if carried.advanced:
-                    state += x
-                else:
-                    state[...] = x
+            new = new * state.dtype.type(factor)
+            new = new + offset if offset else new
+    state[...] = new
 
 
 def carried_inputs(
