@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from ftorch_dask._grids.time_labels import is_dated
+
 VALID_TIME = "valid_time"
 SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hr": 3600}
 SECONDS |= {"hour": 3600, "d": 86400, "day": 86400}
@@ -65,10 +67,10 @@ class Times(NamedTuple):
 
 def read_times(labels: xr.Variable | None) -> Times | None:
     """Read labels as dates or lead times, or give None if they are neither."""
-    if labels is None or not isinstance(labels.dtype, np.dtype) or not labels.size:
+    if labels is None or not labels.size:
         return None
     units, kind = str(labels.attrs.get("units", "")).strip(), labels.dtype.kind
-    if kind in "iuf" and " since " in units:
+    if is_dated(labels):
         attrs = {key: labels.attrs[key] for key in ("units", "calendar") if key in labels.attrs}
         try:
             with warnings.catch_warnings(action="ignore"):

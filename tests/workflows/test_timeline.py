@@ -268,6 +268,34 @@ def test_unlabelled_data_cannot_say_where_to_go_on():
         BUCKET.rollout(data, "time", initial=state)
 
 
+@pytest.mark.parametrize("labels", [list("abcde"), [0, 10, 20, 35, 40]])
+def test_going_on_along_labels_that_are_no_times(labels):
+    data = forcing(labels)
+    for seen in (data, data.isel(time=slice(2))):
+        _, state = BUCKET.rollout(seen, "time", initial={"h": 0}, steps=2, final=True)
+        for rest in (data, data.isel(time=slice(2, None))):
+            assert_array_equal(BUCKET.rollout(rest, "time", initial=state).total[:, 0], [3, 6, 10])
+
+
+def test_gaps_in_months_as_numbers_and_in_a_time_zone():
+    months = xr.Variable("time", range(5), {"units": "months since 2000-01-01"})
+    for labels in (months, xr.date_range("2000", periods=5, tz="UTC")):
+        assert BUCKET.rollout(forcing(labels), "time", initial={"h": 0}).sizes["time"] == 5
+        with pytest.raises(ValueError, match="has a gap"):
+            BUCKET.rollout(forcing(labels).drop_isel(time=3), "time", initial={"h": 0})
+
+
+def test_the_labels_may_be_forcing_or_be_stacked():
+    clock = fd.Parameterization(Lambda(torch.add), ["h", "time"], "total", state={"total": "h"})
+    data = forcing(times("hours", range(4)))
+    out = clock.rollout(data, "time", initial=zeros(time=data.time.variable[1]))
+    assert_array_equal(out.total[:, 0], [6, 18, 36])
+    stacked = xr.Dataset({"f": field(year=2, day=3, x=2)}).stack(time=["year", "day"])
+    out = BUCKET.rollout(stacked, "time", initial={"h": 0})
+    assert_allclose(out.total, stacked.f.cumsum("time").T, atol=1e-6)
+    assert_array_equal(out.day, stacked.day)
+
+
 def test_runs_from_two_dates_draw_other_numbers():
     walk = fd.Parameterization(Lambda(torch.add), ["h", Noise("z")], "next", state={"next": "h"})
     for name in ("time", "valid_time", "start"):

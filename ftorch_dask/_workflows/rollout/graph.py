@@ -1,13 +1,15 @@
 """A rollout as lazy arrays: for each chunk, a chain of tasks that each take a run of steps.
 
-Left alone, Dask would run a whole chain before it passed any result on. `_pause` prevents that.
+Left alone, Dask would run a whole chain before it passed any result on. So where the tasks that
+write the results are known, each run waits for them. Elsewhere `_pause` tells Dask to take results
+first.
 """
 
 import bisect
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -27,6 +29,8 @@ from ftorch_dask._workflows.rollout.planning import Rollout
 from ftorch_dask._workflows.rollout.reads import Reads
 
 Block = tuple[int, ...]
+# The keys of the tasks that write a chunk's results, by the chunk's index and the row of steps.
+Writes = Mapping[tuple[Block, int], Sequence[Any]]
 
 
 class Unfinished(NamedTuple):
@@ -37,28 +41,36 @@ class Unfinished(NamedTuple):
 
 
 class RolloutLayer(MaterializedLayer):
-    """A rollout's steps. It knows its plan, and the names of its `results`, until it is pickled."""
+    """A rollout's steps. Until it is pickled, it knows how it was made.
+
+    `results` has the name and dims of each variable, by the name of its array.
+    """
 
     rollout: Rollout
-    results: dict[Hashable, str]
+    earlier: Unfinished | None
+    results: dict[str, tuple[str, tuple[Hashable, ...]]]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations)
 
 
 def run_rollout(
-    rollout: Rollout, keep: Sequence[str] | None = None, earlier: Unfinished | None = None
+    rollout: Rollout,
+    keep: Sequence[str] | None = None,
+    earlier: Unfinished | None = None,
+    writes: Writes | None = None,
 ) -> Any:
     """Give a rollout's lazy result, and if it is `final` its last state too.
 
-    It goes on from the stored steps of any `earlier` run.
+    It goes on from the stored steps of any `earlier` run, and keeps pace with any `writes`.
     """
-    chains = _Chains(rollout, earlier)
+    chains = _Chains(rollout, earlier, writes)
     stepper, kept = rollout.stepper, (tuple(map(len, chains.kept)),)
     results = [chains.array(n, x, *kept) for n, x in enumerate(stepper.variables)]
     out = rollout.labelled(results, keep)
-    chains.layer.rollout = rollout
-    chains.layer.results = {x.name: out.variables[x.name].data.name for x in stepper.variables}
+    chains.layer.rollout, chains.layer.earlier = rollout, earlier
+    named = ((x.name, out.variables[x.name]) for x in stepper.variables)
+    chains.layer.results = {x.data.name: (name, x.dims) for name, x in named}
     if not rollout.final:
         return out
     return out, rollout.state([chains.array(*x) for x in enumerate(stepper.finals, len(results))])
@@ -70,7 +82,7 @@ class _Chains:
     A row is one chunk of kept steps. `kept` lists the steps in each.
     """
 
-    def __init__(self, rollout: Rollout, earlier: Unfinished | None) -> None:
+    def __init__(self, rollout: Rollout, earlier: Unfinished | None, writes: Writes | None) -> None:
         chunks, timeline, archive = rollout.chunks, rollout.timeline, rollout.step.archive
         stepper = replace(rollout.stepper, tasks=math.prod(map(len, chunks.values())))
         assert archive
@@ -86,7 +98,7 @@ class _Chains:
             self._labels = numbers if len(np.unique(numbers)) == len(numbers) else self._labels
         self._needs: list[Any] = [self._model, *self._sources, *self._stored]
         plan = stepper, chunks, rollout.runs, self._first.values, self._labels, self._finished
-        self._token = tokenize(plan, [x.name for x in self._needs])
+        self._token, self._writes = tokenize(plan, [x.name for x in self._needs], writes), writes
         read = [*(self._sources[n] for n in stepper.forced), *self._stored]
         self._reads = Reads(read, f"ftorch_forcing-{self._token}")
         self._variables = [*stepper.variables, *stepper.finals]
@@ -164,10 +176,13 @@ class _Chains:
         runs = [range(max(start, run.start), run.stop) for run in rollout.runs if run.stop > start]
         for steps in runs:
             given = List(*(source(n, steps) for n in range(len(self._sources)) if n not in carried))
-            pause = _pause(key("_pause"), first=steps is runs[0]) if len(runs) > 2 else []
+            pausing = self._writes is None and len(runs) > 2
+            pause = _pause(key("_pause"), first=steps is runs[0]) if pausing else []
             waits, labels = [x.ref() for x in pause[-1:]], self._labels[steps.start : steps.stop]
+            # One row is written while the next is computed.
+            after = [*waits, *map(TaskRef, (self._writes or {}).get((index, row - 2), ()))]
             model = TaskRef((self._model.name,))
-            task = Task(key(""), stepper, model, place, steps, labels, state, given, *waits)
+            task = Task(key(""), stepper, model, place, steps, labels, state, given, *after)
             if stepper.kept(steps):
                 for n in range(count):
                     pick = Task(result(n, row), operator.getitem, task.ref(), n)

@@ -14,7 +14,7 @@ import xarray as xr
 from ftorch_dask._checks import enforce
 from ftorch_dask._engine.graph import chunks
 from ftorch_dask._engine.planning import inputs, make_plan
-from ftorch_dask._engine.planning.ensembles import MEMBER
+from ftorch_dask._engine.planning.ensembles import MEMBER, label_numbers
 from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
@@ -84,7 +84,7 @@ class Rollout:
             stated, given = spec.inputs.listings[name].units, self.step.data.variables[name].attrs
             kept = {key: given[key] for key in _KEPT_ATTRS if key in given}
             attrs.append(({"units": stated} if stated else {}) | kept)
-        members = [MEMBER] * self.members
+        members = [MEMBER] * (self.members or bool(self.timeline.starts and MEMBER in self.chunks))
         leading = dict.fromkeys([*members, *self.timeline.starts, stepper.dim])
         for variable, values, own in zip(stepper.variables, results, attrs, strict=True):
             x = self.step.horizontal.to_data(variable, values, own, stepper.dim)
@@ -96,7 +96,8 @@ class Rollout:
         step, stepper, timeline, found = self.step, self.stepper, self.timeline, {}
         short = stepper.forced and timeline.steps < timeline.covered
         skip = (stepper.skip - timeline.steps) % stepper.every
-        earlier = Earlier(timeline.pace, stepper.every, skip, timeline.covered if short else 0)
+        last = label_numbers(timeline.labels([timeline.steps - 1])[stepper.dim]).item()
+        earlier = Earlier(timeline.pace, stepper.every, skip, timeline.covered * bool(short), last)
         for number, (x, values) in enumerate(zip(stepper.finals, results, strict=True)):
             attrs = {"long_name": "rounding error of a sum that is kept in double precision"}
             if number < len(stepper.carried):
@@ -119,7 +120,10 @@ class Rollout:
                 timed = {name: x for name, x in timed.items() if name in (keep or ())}
                 index = timeline.first + xr.Variable(dim, np.array(kept))
             timed = {name: x.isel({dim: index}) for name, x in timed.items()}
-        timed |= (own := timeline.labels(kept))
+        own = timeline.labels(kept)
+        timed |= {
+            name: x for name, x in own.items() if name not in timed or name not in data.coords
+        }
         coords = {name: x for name, x in timed.items() if name in own or name in data.coords}
         whole = step.data.drop_vars(timed, errors="ignore").assign(timed).set_coords(list(coords))
         whole.encoding = dict(data.encoding)
@@ -261,7 +265,6 @@ def _first_step(
     scalars = [name for name, x in initial.coords.items() if not x.ndim and name not in inputs_]
     first = data.drop_vars([*moving - set(inputs_), *started, *scalars], errors="ignore")
     first = first.drop_indexes(dim, errors="ignore")  # if the labels themselves are forcing
-    first = first.reset_coords(moving & first.coords.keys())
     try:
         first, initial = xr.align(first, initial, join="exact", copy=False)
         for name, x in initial.coords.variables.items():  # such as the latitude of each column
@@ -275,6 +278,7 @@ def _first_step(
         x: first.variables[x].isel({dim: timeline.first}) for x in names if x in moving - {*started}
     }
     first = first.assign(own).isel({dim: int(timeline.first.min())}, missing_dims="ignore")
+    first = first.reset_coords(moving & first.coords.keys())
     first = first.assign(initial.drop_vars([x for x in initial.coords if x in first.variables]))
     first = first.assign_coords(timeline.fixed)
     first = first.assign(_broadcast_starts(spec, first, started, names, timeline.starts))

@@ -1,7 +1,8 @@
-"""Going on with a rollout from the steps that a store has."""
+"""Writing a rollout: going on from the steps that a store has, and keeping pace with the writes."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,41 +29,56 @@ def continued(
     That is None unless `result` is a rollout's, unchanged. A random model with no seed takes
     another course from there, so then all that follows is to be written: remove it first.
     """
-    if (layer := _unchanged(result, stored)) is None:
+    if (layer := _unchanged(x.data for x in result.variables.values() if x.chunks)) is None:
         return None
-    rollout, orders, arrays, absent = replace(layer.rollout, final=False), {}, [], []
+    rollout, arrays, absent = replace(layer.rollout, final=False), [], []
     horizontal, dim = rollout.step.horizontal, rollout.stepper.dim
-    for x in rollout.stepper.variables:
-        like = result.variables[x.name]
-        orders[x.name] = order = [like.dims.index(each) for each in (dim, *horizontal.dims(x))]
+    for x, array in zip(rollout.stepper.variables, layer.results, strict=True):
+        like = result.variables.get(x.name)
+        if like is None or not like.chunks or like.data.name != array or x.name not in stored:
+            return None
+        if _LOSSY & like.encoding.keys() or like.encoding.get("dtype", x.dtype) != x.dtype:
+            return None
         found = horizontal.to_model(stored.variables[x.name].chunk(like.chunksizes))
         arrays.append(found.transpose(dim, *x.dims).data)
+        order = [like.dims.index(each) for each in (dim, *horizontal.dims(x))]
         absent.append([tuple(block[i] for i in order) for block in missing.get(x.name, ())])
     earlier, blocks = Unfinished(arrays, absent), {name: list(x) for name, x in missing.items()}
-    finished = finished_chunks(rollout, earlier)
-    for x in rollout.stepper.variables if rollout.step.job.call_id else ():
-        blocks[x.name] = []
-        for block in np.ndindex(result.variables[x.name].data.numblocks):
-            row, *index = (block[i] for i in orders[x.name])
-            own = dict(zip(x.dims, index, strict=True))
-            if row >= finished.get(tuple(own.get(each, 0) for each in rollout.chunks), math.inf):
-                blocks[x.name].append(block)
-    rest = run_rollout(rollout, None, earlier)
-    data = {name: result.variables[name].copy(data=rest.variables[name].data) for name in orders}
-    return result.assign(data), blocks
+    finished, rest = finished_chunks(rollout, earlier), run_rollout(rollout, None, earlier)
+    for name, dims in layer.results.values() if rollout.step.job.call_id else ():
+        places = ((x, *_place(layer, dims, x)) for x in np.ndindex(rest[name].data.numblocks))
+        blocks[name] = [x for x, index, row in places if row >= finished.get(index, math.inf)]
+    names = (name for name, _ in layer.results.values())
+    return result.assign({x: result.variables[x].copy(data=rest[x].data) for x in names}), blocks
 
 
-def _unchanged(result: xr.Dataset, stored: xr.Dataset) -> RolloutLayer | None:
-    """Find the rollout whose variables are all stored as they are, with none computed from them."""
-    variables: Mapping[Hashable, Any] = result.variables
-    lazy = {
-        name: x.data for name, x in variables.items() if x.chunks and isinstance(x.data, da.Array)
-    }
-    layers = {id(y): y for x in lazy.values() for y in x.dask.layers.values()}
-    for layer in (x for x in layers.values() if isinstance(x, RolloutLayer)):
-        users = {k: x.name for k, x in lazy.items() if id(layer) in map(id, x.dask.layers.values())}
-        if users == layer.results and users.keys() <= stored.variables.keys():
-            encodings = ((variables[name].dtype, variables[name].encoding) for name in users)
-            if not any(_LOSSY & x.keys() or x.get("dtype", own) != own for own, x in encodings):
-                return layer
-    return None
+def paced(arrays: Sequence[da.Array], writer: Callable[[da.Array, Block], Any]) -> list[da.Array]:
+    """Make the steps of a rollout among these arrays wait until its earlier ones are written.
+
+    Then results cannot pile up, in whatever order Dask takes tasks. `writer` gives the key of the
+    task that writes one of an array's blocks, or None if none does.
+    """
+    if (layer := _unchanged(arrays)) is None:
+        return list(arrays)
+    writes = defaultdict(list)
+    for array in (x for x in arrays if x.name in layer.results):
+        for block in np.ndindex(array.numblocks):
+            if (key := writer(array, block)) is not None:
+                writes[_place(layer, layer.results[array.name][1], block)].append(key)
+    out = run_rollout(replace(layer.rollout, final=False), None, layer.earlier, dict(writes))
+    return [out[layer.results[x.name][0]].data if x.name in layer.results else x for x in arrays]
+
+
+def _place(layer: RolloutLayer, dims: Sequence[Any], block: Block) -> tuple[Block, int]:
+    """Give the chunk of the data, and the row of steps, that a result's block comes from."""
+    own = dict(zip(dims, block, strict=True))
+    return tuple(own.get(dim, 0) for dim in layer.rollout.chunks), own[layer.rollout.stepper.dim]
+
+
+def _unchanged(arrays: Iterable[da.Array]) -> RolloutLayer | None:
+    """Find a rollout whose results are among these arrays, with none computed from them."""
+    users: dict[int, tuple[RolloutLayer, set[str]]] = {}
+    for array in arrays:
+        for layer in (x for x in array.dask.layers.values() if isinstance(x, RolloutLayer)):
+            users.setdefault(id(layer), (layer, set()))[1].add(array.name)
+    return next((layer for layer, names in users.values() if names <= layer.results.keys()), None)

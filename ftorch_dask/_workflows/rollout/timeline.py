@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from ftorch_dask._engine.planning.ensembles import label_numbers
 from ftorch_dask._grids.calendars import VALID_TIME, Times, read_times
+from ftorch_dask._grids.time_labels import is_dated
 from ftorch_dask._spec.errors import whole_number
 from ftorch_dask._workflows.rollout.pace import LEEWAY, Pace, find_pace
 
@@ -19,13 +21,15 @@ class Earlier(NamedTuple):
     """What a final state says of the run that made it.
 
     That run kept `every` so many steps, and would have kept the next after `skip` more. If it
-    stopped short of the end of unlabelled forcing, `length` is the length of that.
+    stopped short of the end of unlabelled forcing, `length` is the length of that. `last` is the
+    number of its last step's label, for where the next could not be told.
     """
 
     pace: Sequence[Any] | None = None
     every: int = 1
     skip: int = 0
     length: int = 0
+    last: int | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,9 @@ def plan_steps(
         first = _find(_valid_time(date, label) if began else date, along[clock], dim, bool(timed))
     elif label is not None and dim in along:
         first = _find(label, along[dim], dim, bool(timed))
+    elif earlier.last is not None and dim in along:
+        taken = np.flatnonzero(label_numbers(along[dim]) == earlier.last)
+        first = xr.Variable((), taken.max(initial=-1) + 1)
     if first is None:  # a run with no forcing, which has left the data behind
         pace = times and find_pace(dim, times, times.ticks[None, :1], dt, advancing)
         data, earlier = data.drop_dims(dim), earlier._replace(pace=pace or earlier.pace)
@@ -118,6 +125,10 @@ def plan_steps(
     index = first + xr.Variable(dim, np.arange(min(steps, covered)))
     used = times and times.ticks[index.values.reshape(first.size, -1)]
     pace = times and find_pace(dim, times, np.asarray(used), dt, advancing)
+    if not times and dim in along and is_dated(along[dim]):  # as "months since", of no set length
+        gaps = np.diff(along[dim].values[index.values])
+        if not ((gaps > 0).all() and np.allclose(gaps, gaps[:1], LEEWAY)):
+            raise ValueError(f"{dim!r} has a gap, a repeat or a step backwards. Is a file missing?")
     pace = pace or (Pace(dt) if dt is not None else Pace(*earlier.pace) if earlier.pace else None)
 
     known: dict[Hashable, xr.Variable] = {}
