@@ -88,14 +88,14 @@ def read_times(labels: xr.Variable | None) -> Times | None:
     if kind == "m" or isinstance(first, datetime.timedelta):
         return Times(np.round(_milliseconds(labels.values)), None)
     if kind == "M" or hasattr(first, "calendar"):
-        ticks, calendar = _since_1970(labels.values)
+        ticks, calendar = _since_1970(_values(labels))
         return Times(np.round(ticks), calendar)
     return None
 
 
 def later(labels: xr.Variable, by: np.ndarray, unit: float | None) -> xr.Variable:
     """Move times on `by` so many milliseconds, in the form that they have."""
-    values, microseconds = labels.values, np.round(1e3 * by).astype("int64").astype("m8[us]")
+    values, microseconds = _values(labels), np.round(1e3 * by).astype("int64").astype("m8[us]")
     if values.dtype.kind == "O":
         return labels.copy(data=values + microseconds.astype(object))
     # Microseconds last for ages, where nanoseconds would wrap round in 2262.
@@ -104,6 +104,11 @@ def later(labels: xr.Variable, by: np.ndarray, unit: float | None) -> xr.Variabl
     )
     narrow = moved.astype(values.dtype)
     return labels.copy(data=narrow if (narrow.astype(moved.dtype) == moved).all() else moved)
+
+
+def _values(labels: xr.Variable) -> np.ndarray:
+    """Give labels as an array, in UTC if they have a time zone."""
+    return np.asarray(labels.data, "M8[us]") if hasattr(labels.dtype, "tz") else labels.values
 
 
 def _since_1970(dates: np.ndarray) -> tuple[np.ndarray, str]:

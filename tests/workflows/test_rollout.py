@@ -23,6 +23,7 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask import Concat, Noise, Var
 from ftorch_dask._workflows.rollout import stepping
+from ftorch_dask._workflows.rollout.resuming import paced
 from ftorch_dask.sympl import TendencyComponent
 
 NET = mlp(6, 8, 5, activation=nn.Tanh)
@@ -149,6 +150,37 @@ def test_memory_does_not_grow_with_steps(scheduler, chunks, monkeypatch):
     out = param.rollout(xr.DataArray(forcing, dims=("time", "n")), "time", initial={"u": 0}).next
     assert out.mean().compute(scheduler=scheduler, num_workers=2) == 100.5
     assert max(counts) < 20 < len(counts)
+
+
+def most_at_once(graph, made, used):
+    """Count the most results that wait to be used, in an order that puts off using any."""
+    graph, done, count, most = dict(graph), set(), 0, 0
+    while ready := [k for k, x in graph.items() if k not in done and x.dependencies <= done]:
+        done.add(key := min(ready, key=lambda key: (used(key), not made(key))))
+        most = max(most, count := count + made(key) - used(key))
+    assert len(done) == len(graph)
+    return most
+
+
+def test_memory_is_bounded_in_any_order():
+    """Two starts share their forcing, whose reads wait for both, and steps wait for writes."""
+    param = fd.Parameterization(Lambda(torch.add), ["u", "f"], "next", state={"next": "u"})
+    dates = xr.date_range("2000", periods=30)
+    forcing = xr.DataArray(da.ones(30, chunks=1) + 1, {"time": dates})
+    out = param.rollout(
+        forcing, "time", initial={"u": xr.DataArray([0.0, 0], {"start": dates[:2]})}
+    )
+    (array,) = paced([out.next.data], lambda array, block: ("write", *block))
+    xs = list(flatten(array.__dask_keys__()))
+    graph = da.optimize(array.dask, xs) | {
+        ("write", *x[1:]): Task(None, id, TaskRef(x)) for x in xs
+    }
+
+    def named(name, *first):
+        return lambda key: dask.utils.key_split(key) == name and key[2 : 2 + len(first)] == first
+
+    assert most_at_once(graph, named("ftorch_Lambda"), named("write")) == 4
+    assert most_at_once(graph, named("ftorch_forcing"), named("ftorch_Lambda", 0)) in (3, 4)
 
 
 def test_a_cluster_is_told_to_take_results_as_they_come():

@@ -280,9 +280,11 @@ def test_going_on_along_labels_that_are_no_times(labels):
 def test_gaps_in_months_as_numbers_and_in_a_time_zone():
     months = xr.Variable("time", range(5), {"units": "months since 2000-01-01"})
     for labels in (months, xr.date_range("2000", periods=5, tz="UTC")):
-        assert BUCKET.rollout(forcing(labels), "time", initial={"h": 0}).sizes["time"] == 5
+        data = forcing(labels)
+        _, state = BUCKET.rollout(data, "time", initial={"h": 0}, steps=3, final=True)
+        assert_array_equal(BUCKET.rollout(data, "time", initial=state).total[:, 0], [6, 10])
         with pytest.raises(ValueError, match="has a gap"):
-            BUCKET.rollout(forcing(labels).drop_isel(time=3), "time", initial={"h": 0})
+            BUCKET.rollout(data.isel(time=[0, 1, 2, 4]), "time", initial={"h": 0})
 
 
 def test_the_labels_may_be_forcing_or_be_stacked():

@@ -121,9 +121,7 @@ class Rollout:
                 index = timeline.first + xr.Variable(dim, np.array(kept))
             timed = {name: x.isel({dim: index}) for name, x in timed.items()}
         own = timeline.labels(kept)
-        timed |= {
-            name: x for name, x in own.items() if name not in timed or name not in data.coords
-        }
+        timed = timed | own if timeline.hindcast else own | timed
         coords = {name: x for name, x in timed.items() if name in own or name in data.coords}
         whole = step.data.drop_vars(timed, errors="ignore").assign(timed).set_coords(list(coords))
         whole.encoding = dict(data.encoding)

@@ -63,7 +63,7 @@ class Reads:
             (inner, outer), run = self._split(key), min(chains.values()) - 2
             waits = [TaskRef(states[chain][run]) for chain in chains] if run >= 0 else []
             if len(waits) > 1:  # so that the states are not all sent to one worker
-                empty = [Task((f"{self._name}_turn", x.key), _nothing, x) for x in waits]
+                empty = [Task((f"turn_{self._name}", x.key), _nothing, x) for x in waits]
                 waits = [x.ref() for x in empty]
                 yield from empty
             read = functools.partial(_read, inner, key, outer)

@@ -103,8 +103,8 @@ def plan_steps(
         first = _find(_valid_time(date, label) if began else date, along[clock], dim, bool(timed))
     elif label is not None and dim in along:
         first = _find(label, along[dim], dim, bool(timed))
-    elif earlier.last is not None and dim in along:
-        taken = np.flatnonzero(label_numbers(along[dim]) == earlier.last)
+    elif earlier.last is not None and dim in along and not times:
+        taken = np.flatnonzero(label_numbers(along[dim])[:-1] == earlier.last)
         first = xr.Variable((), taken.max(initial=-1) + 1)
     if first is None:  # a run with no forcing, which has left the data behind
         pace = times and find_pace(dim, times, times.ticks[None, :1], dt, advancing)
