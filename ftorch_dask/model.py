@@ -19,7 +19,8 @@ class Model:
     """A trained model, named by the hash of its content.
 
     The source is read once, here. Each process then loads those bytes once for each device, in
-    evaluation mode, so workers need no shared disk. Loading any model can run code.
+    evaluation mode, so workers need no shared disk. A model is a program, so load only those that
+    you trust.
 
     Parameters
     ----------

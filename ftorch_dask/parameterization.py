@@ -696,7 +696,9 @@ class Parameterization:
 def load(
     path: str | os.PathLike[str], *, storage_options: StorageOptions = None
 ) -> Parameterization:
-    """Read a file that `Parameterization.save` wrote. Loading any model can run code.
+    """Read a file that `Parameterization.save` wrote.
+
+    A model is a program, so load only those that you trust.
 
     Parameters
     ----------

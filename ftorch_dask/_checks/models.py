@@ -122,8 +122,9 @@ def check_dropout(plan: Plan) -> None:
         raise CannotCheckError("Its operations cannot be recorded.")
     if job.keep_dropout and not program.draws:
         raise ValueError(
-            f"keep_dropout finds no dropout in {job.name}. Freezing removes it, and so does "
-            "tracing or exporting an attention layer. One behind `if self.training` stays off."
+            f"keep_dropout finds no dropout in {job.name}. Freezing removes it, and tracing or "
+            "exporting removes any that is in an attention layer or behind `if self.training`. "
+            "Pass the nn.Module."
         )
     dropping = any(x.draws and str(x.operator) in _DROPOUT for x in program.operations)
     if dropping and not job.keep_dropout:

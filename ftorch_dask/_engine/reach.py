@@ -116,20 +116,33 @@ def _unusual_block(halo: Halo) -> int:
 
 
 def _measure(job: Job, model: LoadedModel) -> list[Reach]:
-    strips = _Search(job, model)
-    if obstacle := strips.settle():
-        return [Reach(fault=f"{_UNMEASURED} {obstacle}")] * len(job.halos)
-    return [Reach() if x.width is None else strips.reach(i) for i, x in enumerate(job.halos)]
+    tries: list[list[Reach]] = []
+    for sides in (None, [16], [8]):  # a model may be exported for small tiles only
+        search = _Search(job, model, sides)
+        if obstacle := search.settle():
+            tries.append([Reach(fault=f"{_UNMEASURED} {obstacle}")] * len(job.halos))
+            if sides:
+                continue
+            break
+        found = [Reach() if x.width is None else search.reach(i) for i, x in enumerate(job.halos)]
+        if not any(x.fault for x in found):
+            return found
+        tries.append(found)
+        if not search.failed:
+            break
+    return tries[0]
 
 
 class _Search:
     """Looks for a small field that a model takes, and then for strips that hold its reach."""
 
-    def __init__(self, job: Job, model: LoadedModel) -> None:
-        self._job, self._model = job, model
+    def __init__(self, job: Job, model: LoadedModel, sides: list[int] | None = None) -> None:
+        self._job, self._model, self.failed = job, model, False
+        self._choices = sides or ([16, 24, *_SIDES] if len(job.halos) > 2 else _SIDES)
         self._sides: Sequence[int] = ()
         self._value, self._quick = _VALUES[0], True
-        self._base = 8  # the step that the last dim needed, which the next is likely to need too
+        # The step that the last dim needed, which the next is likely to need too.
+        self._base = sides[0] // 4 if sides else 8
 
     def find_field(self) -> str | None:
         """Find a small field that the model takes, or give the first error if there is none."""
@@ -163,7 +176,7 @@ class _Search:
         """Yield a value, whether to skip convolutions, and sides. The likeliest come first."""
         halos = self._job.halos
         fields: list[list[int]] = []
-        for side in (16, 24, *_SIDES) if len(halos) > 2 else _SIDES:
+        for side in self._choices:
             sides = [side + -side % _unusual_block(x) for x in halos]
             whole = [x.size if x.width is None else n for x, n in zip(halos, sides, strict=True)]
             if math.prod(sides) <= _MOST_CELLS or not fields:
@@ -182,7 +195,7 @@ class _Search:
                     found = self._on_strip(axis, step)
                 except Exception as error:
                     cause = f"it fails on a longer tile ({first_line(error)})"
-                    fault = fault or f"{_UNMEASURED} {cause}"
+                    fault, self.failed = fault or f"{_UNMEASURED} {cause}", self.failed or not fault
                     continue
                 if not found:
                     fault, last = _EVERYWHERE, _LONGEST_STEP

@@ -32,7 +32,7 @@ from ftorch_dask._engine.trials import (
 )
 from ftorch_dask._models.compare import agree, attempt
 from ftorch_dask._models.devices import CPU
-from ftorch_dask._models.formats import exported, torchscript
+from ftorch_dask._models.formats import dropout, exported, torchscript
 from ftorch_dask._models.formats.archive import SPEC_MEMBER, Archive
 from ftorch_dask._models.loaded import LoadedModel, call_module, load_model
 from ftorch_dask._spec import spec_json
@@ -157,6 +157,14 @@ def storable_model(archive: Archive, spec: Spec) -> Archive:
                 f"{archive.name} cannot be saved until it has run on dummy values, to be exported. "
                 "Give the lengths of its core dims in sizes=."
             )
+        if spec.keep_dropout:
+            inspect(jobs[0], dropping := load_model(archive, CPU, keep_dropout=True))
+            if lost := dropout.in_training(dropping.module) - {"RNN", "LSTM", "GRU"}:
+                raise ValueError(
+                    f"{archive.name} cannot be saved with keep_dropout: TorchScript cannot compile "
+                    f"it, and exporting it would lose the dropout in {sorted(lost)}. Make it "
+                    "scriptable, or call F.dropout(x, p, self.training) outside any `if`."
+                )
         try:
             return Archive.of(exported.write(_export(jobs, archive, model)), archive.name, "pt2")
         except Exception as error:

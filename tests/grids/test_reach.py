@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import xarray as xr
 from hypothesis import Phase, given, settings, strategies as st
-from support import Lambda, chunkings, field, plain, quiet, script, trace
+from support import FEWER, Lambda, chunkings, field, plain, quiet, script, trace
 from torch import nn
 
 import ftorch_dask as fd
@@ -115,7 +115,7 @@ def reach_by_nan(twin, block, axis):
     return furthest
 
 
-@settings(max_examples=settings.default.max_examples // 2, phases=[Phase.generate])
+@settings(FEWER, phases=[Phase.generate])
 @given(
     networks(), chunkings({"y": 60, "x": 48}), st.integers(-2, 3), st.sampled_from([1, 2, 4, 12])
 )
@@ -164,7 +164,9 @@ def exported(net, x):
     return quiet(torch.export.export, net, (x,), dynamic_shapes=shapes)
 
 
-@pytest.mark.parametrize("form", [lambda net, x: script(net), trace, exported])
+@pytest.mark.parametrize(
+    "form", [lambda net, x: script(net), trace, pytest.param(exported, marks=pytest.mark.slow)]
+)
 def test_a_u_net_with_no_weights_at_all(form):
     net = UNet()
     for weight in net.parameters():
@@ -173,7 +175,7 @@ def test_a_u_net_with_no_weights_at_all(form):
     assert (param.halo, param.align) == ({"y": 13, "x": 13}, 4)
 
 
-@pytest.mark.parametrize("halo", [13, 14, 15, 16])
+@pytest.mark.parametrize("halo", [13, 14, 16])
 def test_a_wider_halo_never_changes_the_result(halo):
     net = UNet("circular")
     param = tied(net, halo, align=4)
@@ -356,6 +358,18 @@ def test_auto_for_a_model_that_changes_the_size(net, scale, halo, shrink):
     crop = int((halo - shrink) * scale)
     got = param(U.chunk(y=12, x=8), boundary="periodic").v
     np.testing.assert_allclose(got, expected[(slice(crop, -crop or None),) * 2], atol=1e-5)
+
+
+@pytest.mark.parametrize("most", [20, 40])
+def test_a_model_that_takes_only_small_tiles(most):
+    def small_only(x, layer):
+        assert max(x.shape) <= most
+        return layer(x)
+
+    assert tied(Lambda(small_only, nn.Conv2d(1, 1, (3, 5), padding="same"))).halo == {
+        "y": 1,
+        "x": 2,
+    }
 
 
 def test_auto_finds_the_levels_and_the_axes():

@@ -172,6 +172,15 @@ def test_a_version_3_file_still_loads():
     np.testing.assert_allclose(param(data).v, [3, 7, 6])
 
 
+def test_saving_never_loses_dropout(tmp_path):
+    class Guarded(torch.nn.Module):
+        def forward(self, *xs):  # which TorchScript cannot compile
+            return torch.nn.functional.dropout(xs[0]) if self.training else xs[0]
+
+    with pytest.raises(ValueError, match=r"would lose the dropout in \['Guarded'\]"):
+        fd.Parameterization(Guarded(), "x", "y", keep_dropout=True).save(tmp_path / "m.pt")
+
+
 def test_other_extra_files_are_kept(tmp_path):
     path, extra = tmp_path / "m.pt", {"notes.txt": ""}
     jit_save(script(network()), path, {"notes.txt": "epoch 9"})
