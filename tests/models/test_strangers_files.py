@@ -12,6 +12,7 @@ from support import export, field, jit_load, jit_save, mlp, plain, quiet, run, s
 from torch import nn
 
 import ftorch_dask as fd
+from ftorch_dask._cli.arguments import main
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._models.formats.description import describe
 
@@ -171,6 +172,16 @@ def test_describing_torchscript_does_not_load_it(tmp_path):
     assert not (tmp_path / "marker").exists()
     jit_load("m.pt")
     (tmp_path / "marker").unlink()  # which shows that loading would have left it
+
+
+def test_nor_does_inspect(capsys):
+    variables = fd.Var("x", "lev"), fd.Var("y", "k")
+    fd.Parameterization(mlp(3, 2), *variables, halo={"lon": 1}).save("good.pt")
+    with zipfile.ZipFile("good.pt") as file:
+        record = json.loads(file.read(file.namelist()[-1]))
+    jit_save(script(MarksWhenLoaded(3, 2)), "m.pt", {"ftorch_dask.json": json.dumps(record)})
+    main(["inspect", "m.pt"])
+    assert "Weights: 8" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("form", [lambda net, x: script(net), trace, export])

@@ -132,14 +132,6 @@ def bounds(program: torch.export.ExportedProgram, length: Any) -> tuple[int, int
     return least * (least > 2), int(min(sys.maxsize, float(found.upper)))
 
 
-def signature(program: torch.export.ExportedProgram) -> str:
-    shown = [
-        f"{name}: {x.dtype} {list(x.shape)}" if isinstance(x, torch.Tensor) else f"{name}={x!r}"
-        for name, x in examples(program).items()
-    ]
-    return f"({', '.join(shown)}) -> {len(program.graph_signature.user_outputs)} tensors"
-
-
 def by_argument(program: torch.export.ExportedProgram) -> dict[Any, Any]:
     """Give each argument's example, in order, by its position or name and its index in a list."""
     # The graph's own names for keywords are in lower case, so ask the call's structure.

@@ -125,10 +125,6 @@ class Source:
         self.may_write_in_a_branch = bool(writes and re.search(r"prim::(If|Loop)\b", text))
 
 
-def signature(module: Any) -> str:
-    return re.sub(r"^forward\(\S+ \w+(, )?", "(", str(module.forward.schema))
-
-
 def reads_training(module: Any) -> bool:
     """Whether any layer that is not one of torch's own looks at its `training` flag."""
     text = str(module.inlined_graph)
