@@ -6,12 +6,11 @@ import math
 import shlex
 import warnings
 from argparse import Namespace
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import xarray as xr
 
 from ftorch_dask._checks import enforce
@@ -21,18 +20,19 @@ from ftorch_dask._engine.planning import inputs, metadata
 from ftorch_dask._engine.planning.ensembles import MEMBER
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary, Faces
+from ftorch_dask._grids.staggering import with_roms_dims
 from ftorch_dask._grids.time_labels import is_dated, is_time
 from ftorch_dask._io.archives import conventions, lazy, means, opening, selecting, times
 from ftorch_dask._io.archives.files import expand
 from ftorch_dask._io.archives.joining import Files
 from ftorch_dask._io.location import Location
-from ftorch_dask._io.results.store import Blocks, Skeleton
 from ftorch_dask._spec.arguments import EntryList
 from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._workflows.rollout.graph import Unfinished, finished_chunks, run_rollout
+from ftorch_dask._workflows.rollout.graph import run_rollout
 from ftorch_dask._workflows.rollout.planning import Rollout, plan_rollout
+from ftorch_dask._workflows.rollout.stepping import ROUNDING
 from ftorch_dask.parameterization import load
 
 Lengths = Mapping[Hashable, int]
@@ -134,12 +134,13 @@ class Request:
     def data(self, files: Files, keep: list[str]) -> xr.Dataset:
         """Join, decode and select, with no chunks yet."""
         names = [*self.spec.inputs.names, *keep, *self._grid_variables]
+        names += _roundings(self.spec.inputs.names, files) if self.args.along else []
         opening.require_variables(files, self.spec.inputs.names, self.spec.name)
         data = opening.combined(files, names, self.args.concat_dim)
         for name in self.spec.inputs.names:
             if is_dated(data.variables[name]):
                 raise TypeError(f"{name!r} holds dates. Convert it to plain numbers.")
-        return self._selected(data, self._start_dims - set(data.dims))
+        return with_roms_dims(self.spec, self._selected(data, self._start_dims - set(data.dims)))
 
     def _selected(self, data: xr.Dataset, passed_over: set[Any]) -> xr.Dataset:
         """Apply ``--isel`` and then ``--sel``, except along the dims that are `passed_over`."""
@@ -192,16 +193,6 @@ class Request:
         results = compute(plan.job, plan.archive, plan.arrays, plan.sizes)
         return plan, plan.labelled(results, self._kept)
 
-    def result(self, data: xr.Dataset, lengths: Lengths) -> xr.Dataset:
-        return times.as_numbers(self._computed(data, lengths)[1])
-
-    def resumed(
-        self, data: xr.Dataset, lengths: Lengths, store: Skeleton, folder: Location, missing: Blocks
-    ) -> tuple[xr.Dataset | None, Blocks]:
-        """Give the blocks that a resumed run must write, and any new result to take them from."""
-        # Every variable of a chunk must come from one draw.
-        return None, store.with_siblings(missing) if self.outline(data).job.call_id else missing
-
     def lengths(self, data: xr.Dataset, outline: Plan, threads: int) -> Lengths:
         """Choose the chunks' lengths, where ``--chunks`` does not."""
         fixed = self._given_lengths(outline.data)
@@ -241,6 +232,11 @@ class Request:
         run = asdict(Options.read(**self.run_options))
         faces = {"boundary": vars(self.boundary)} if isinstance(self.boundary, Faces) else {}
         return self.options | faces | run | pairs | {name: getattr(args, name) for name in plain}
+
+
+def _roundings(names: Sequence[str], files: Files) -> list[str]:
+    """Name the variables that hold the last digits of a rollout's final state, if any are there."""
+    return [x + ROUNDING for x in names if any(x + ROUNDING in data for data in files.values())]
 
 
 def _for_each(given: dict[str, Any], names: Any) -> Any:
@@ -306,19 +302,22 @@ class RolloutRequest(Request):
         held = {name for data in files.values() for name in data.variables}
         if not (names := [name for name in self._carried if name in held]):
             raise ValueError(f"--initial {text} has none of {self._carried}.")
+        names += _roundings(names, files)
         data = opening.combined(self._with_nemo_names(files, names), names, None)
         self.other_files += locations
         self._start_dims |= set(data.dims)
-        # A range of the forcing's times must not cut away the date that a start is at.
         others = dict(self.args.sel + self.args.isel).keys() - set(data.dims)
-        return self._selected(data, {*others, self.args.along})
+        # A range of the forcing's times must not cut away the one date that a start is at.
+        others |= {self.args.along} if data.sizes.get(self.args.along) == 1 else set()
+        return self._selected(data, others)
 
     def _initial(self, lengths: Lengths) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for start in self._starts:
             if isinstance(start, xr.Dataset):
                 data = self._chunked(start, lengths)
-                found |= {name: data[name] for name in self._carried if name in data}
+                names = [name for name in self._carried if name in data]
+                found |= {name: data[name] for name in [*names, *_roundings(names, {"": data})]}
             else:
                 found |= start
         return found
@@ -336,7 +335,7 @@ class RolloutRequest(Request):
 
     def _computed(self, data: xr.Dataset, lengths: Lengths) -> tuple[Plan, xr.Dataset]:
         rollout = self._rollout(data, lengths)
-        return rollout.step, run_rollout(rollout, self._kept, None)
+        return rollout.step, run_rollout(rollout, self._kept)
 
     def lengths(self, data: xr.Dataset, outline: Plan, threads: int) -> Lengths:
         lengths = dict(super().lengths(data, outline, threads))
@@ -350,36 +349,6 @@ class RolloutRequest(Request):
         given = dict(self.args.chunks).get(self.args.along, "auto")
         length = {"auto": fitting, -1: self.steps}.get(given, given)
         return lengths | {self.args.along: min(length, self.steps)}
-
-    def resumed(
-        self, data: xr.Dataset, lengths: Lengths, store: Skeleton, folder: Location, missing: Blocks
-    ) -> tuple[xr.Dataset | None, Blocks]:
-        """Go on from each chunk's last stored step, and write all that follows it."""
-        with warnings.catch_warnings(action="ignore"):
-            rollout, every = self._rollout(data, lengths), store.blocks()
-            if self.args.mean or self.result_sel:  # the state was not stored
-                return None, every if rollout.step.job.call_id else missing
-            frame, along = rollout.step.horizontal, self.args.along
-            orders, stored, absent = {}, [], []
-            for x in rollout.stepper.variables:
-                dims, chunks = store.dims[x.name], store.arrays[x.name].chunks
-                order = [dims.index(dim) for dim in (along, *frame.dims(x))]
-                array = da.from_array(store.target(folder, x.name), chunks, name=False)
-                variable = frame.to_model(xr.Variable(dims, array))
-                stored.append(variable.transpose(along, *x.dims).data)
-                absent.append([tuple(block[i] for i in order) for block in missing.get(x.name, ())])
-                axes = dict(zip(x.dims, order[1:], strict=True))
-                orders[x.name] = order[0], [axes.get(dim) for dim in rollout.chunks]
-            earlier = Unfinished(stored, absent)
-            done = finished_chunks(rollout, earlier)
-            later: Blocks = {name: [] for name in orders}
-            for name, (step_axis, across) in orders.items():
-                for block in every[name]:
-                    place = tuple(0 if i is None else block[i] for i in across)
-                    if block[step_axis] >= done.get(place, math.inf):
-                        later[name].append(block)
-            store.remove(folder, later)  # which may have followed another draw
-            return times.as_numbers(run_rollout(rollout, self._kept, earlier)), missing | later
 
     def recorded_options(self) -> dict[str, Any]:
         own = {name: getattr(self.args, name) for name in ("along", *_ROLLOUT_OPTIONS)}

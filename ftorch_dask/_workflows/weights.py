@@ -79,7 +79,9 @@ def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
     """Give the cells' relative sizes along one dim, or None if they are all alike."""
     timed, labels = _is_time(data, dim), data.variables[dim] if dim in data.indexes else None
     if not timed and (positions := _positions(data, dim)):
-        if len({axis for axis, _ in positions}) > 1 or any(x.ndim > 1 for _, x in positions):
+        # MOM6 labels its tripolar grid with "nominal" latitudes and longitudes.
+        curved = (x.ndim > 1 or "nominal" in str(x.attrs.get("long_name")) for _, x in positions)
+        if len({axis for axis, _ in positions}) > 1 or any(curved):
             raise _unknown(dim, "the grid is not regular, and has no cell_measures")
         return _on_a_sphere(data, dim, *positions[0])
     measured = labels is not None and str(labels.attrs.get("units", "1")) not in ("", "1")

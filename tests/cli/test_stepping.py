@@ -60,7 +60,60 @@ def test_a_start_from_a_file(run, refused, data):
     )
     refused("apply memory.pt in.nc -o o.nc --along time", "--initial")
     refused("apply m.pt in.nc -o o.nc --every 2", "--along")
+    data.drop_vars("time").to_netcdf("in.nc")
     refused(f"{LINE} -o o --each --seed 1", "same random numbers")
+
+
+def test_selections_and_chunks_reach_the_start(run, data):
+    start = xr.Dataset({"h": field(x=5, slot=2)}, {"x": data.x})
+    start.to_netcdf("start.nc")
+    line = "apply memory.pt in.nc -o out.zarr --along time --initial start.nc --seed 0"
+    run(f"{line} --isel x=1: --sel x=:3 --chunks x=2 --tendencies heating=T")
+    whole = MEMORY.rollout(data, "time", initial=start, seed=0, tendencies={"heating": "T"})
+    out = xr.open_zarr("out.zarr")
+    xr.testing.assert_equal(out, whole.isel(x=[1, 2, 3]))
+    assert out.h_new.chunksizes["x"] == (2, 1)
+
+
+def test_a_final_state_goes_on_bit_for_bit(run, data):
+    options = {"seed": 0, "tendencies": {"heating": "T"}}
+    _, state = MEMORY.rollout(data, "time", initial={"h": 0}, steps=2, final=True, **options)
+    state.to_netcdf("state.nc")
+    line = "apply memory.pt in.nc -o out.nc --along time --initial state.nc"
+    run(f"{line} --tendencies heating=T --seed 0")
+    whole = MEMORY.rollout(data, "time", initial={"h": 0}, **options)
+    xr.testing.assert_equal(xr.load_dataset("out.nc"), whole.isel(time=slice(2, None)))
+
+
+def test_dated_steps_in_the_wrong_order_are_refused(refused, data):
+    for step in range(3):
+        data.isel(time=step).to_netcdf(f"hour{7 * step}.nc")
+    files = "hour0.nc hour14.nc hour7.nc --concat-dim time"
+    refused(f"apply memory.pt {files} -o out.nc --along time --initial h=0", "back")
+
+
+def test_a_hindcast_runs_and_resumes(run, data):
+    starts = xr.Dataset({"h": field(start=4, x=5, slot=2)}, {"start": data.time.values[:4]})
+    starts.to_netcdf("starts.nc")
+    line = "apply memory.pt in.nc -o out.zarr --along time --initial starts.nc --steps 3 --seed 1"
+    line += " --members 2 --sel start=2000-01-01T07: --chunks start=1,time=1 --resume"
+    expected = MEMORY.rollout(data, "time", initial=starts, steps=3, seed=1, members=2)
+    expected = expected.isel(start=slice(1, None))
+    assert "Computed 9 of 9" in run(line)
+    xr.testing.assert_equal(xr.load_dataset("out.zarr"), expected)
+    index = ".".join(str(int(dim in ("time", "start"))) for dim in expected.h_new.dims)
+    Path(f"out.zarr/h_new/{index}").unlink()
+    assert "Computed 1 of 9" in run(line)
+    xr.testing.assert_equal(xr.load_dataset("out.zarr"), expected)
+
+
+@pytest.mark.parametrize("text", ["time=2000-01-02", "x=3", "x=1:2"])
+def test_a_seeded_selection_is_that_part_of_the_whole(run, data, text):
+    fd.Parameterization(mlp(2, 1), fd.Concat("ps", fd.Noise("z")), "y").save("noisy.pt")
+    run("apply noisy.pt in.nc -o all.nc --seed 1")
+    run(f"apply noisy.pt in.nc -o part.nc --seed 1 --sel {text}")
+    part = xr.load_dataset("part.nc")
+    xr.testing.assert_equal(part, xr.load_dataset("all.nc").sel(time=part.time, x=part.x))
 
 
 def test_an_ensemble(run, data):
@@ -90,7 +143,9 @@ def test_resume_goes_on_from_the_last_stored_state(
     )
     run(line)
     rows = chunk * max(1, length // every)
-    assert steps == list(range((rows - 1) * every + 1, 5 // every * every + 1))
+    # The float64 sum behind a float32 T cannot be had back from every few steps.
+    first = 0 if seed and every > 1 else (rows - 1) * every + 1
+    assert steps == list(range(first, 5 // every * every + 1))
     again = xr.load_dataset("out.zarr")
     for part in [{}] if seed else [{"x": slice(3)}, {"time": slice(rows)}]:
         xr.testing.assert_equal(again.isel(part), whole.isel(part))

@@ -23,7 +23,6 @@ from support import field
 import ftorch_dask as fd
 from ftorch_dask._io.archives import times
 from ftorch_dask._io.archives.lazy import input_files
-from ftorch_dask._io.archives.opening import open_archive
 
 DAYS = "days since 2000-01-01"
 
@@ -43,10 +42,10 @@ def steps(numbers, offset=0, units=DAYS, **attrs):
 
 def test_it_equals_xarray_on_one_file(placed):
     placed.to_netcdf("placed.nc")
-    with open_archive(Path("placed.nc")) as data:
+    with fd.open_archive(Path("placed.nc")) as data:
         assert data["T"].chunks is not None
         xr.testing.assert_identical(data, xr.load_dataset("placed.nc"))
-    with open_archive("placed.nc", "T", chunks={"time": 4, "x": -1}) as data:
+    with fd.open_archive("placed.nc", "T", chunks={"time": 4, "x": -1}) as data:
         assert data["T"].chunks == ((4, 2), (3,), (5,))
         assert {"area", "time_bnds", "lat"} <= set(data.variables)
         assert "other" not in data
@@ -67,20 +66,20 @@ def test_it_equals_xarray_on_one_file(placed):
 def test_mistakes(arguments, words):
     steps([0]).to_netcdf("a.nc")
     with pytest.raises((ValueError, FileNotFoundError), match=words):
-        open_archive(**{"paths": "a.nc"} | arguments)
+        fd.open_archive(**{"paths": "a.nc"} | arguments)
 
 
 def test_default_chunks_cut_time_and_keep_columns_whole():
     xr.Dataset({"a": field(time=4, lev=8, lat=16, lon=16)}).to_netcdf("a.nc")
     for size, chunk in {"64KiB": (2, 8, 16, 16), "8KiB": (1, 8, 4, 16)}.items():
         with dask.config.set({"array.chunk-size": size}):
-            assert open_archive("a.nc").a.data.chunksize == chunk
+            assert fd.open_archive("a.nc").a.data.chunksize == chunk
 
 
 def test_unpacked_values_are_written_back_as_they_are():
     packed = {"a": {"dtype": "i2", "scale_factor": 0.5, "missing_value": -1}}
     steps([0, 1]).to_netcdf("a.nc", encoding=packed)
-    open_archive("a.nc").to_netcdf("b.nc")
+    fd.open_archive("a.nc").to_netcdf("b.nc")
     xr.testing.assert_equal(xr.load_dataset("b.nc"), xr.load_dataset("a.nc"))
 
 
@@ -98,14 +97,14 @@ def test_unpacked_values_are_written_back_as_they_are():
 def test_a_restart_is_kept_once_or_refused_by_name(parts, concat_dim):
     for number, part in enumerate(parts):
         steps(part).to_netcdf(f"r{number}.nc")
-    with open_archive("r*.nc", concat_dim=concat_dim) as data:
+    with fd.open_archive("r*.nc", concat_dim=concat_dim) as data:
         xr.testing.assert_equal(data, xr.decode_cf(steps([0, 1, 2, 3])))
     changed = steps(parts[0])
     changed.a[2 if 2 in parts[0] and [1] not in parts else 1, 1] += 1e-9
     changed.to_netcdf("r0.nc")
     words = "r0.nc and r1.nc" if len(parts) > 1 else "r0.nc has two"
     with pytest.raises(ValueError, match=f"{words} .* for the same 'time'"):
-        open_archive("r*.nc", concat_dim=concat_dim)
+        fd.open_archive("r*.nc", concat_dim=concat_dim)
 
 
 def test_a_restart_with_its_own_origin_bounds_and_clock():
@@ -114,7 +113,7 @@ def test_a_restart_with_its_own_origin_bounds_and_clock():
     second = second.assign(a=steps([1, 2]).a.variable, edges=(("time", "nb"), [[0, 0], [0, 24]]))
     first.assign(written=("time", ["09:00", "09:01"])).to_netcdf("a.nc")
     second.assign(written=("time", ["17:00", "17:01"])).to_netcdf("b.nc")
-    data = open_archive("?.nc")
+    data = fd.open_archive("?.nc")
     assert data.edges.dt.day.values.tolist() == [[31, 1], [1, 2], [2, 3]]
     assert data.written.values.tolist() == ["09:00", "09:01", "17:01"]
 
@@ -139,7 +138,7 @@ def test_dates_are_exact_and_go_back_to_the_same_numbers(calendar, units, second
 
 def test_single_precision_hours_are_whole():
     steps(np.float32(54000 + np.arange(24) / 24), units="days since 1850-01-01").to_netcdf("a.nc")
-    data = open_archive("a.nc")
+    data = fd.open_archive("a.nc")
     assert (np.diff(data.time) == np.timedelta64(1, "h")).all()
     assert times.as_numbers(data).time.dtype == "float32"
 
@@ -153,7 +152,7 @@ def test_gregorian_calendars_join_by_their_dates(calendars, order):
         date = cftime.datetime(2000, 1, day, calendar=name or "standard")
         attrs = {"calendar": name} if name else {}
         steps([int(cftime.date2num(date, units))], units=units, **attrs).to_netcdf(f"{day}.nc")
-    data = open_archive("?.nc")
+    data = fd.open_archive("?.nc")
     np.testing.assert_array_equal(data.time, pd.date_range("2000", periods=2))
     assert times.as_numbers(data).time.attrs.get("calendar") == calendars[::order][0]
     data.to_netcdf("out.netcdf")
@@ -164,7 +163,26 @@ def test_gregorian_calendars_do_not_join_before_the_reform():
     for day, name in enumerate(["standard", "proleptic_gregorian"]):
         steps([day], units="days since 1500-01-01", calendar=name).to_netcdf(f"{day}.nc")
     with pytest.raises(ValueError, match="'proleptic_gregorian' in 1.nc"):
-        open_archive("?.nc")
+        fd.open_archive("?.nc")
+
+
+@pytest.mark.parametrize("calendar", [{}, {"calendar": "proleptic_gregorian"}])
+def test_bounds_with_units_of_their_own_go_with_their_time(calendar):
+    old = {"units": "hours since 1-1-1"}
+    start = cftime.date2num(cftime.DatetimeGregorian(2000, 1, 1), old["units"])
+    for name, ends, attrs in [("a", [start, start + 24], old), ("b", [1, 2], {"units": DAYS})]:
+        own = calendar if name == "b" else {}
+        edges = xr.Dataset({"edges": (("time", "nb"), [ends], attrs)})
+        edges.merge(steps(ends[:1], bounds="edges", **attrs, **own)).to_netcdf(f"{name}.nc")
+    assert fd.open_archive("?.nc").edges.dt.day.values.tolist() == [[1, 2], [2, 3]]
+
+
+def test_a_range_of_each_files_own_times_is_dropped():
+    for month in (1, 2):
+        ranges = {"valid_max": 31, "actual_range": [0, 30]}
+        steps([0], units=f"days since 2000-0{month}-01", **ranges).to_netcdf(f"{month}.nc")
+    assert "actual_range" not in fd.open_archive("?.nc").time.attrs
+    assert "valid_max" not in fd.open_archive("?.nc").time.attrs
 
 
 def test_labels_in_other_units_are_not_joined():
@@ -172,7 +190,7 @@ def test_labels_in_other_units_are_not_joined():
     steps([120, 180], units="minutes").to_netcdf("b.nc")
     for concat_dim in (None, "time"):
         with pytest.raises(ValueError, match="'hours' in a.nc but 'minutes' in b.nc"):
-            open_archive("?.nc", concat_dim=concat_dim)
+            fd.open_archive("?.nc", concat_dim=concat_dim)
 
 
 def test_a_wrong_label_can_be_corrected():
@@ -181,9 +199,9 @@ def test_a_wrong_label_can_be_corrected():
             f"{day}.nc"
         )
     with pytest.raises(ValueError, match="units=") as caught:
-        open_archive("?.nc")
+        fd.open_archive("?.nc")
     assert caught.value.option == "units"
-    assert open_archive("?.nc", units={"a": "K"}).a.units == "K"
+    assert fd.open_archive("?.nc", units={"a": "K"}).a.units == "K"
 
 
 @pytest.mark.parametrize("dtype", ["i2", "i8", "u2", "u4", "u8"])
@@ -191,7 +209,7 @@ def test_integers_that_were_never_written_are_refused(dtype):
     with netCDF4.Dataset("a.nc", "w") as file:
         file.createDimension("x", 2)
         file.createVariable("a", dtype, ("x",))[0] = 1
-    data = open_archive("a.nc", chunks={"x": 1})
+    data = fd.open_archive("a.nc", chunks={"x": 1})
     assert data.a[0].values == 1
     with pytest.raises(ValueError, match="never written"):
         data.load()
@@ -207,22 +225,22 @@ def test_a_time_that_was_never_written_gets_no_date(dtype):
         )
         file["time"][0] = 5
     with pytest.warns(UserWarning, match="never written"):
-        np.testing.assert_array_equal(open_archive("a.nc").time, [5, np.nan])
+        np.testing.assert_array_equal(fd.open_archive("a.nc").time, [5, np.nan])
 
 
 def test_numbered_files_with_no_labels_keep_their_order():
     for step in (1, 2, 10):
         xr.Dataset({"a": ("x", [float(step)])}).to_netcdf(f"step{step}.nc")
-    assert open_archive("step*.nc", concat_dim="time").a.values.ravel().tolist() == [1, 2, 10]
+    assert fd.open_archive("step*.nc", concat_dim="time").a.values.ravel().tolist() == [1, 2, 10]
     with pytest.raises(ValueError, match="step10.nc comes before step2.nc"):
-        open_archive(sorted(Path().glob("step*.nc")), concat_dim="time")
+        fd.open_archive(sorted(Path().glob("step*.nc")), concat_dim="time")
 
 
 def test_the_files_behind_a_result_are_known():
     steps([0, 1]).to_netcdf("a.nc")
     steps([2]).to_zarr("b.zarr", zarr_format=2)
     xr.Dataset({"depth": ("x", [1.0, 2])}).to_netcdf("grid.nc")
-    data = open_archive(["a.nc", "b.zarr", "grid.nc"])
+    data = fd.open_archive(["a.nc", "b.zarr", "grid.nc"])
     out = fd.Parameterization(torch.nn.Tanh(), "a", "y")(data).mean("x")
     first, second, grid = input_files(pickle.loads(pickle.dumps(out)))
     np.testing.assert_array_equal(first.labels("time"), data.time[:2])
@@ -236,19 +254,19 @@ def test_the_files_behind_a_result_are_known():
 
 def test_names_follow_the_files():
     steps([0, 1]).to_netcdf("a.nc")
-    name = open_archive("a.nc").a.data.name
-    assert open_archive("a.nc").a.data.name == name
-    assert open_archive("a.nc", chunks={"time": 1}).a.data.name != name
+    name = fd.open_archive("a.nc").a.data.name
+    assert fd.open_archive("a.nc").a.data.name == name
+    assert fd.open_archive("a.nc", chunks={"time": 1}).a.data.name != name
     os.utime("a.nc", ns=(0, 0))
-    assert open_archive("a.nc").a.data.name != name
+    assert fd.open_archive("a.nc").a.data.name != name
 
 
 @pytest.mark.slow
 def test_names_are_the_same_in_another_process():
     steps([0, 1]).to_netcdf("a.nc")
-    script = f"from {open_archive.__module__} import *; print(open_archive('a.nc').a.data.name)"
+    script = "import ftorch_dask as fd; print(fd.open_archive('a.nc').a.data.name)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.strip() == open_archive("a.nc").a.data.name
+    assert printed.strip() == fd.open_archive("a.nc").a.data.name
 
 
 @pytest.fixture
@@ -275,7 +293,7 @@ def server(tmp_path):
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 def test_a_consolidated_store_over_http(server, format):
     steps([0, 1, 2]).chunk(time=2).to_zarr("a.zarr", zarr_format=format, consolidated=True)
-    data = open_archive(f"{server}/a.zarr")
+    data = fd.open_archive(f"{server}/a.zarr")
     xr.testing.assert_equal(data, xr.decode_cf(steps([0, 1, 2])))
     (file,) = input_files(data)
     assert not file.changed()
@@ -284,13 +302,13 @@ def test_a_consolidated_store_over_http(server, format):
         os.utime(document, (0, 0))  # a server's times are only to the second
     assert file.changed()
     with pytest.raises(FileNotFoundError):
-        open_archive(f"{server}/absent.zarr")
+        fd.open_archive(f"{server}/absent.zarr")
 
 
 def test_a_store_that_cannot_be_listed_needs_consolidated_metadata(server):
     steps([0]).to_zarr("a.zarr", zarr_format=2, consolidated=False)
     with pytest.raises(ValueError, match="onsolidated"):
-        open_archive(f"{server}/a.zarr")
+        fd.open_archive(f"{server}/a.zarr")
 
 
 def test_stale_consolidated_metadata_hides_no_step():
@@ -298,4 +316,4 @@ def test_stale_consolidated_metadata_hides_no_step():
     stale = Path("a.zarr/.zmetadata").read_bytes()
     xr.decode_cf(steps([1])).to_zarr("a.zarr", append_dim="time")
     Path("a.zarr/.zmetadata").write_bytes(stale)
-    assert open_archive("a.zarr").sizes["time"] == 2
+    assert fd.open_archive("a.zarr").sizes["time"] == 2

@@ -57,7 +57,7 @@ def _details(location: Location, folders: tuple[str, ...] | None) -> list[list[A
         path = Path(location.path)
         files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
         return [[str(file), (found := file.stat()).st_size, found.st_mtime_ns] for file in files]
-    roots = _root_documents(location)
+    roots = _root_documents(location) if is_store(location) else []
     infos = {each.path: location.fs.info(each.path) for each in roots or [location]}
     if roots and can_list(location):
         for folder in [location] if folders is None else (location / name for name in folders):
@@ -67,7 +67,7 @@ def _details(location: Location, folders: tuple[str, ...] | None) -> list[list[A
 
 def is_store(location: Location) -> bool:
     """Tell a Zarr store from a file. A web server need not show that a folder is there."""
-    return location.is_dir() if location.is_local else bool(_root_documents(location))
+    return location.is_dir() if can_list(location) else bool(_root_documents(location))
 
 
 def can_list(location: Location) -> bool:

@@ -166,6 +166,7 @@ class _Joiner:
         given = [part.labels[dim] for part in parts]
         values = np.concatenate([each.values for each in given])
         labels = xr.Variable((dim,), values, _agreed([x.attrs for x in given]), given[0].encoding)
+        labels.attrs.pop("actual_range", None)
         variable = lazy.concatenated([part.variable for part in parts], dim)
         return _Piece(parts[0].file, variable, parts[0].labels | {dim: labels})
 

@@ -20,6 +20,7 @@ _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap
 _GREGORIAN = {"standard", "proleptic_gregorian"}  # which have the same dates from _REFORM on
 _REFORM = np.datetime64("1582-10-15")
 _CLOCK = ("units", "calendar")  # the attributes that say which date a number means
+_RANGES = ("actual_range", "valid_range", "valid_min", "valid_max")
 _FINER_UNITS = ("hours", "minutes", "seconds", "microseconds", "nanoseconds")
 _ROUND_SECONDS = (1e-3, 1, 60, 600, 900, 1800, 3600)
 _MOST_TO_LOAD = 1 << 22  # values; a field of dates is left to xarray, which decodes it lazily
@@ -124,11 +125,15 @@ def _without_clock(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in attrs.items() if key not in _CLOCK}
 
 
+def _bounds(data: xr.Dataset, name: Hashable) -> list[str]:
+    named = metadata.references(data.variables[name], metadata.BOUNDS).values()
+    return [each for names in named for each in names if each in data.variables]
+
+
 def _with_bounds(data: xr.Dataset, name: Hashable) -> Iterator[tuple[Hashable, xr.Variable]]:
     """Yield a time and then its bounds, which take from it any units and calendar they lack."""
     time = data.variables[name]
-    bounds = [x for names in metadata.references(time, metadata.BOUNDS).values() for x in names]
-    for each in (each for each in [name, *bounds] if each in data.variables):
+    for each in [name, *_bounds(data, name)]:
         if (old := data.variables[each]).dtype.kind in "iuf":
             yield each, xr.Variable(old.dims, old.values, _clock(time.attrs) | _clock(old.attrs))
 
@@ -136,12 +141,17 @@ def _with_bounds(data: xr.Dataset, name: Hashable) -> Iterator[tuple[Hashable, x
 def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
     """Convert each time, and its bounds, to the units and calendar of the first file with it."""
     files = dict(files)
-    names = (name for x in files.values() for name, each in x.variables.items() if is_dated(each))
-    for name in dict.fromkeys(names):
+    dated = [(x, name) for x in files.values() for name, y in x.variables.items() if is_dated(y)]
+    bounds = {each for x, name in dated for each in _bounds(x, name)}  # which go with their time
+    for name in dict.fromkeys(name for _, name in dated if name not in bounds):
         found = {file: x.variables[name] for file, x in files.items() if name in x.variables}
         found = {file: variable for file, variable in found.items() if is_dated(variable)}
         (first, like), *others = found.items()
-        if all(_clock(variable.attrs) == _clock(like.attrs) for _, variable in others):
+        clocks = [
+            [_clock(files[file].variables[x].attrs) for x in (name, *_bounds(files[file], name))]
+            for file in found
+        ]
+        if all(each == clocks[0] for each in clocks):
             continue
         for file, variable in others:
             if not _have_the_same_dates(like, variable):
@@ -181,8 +191,10 @@ def with_units(
     for each, numbers in _with_bounds(data, name):
         values = _in_units(numbers, units, calendar(like), dtype if each == name else "float64")
         attrs = data.variables[each].attrs
-        clock = _clock(like.attrs) | {"units": units} if "units" in attrs else {}
-        changed[each] = xr.Variable(numbers.dims, values, _without_clock(attrs) | clock)
+        clock = _clock(like.attrs) | {"units": units} if each == name else {}
+        # One file's range would have readers mask the numbers of the others.
+        kept = {key: x for key, x in _without_clock(attrs).items() if key not in _RANGES}
+        changed[each] = xr.Variable(numbers.dims, values, kept | clock)
     return data.assign(changed)
 
 

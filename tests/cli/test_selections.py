@@ -1,0 +1,230 @@
+"""Selections, masks and weighted means."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from geometry import ocean
+from numpy.testing import assert_allclose, assert_array_equal
+from support import field
+
+import ftorch_dask as fd
+
+EAST, NORTH = {"units": "degrees_east"}, {"units": "degrees_north"}
+MONTHS = np.array([31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31] * 2)
+
+
+class Root(torch.nn.Module):
+    def forward(self, x):
+        return x.sqrt()
+
+
+class Same(torch.nn.Module):
+    def forward(self, x):
+        return x + 0
+
+
+@pytest.fixture
+def applied(run):
+    """Run a model that gives its input back, or `model`, over a dataset."""
+    fd.Parameterization(Same(), "a", "y").save("same.pt")
+
+    def applied(data, options, model="same.pt", **expected):
+        data.to_netcdf("f.nc")
+        run(f"apply {model} f.nc -o o.nc --overwrite {options}", **expected)
+        return xr.load_dataset("o.nc") if Path("o.nc").exists() else None
+
+    return applied
+
+
+def monthly(stamp, calendar="noleap"):
+    edges = np.r_[0.0, MONTHS.cumsum()]
+    attrs = {"units": "days since 2001-01-01", "calendar": calendar, "bounds": "edges"}
+    time = ("time", edges[:-1] + stamp * MONTHS, attrs)
+    bounds = ("time", "nb"), np.c_[edges[:-1], edges[1:]]
+    return xr.Dataset({"a": ("time", np.arange(24.0)), "edges": bounds}, {"time": time})
+
+
+@pytest.mark.parametrize(
+    ("labels", "text", "expected"),
+    [
+        (np.arange(0, 360, 30.0), "-30:30", [-30, 0, 30]),
+        (np.arange(0, 360, 30), "330:30", [-30, 0, 30]),
+        (np.arange(0, 361, 30.0), "-30:30", [-30, 0, 30]),
+        (np.arange(0, 360, 30.0), "-90:-60", [270, 300]),
+        (np.arange(0, 360, 90.0), "-180:180", [-180, -90, 0, 90]),
+        (np.arange(-180, 180, 30.0), "150:210", [150, 180, 210]),
+        (np.arange(-180, 180, 30.0), "150:-150", [150, 180, 210]),
+        (np.arange(330, -1, -30.0), "30:60", [60, 30]),
+        (np.arange(330, -1, -30.0), "-30:30", [-30, 0, 30]),
+        (np.float32([0.1, 359.9]), "-0.1", 359.9),
+    ],
+)
+def test_longitudes_run_east(applied, labels, text, expected):
+    lon = ("lon", labels, EAST | {"bounds": "edges"})
+    edges = ("lon", "nb"), np.add.outer(labels, [-1, 1])
+    data = xr.Dataset({"a": ("lon", labels % 360.0), "edges": edges}, {"lon": lon})
+    out = applied(data, f"--sel lon={text}")
+    assert_allclose(out.lon, expected, rtol=1e-6)
+    assert_allclose(out.y, np.mod(expected, 360), rtol=1e-6)
+    assert_allclose(out.edges.mean("nb"), expected, rtol=1e-6)
+
+
+def test_longitudes_across_the_seam_have_real_neighbours(applied):
+    param = fd.Parameterization(torch.nn.Conv1d(1, 1, 3), fd.Concat("a"), "y", halo={"lon": 1})
+    param.save("cnn.pt")
+    data = xr.Dataset({"a": field(lon=12)}, {"lon": np.arange(0, 360, 30.0)})
+    out = applied(data, "--sel lon=-30:30 --boundary periodic --chunks lon=5", "cnn.pt")
+    assert_allclose(out.y, param(data, boundary="periodic").y[[11, 0, 1]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("calendar", ["noleap", "standard"])
+@pytest.mark.parametrize("stamp", [0, 0.5, 1])
+def test_periods_are_chosen_by_their_bounds(applied, stamp, calendar):
+    cases = {"2002": range(12, 24), "2001-02:2001-03": [1, 2], "2001-03-01": [2], ":2001-01": [0]}
+    for text, months in cases.items():
+        assert_array_equal(applied(monthly(stamp, calendar), f"--sel time={text}").y, months)
+
+
+def test_snapshots_are_chosen_by_their_labels(applied):
+    data = monthly(1)
+    data.a.attrs["cell_methods"] = "time: point"
+    assert_array_equal(applied(data, "--sel time=2001-02").y, [0])
+
+
+@pytest.mark.parametrize("numbers", [False, True])
+def test_lead_times(applied, refused, numbers):
+    hours = np.array([0, 6, 12, 24, 48.0])
+    step = ("step", hours, {"units": "hours"}) if numbers else pd.to_timedelta(hours, "h")
+    data = xr.Dataset({"a": ("step", hours)}, {"step": step})
+    for text, expected in {"6h:1d": [6, 12, 24], "720min:": [12, 24, 48], "2D": 48}.items():
+        assert_array_equal(applied(data, f"--sel step={text}").y, expected)
+    if not numbers:
+        refused("apply same.pt f.nc -o p.nc --sel step=6:24", "has a unit")
+
+
+def test_isel(applied, refused):
+    data = xr.Dataset({"a": field(time=3, j=4, i=5)}, attrs={"geospatial_lat_max": 90})
+    out = applied(data, "--isel j=0:-1,i=1::2 --isel time=-1")
+    assert_array_equal(out.y, data.a[-1, :-1, 1::2])
+    assert "geospatial_lat_max" not in out.attrs
+    for text, words in {"k=0": "dims are", "i=9": "none of its 5", "i=a:b": "START:STOP"}.items():
+        refused(f"apply same.pt f.nc -o p.nc --isel {text}", words)
+
+
+def test_each_skips_a_file_with_none_of_the_selection(run, refused, applied):
+    for year in (0, 1):
+        monthly(1).isel(time=slice(12 * year, 12 * year + 12)).to_netcdf(f"y{year}.nc")
+    run("apply same.pt y?.nc -o out --each --sel time=2002")
+    assert [file.name for file in Path("out").iterdir()] == ["y1.nc"]
+    refused("apply same.pt y?.nc -o none --each --sel time=1999", "selects nothing")
+
+
+def test_one_boundary_for_all_dims(applied):
+    param = fd.Parameterization(
+        torch.nn.Conv2d(1, 1, 3), fd.Concat("a"), "y", halo={"j": 1, "i": 1}
+    )
+    param.save("cnn.pt")
+    data = xr.Dataset({"a": field(j=4, i=5)})
+    cases = {
+        "edge": "edge",
+        "0:edge": (0, "edge"),
+        "edge,i=periodic": {"j": "edge", "i": "periodic"},
+    }
+    for text, boundary in cases.items():
+        out = applied(data, f"--boundary {text}", "cnn.pt")
+        assert_allclose(out.y, param(data, boundary=boundary).y, atol=1e-6)
+
+
+@pytest.mark.parametrize("time", [None, [0], pd.to_datetime(["1979"])])
+def test_a_mask_from_a_grid_file_with_dims_of_its_own(run, refused, applied, time):
+    data = xr.Dataset({"a": field(time=2, y=4, x=4)}, {"time": pd.date_range("2000", periods=2)})
+    data.rename(y="lat", x="lon").to_netcdf("f.nc")
+    wet = (field(seed=1, ni=4, nj=4) > 0).astype("int8")
+    grid = xr.Dataset({"wet": wet})
+    (grid if time is None else grid.expand_dims(time=time)).to_netcdf("grid.nc")
+    run("apply same.pt f.nc grid.nc -o o.nc --mask wet --isel lon=1: --rename y=out")
+    assert_array_equal(xr.load_dataset("o.nc").out, data.a.where(wet.values.T)[..., 1:])
+    run("apply same.pt f.nc grid.nc -o m.nc --mask a=wet --mean lat,lon --weights none")
+    assert_allclose(xr.load_dataset("m.nc").y, data.a.where(wet.values.T).mean(["y", "x"]), 1e-5)
+    refused("apply same.pt f.nc -o p.nc --mask wet", "no input has")
+
+
+@pytest.mark.parametrize("calendar", ["noleap", "standard"])
+def test_a_mean_over_time_follows_its_bounds(applied, refused, calendar):
+    out = applied(monthly(1, calendar), "--mean time --chunks time=5")
+    assert_allclose(out.y, np.average(np.arange(24), weights=MONTHS))
+    stored = xr.load_dataset("o.nc", decode_times=False)
+    assert (stored.time_span.values.tolist(), stored.time.calendar) == ([0, 730], calendar)
+    assert applied(monthly(1).drop_vars("edges"), "--mean time --weights none").y == 11.5
+    refused("apply same.pt f.nc -o p.nc --mean time", "uneven")
+
+
+@pytest.mark.parametrize(
+    "lat",
+    [np.linspace(90, -90, 37), np.rad2deg(np.arcsin(np.polynomial.legendre.leggauss(48)[0]))],
+)
+def test_a_mean_over_the_globe(applied, lat):
+    values = ("lat", "lon"), np.sin(np.deg2rad(lat))[:, None] ** 2 * np.ones(4)
+    data = xr.Dataset({"a": values}, {"lat": ("lat", lat, NORTH), "lon": [0.0, 90, 180, 270]})
+    assert_allclose(applied(data, "--mean lat,lon --chunks lat=10").y, 1 / 3, rtol=2e-3)
+
+
+def test_a_mean_by_the_bounds_of_latitudes_and_levels(applied):
+    labels = {
+        "lat": ("lat", [15.0, 60], {"bounds": "rows"}),
+        "z": ("z", [1, 6], {"bounds": "cells"}),
+    }
+    bounds = {
+        "rows": (("lat", "nb"), [[0, 30], [30, 90]]),
+        "cells": (("z", "nb"), [[0, 2], [2, 10]]),
+    }
+    data = xr.Dataset({"a": (("z", "lat"), [[1.0, 3], [11, 13]]), **bounds}, labels)
+    assert_allclose(applied(data, "--mean z,lat").y, 10)
+
+
+@pytest.mark.parametrize("sizes", [{"j": 3, "i": 4}, {"ncol": 5}])
+def test_other_grids_need_their_areas(applied, refused, sizes):
+    area, a = abs(field(seed=1, **sizes)), field(time=2, **sizes)
+    a[(0,) * a.ndim] = area[(-1,) * area.ndim] = np.nan
+    dims, data = ",".join(sizes), xr.Dataset({"a": a, "area": area})
+    expected = a.weighted(area.fillna(0)).mean(list(sizes))
+    for given in (data, data.assign_coords(lat=area.assign_attrs(NORTH), lon=area)):
+        assert_allclose(applied(given, f"--mean {dims} --weights area").y, expected, rtol=1e-5)
+        refused(f"apply same.pt f.nc -o p.nc --mean {dims}", "--weights NAME, or --weights none")
+    plain = applied(data, f"--mean {dims} --weights none")
+    assert_allclose(plain.y, a.mean(list(sizes)), rtol=1e-5)
+    data.a.attrs["cell_measures"] = "area: area"
+    out = applied(data, f"--mean {dims}")
+    assert_allclose(out.y, expected, rtol=1e-5)
+    assert (out.y.attrs, list(out.data_vars)) == ({"cell_methods": "area: mean"}, ["y"])
+
+
+def test_land_is_left_out_and_the_models_own_nan_stays(applied):
+    fd.Parameterization(Root(), "a", "y").save("root.pt")
+    data = xr.Dataset({"a": (("time", "x"), [[4, np.nan, -1, np.nan], [16, 9, 1, np.nan]])})
+    assert_array_equal(applied(data, "--mean time", "root.pt").y, [3, 3, np.nan, np.nan])
+
+
+def test_a_rollout_that_blows_up_has_no_mean(applied):
+    fd.Parameterization(Root(), "a", "y", state={"y": "a"}).save("root.pt")
+    data = xr.Dataset({"a": (("case", "x"), [[1, np.nan], [1, -1]])})
+    out = applied(data, "--along time --steps 3 --mean time,x", "root.pt")
+    assert_array_equal(out.y, [1, np.nan])
+
+
+def test_land_is_left_out_on_a_staggered_grid(applied):
+    net = torch.nn.Conv2d(1, 1, 3)
+    inputs = fd.Concat(fd.Var("u", at="U"))
+    param = fd.Parameterization(net, inputs, "s", halo={"y": 1, "x": 1}, missing="fill")
+    param.save("cnn.pt")
+    data = ocean().reset_coords(drop=True)
+    data = data.assign_coords(xh=np.arange(16) + 0.5, xq=np.arange(17.0))
+    data.u[..., 3:5, 4:7] = np.nan
+    line = "--rename x=xh:xq,y=yh --boundary edge --weights none --mean yh,xh"
+    expected = param(data, rename={"x": ("xh", "xq"), "y": "yh"}, boundary="edge").s
+    assert expected.isnull().any()
+    assert_allclose(applied(data, line, "cnn.pt").s, expected.mean(["yh", "xh"]), rtol=1e-4)
