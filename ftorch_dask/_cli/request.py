@@ -324,11 +324,16 @@ class RolloutRequest(Request):
 
     def files(self) -> Files:
         try:
-            return super().files()
+            files = super().files()
         except OptionError as error:
             if error.variable in self._carried:
                 error.add_note("To start it from a file or from a number, pass --initial.")
             raise
+        dim = self.args.along
+        dated = any(dim in x.variables and is_dated(x.variables[dim]) for x in files.values())
+        if dated and selecting.LEAD_TIME.search(self._input_sel.get(dim, "")):
+            self.result_sel[dim] = self._input_sel.pop(dim)  # only a hindcast's result has leads
+        return files
 
     def _plan(self, data: xr.Dataset, lengths: Lengths) -> Plan:
         return self._rollout(data, lengths).step

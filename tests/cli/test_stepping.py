@@ -105,6 +105,8 @@ def test_a_hindcast_runs_and_resumes(run, data):
     Path(f"out.zarr/h_new/{index}").unlink()
     assert "Computed 1 of 9" in run(line)
     xr.testing.assert_equal(xr.load_dataset("out.zarr"), expected)
+    run(f"{line} --sel time=7h: -o late.zarr")
+    xr.testing.assert_equal(xr.load_dataset("late.zarr"), expected.isel(time=[1, 2]))
 
 
 @pytest.mark.parametrize("text", ["time=2000-01-02", "x=3", "x=1:2"])

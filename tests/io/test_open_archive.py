@@ -185,6 +185,16 @@ def test_a_range_of_each_files_own_times_is_dropped():
     assert "valid_max" not in fd.open_archive("?.nc").time.attrs
 
 
+@pytest.mark.parametrize("letters", [False, True])
+def test_dates_in_text_label_the_steps(letters):
+    for name, hours in {"a": [6, 9], "b": [0, 3, 6]}.items():
+        text = np.array([f"2005-08-28_{hour:02}:00:00" for hour in hours], "S")
+        text = (("Time", "n"), text.view("S1").reshape(-1, 19)) if letters else ("Time", text)
+        xr.Dataset({"Times": text, "a": ("Time", hours)}).to_netcdf(f"{name}.nc")
+    data = fd.open_archive("?.nc")
+    assert data.Time.dt.hour.values.tolist() == data.a.values.tolist() == [0, 3, 6, 9]
+
+
 def test_labels_in_other_units_are_not_joined():
     steps([0, 1], units="hours").to_netcdf("a.nc")
     steps([120, 180], units="minutes").to_netcdf("b.nc")

@@ -25,9 +25,10 @@ _NEMO_POINT = r"depth([tuv])|[xy]_grid_([TUVF])\w*"
 def with_dated_steps(data: xr.Dataset) -> xr.Dataset:
     """Label the steps of a file that has its dates only as text."""
     for text in (data.variables[name] for name in TEXT_DATES if name in data.variables):
-        if text.dims == ("Time",) and "Time" not in data.variables:
+        if text.dims[:1] == ("Time",) and "Time" not in data.variables:
             with contextlib.suppress(ValueError):  # such as 30 February
-                words = np.char.replace(np.char.strip(text.values.astype(str)), "_", "T")
+                rows = text.values.astype(str).reshape(text.shape[0], -1)  # of words or letters
+                words = np.array(["".join(row).strip().replace("_", "T") for row in rows])
                 if not np.isnat(dates := words.astype("M8[s]")).any():
                     attrs = {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
                     return data.assign_coords(Time=("Time", dates.astype("int64"), attrs))

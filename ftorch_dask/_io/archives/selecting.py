@@ -13,6 +13,7 @@ from ftorch_dask._grids.time_labels import holds_dates
 from ftorch_dask._io.archives import lazy, times
 from ftorch_dask._spec.horizontal import horizontal_axis
 
+LEAD_TIME = re.compile(r"(?i)\d ?[dhmsw]")
 _SLACK = 5e-5  # degrees, which is float32's rounding near 360
 _EXTENTS = re.compile(r"time_coverage_(start|end|duration)|geospatial_\w+_(min|max)")
 
@@ -123,7 +124,7 @@ def _cells(data: xr.Dataset, name: str, text: str) -> tuple[np.ndarray, bool]:
             raise ValueError("a date is written as 2000-01-31T12:00, or any start of that")
         return np.flatnonzero(values.astype(str) == text), True
     number: Any = values.dtype.type if values.dtype.kind == "f" else float  # finds a float32 0.1
-    if values.dtype.kind == "m" or re.search(r"(?i)\d ?[dhmsw]", text):
+    if values.dtype.kind == "m" or LEAD_TIME.search(text):
         values, number = _lead_seconds(labels), _seconds
     start = number(low) if low else -np.inf
     stop = number(high) if high else np.inf if colon else start
