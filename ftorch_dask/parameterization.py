@@ -485,7 +485,7 @@ class Parameterization:
         True
         """
         spec, options = self._spec.renamed(rename), Options.read(**run_options)
-        return _checks.report(spec, self._archive, masked(spec, data, mask), boundary, options)
+        return _checks.report(spec, self._archive, data, boundary, mask, options)
 
     def out_of_range(self, data: Data, *, rename: Names = None, mask: Mask = None) -> xr.Dataset:
         """Flag the values that lie outside their input's `training_range`. The model is not run.

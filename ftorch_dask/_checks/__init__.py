@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ftorch_dask._checks import grids, halos, labels, models, values
 from ftorch_dask._checks.findings import CannotCheckError, Finding, Report
 from ftorch_dask._engine.planning.ensembles import plan_members
+from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_outputs
 from ftorch_dask._engine.trials import unobserved
 from ftorch_dask._grids.boundaries import Boundary
@@ -68,12 +69,14 @@ def enforce(plan: Plan) -> Plan:
     return plan
 
 
-def report(spec: Spec, archive: Archive, data: Any, boundary: Boundary, options: Options) -> Report:
+def report(
+    spec: Spec, archive: Archive, data: Any, boundary: Boundary, mask: Mask, options: Options
+) -> Report:
     """Run every check on a small sample of the data."""
     # On the CPU, since the caller may be a login node that must leave its GPUs alone.
     options, errors = replace(options, device="cpu"), (ValueError, TypeError, RuntimeError)
     try:
-        plan = plan_inputs(spec, data, boundary, options)
+        plan = plan_inputs(spec, masked(spec, data, mask), boundary, options)
         sample = plan_inputs(spec, *values.read_sample(plan, boundary), options)
     except errors as error:
         return Report(spec.name, (Finding("problem", str(error)),))

@@ -138,13 +138,31 @@ class ForwardPass(Packer):
         reads, found, outputs = self.job.reads, {}, self.job.output_variables
         for output in outputs:
             if (key := (output.core_dims, output.masks, output.extent)) not in found:
-                whole = [(data[i], reads[i].extent == "window") for i in output.masks]
-                inner = [x[inner_cells(windows)] if padded else x for x, padded in whole]
+                inner = [self._own_cells(data[i], reads[i], windows) for i in output.masks]
                 dims = [list(reads[i].core_dims) for i in output.masks]
                 indices = [self.widening[i] for i in output.masks]
                 mask = packing.output_mask(inner, dims, indices, list(output.core_dims), True)
                 found[key] = packing.rescaled(mask, list(output.cells(windows)))
         return [found[x.core_dims, x.masks, x.extent] for x in outputs]
+
+    def _own_cells(
+        self, x: torch.Tensor, read: Variable, windows: Sequence[Window]
+    ) -> torch.Tensor:
+        """Cut the halo off a read, and keep a boundary of NaN from passing for land.
+
+        On a staggered grid, a result may lie past the last point that a read has.
+        """
+        if read.extent != "window":
+            return x
+        x = x[inner_cells(windows)]
+        triples = zip(self.job.halos, read.points, windows, strict=True)
+        for axis, (halo, points, window) in enumerate(triples, -len(windows)):
+            past = points.first - window.start, window.stop - points.first - points.length
+            for end, (rule, count) in enumerate(zip(halo.rules, past, strict=True)):
+                if isinstance(rule, float) and count > 0:
+                    x = x.clone()
+                    x.narrow(axis, -count if end else 0, count).zero_()
+        return x
 
 
 def _widening_index(levels: LevelSelection) -> torch.Tensor:

@@ -66,6 +66,7 @@ def test_masked_cells_count_as_nan(form, lazy, no_compute):
 def test_a_mask_that_does_not_fit(mask, words, no_compute):
     with pytest.raises((ValueError, TypeError), match=words):
         COLUMN(ZEROS.chunk(), mask=mask)
+    assert not COLUMN.check(ZEROS, mask=mask).ok
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16", "int64", ">f4"])
@@ -122,6 +123,28 @@ def test_a_face_has_data_where_the_cells_on_both_sides_have(lazy):
     xr.testing.assert_allclose(found, expected.isel(yh=slice(3, None), yq=slice(4, None)))
     with pytest.raises(ValueError, match="lies on the faces of 'xh', and 'v' does not"):
         param(zeros, mask=masks["u"], **options)
+
+
+@pytest.mark.parametrize("tile_size", ["auto", 1])
+@pytest.mark.parametrize(
+    ("at", "faces", "cells"), [("T", 6, 5), ("T", 5, 5), ("U", 5, 5), ("U", 4, 5)]
+)
+def test_a_boundary_of_nan_is_not_land(at, faces, cells, tile_size):
+    data = xr.Dataset({"T": field("f8", y=3, x=cells), "U": field("f8", y=3, XG=faces)})
+    data[at][1, 2] = np.nan
+    output = Var("out", at="U" if at == "T" else "T")
+    param = fd.Parameterization(
+        stencil(1, 1, 1, 1)[1],
+        Concat(Var(at, at=at)),
+        output,
+        halo={"y": 1, "x": 1},
+        missing="fill",
+    )
+    data = data if faces >= cells else data.rename(XG="xi_u")
+    options = {"rename": {"x": ("x", data.U.dims[1])}, "tile_size": tile_size}
+    out = param(data, boundary=np.nan, **options)
+    xr.testing.assert_equal(out, param(data, boundary=0, **options))
+    assert out.out.isnull().sum() == 1
 
 
 def test_nemos_own_mesh_mask(published_data):

@@ -96,7 +96,8 @@ def test_a_horizontal_model(state):
 
 
 def test_labelled_levels_are_matched_as_they_are_offline(state):
-    param = fd.Parameterization(PARAM.model, INPUTS, OUTPUTS, coords={"lev": [1, 2, 3, 4]})
+    coords = {"lev": [1, 2, 3, 4], "face": np.arange(5) + 0.5}
+    param = fd.Parameterization(PARAM.model, INPUTS, OUTPUTS, coords=coords)
     component = TendencyComponent(param, HEATING, NAMES)
     plain = component(state)[0]["air_temperature"]
     temperature = state["air_temperature"]

@@ -279,10 +279,7 @@ class Tile:
         for patch in chunk.reading(variable).patches(self.face, spans):
             blocks = chunk.source(variable, patch.piece).blocks(self.samples)
             parts = (block[(..., *patch.source)] for block, _ in blocks)
-            if patch.constant is None:
-                if not all(chunk.xp.isnan(x).all() for x in parts):
-                    return False
-            elif not math.isnan(patch.constant):
+            if patch.constant is not None or not all(chunk.xp.isnan(x).all() for x in parts):
                 return False
         return True
 
