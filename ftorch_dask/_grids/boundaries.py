@@ -224,7 +224,7 @@ def _halo(spec: Spec, dim: str, rules: tuple[Rule, Rule] | None, stored: int, le
     if size < 1:
         what = "no points" if not stored else "no points besides its 'valid' padding"
         raise ValueError(f"The data has {what} along {dim!r}, so there is nothing to pad.")
-    if rules[1] == "none" and width is not None and (size + width * (rules[0] != "none")) % align:
+    if rules[1] == "none" and width is not None and (size + width * (rules[0] == "valid")) % align:
         raise ValueError(
             f"{dim!r} has {size} points, which with any padding is not a multiple of "
             f"align={align}, and the boundary 'none' cannot pad it. Give another boundary."

@@ -55,11 +55,7 @@ def write(archive: Archive, spec: Spec) -> bytes:
     archive = storable_model(archive, spec)
     spec = with_stored_functions(spec, ("function", "transform", "inverse"))
     model = {"name": archive.name, "sha256": archive.sha256}
-    record = {
-        "version": spec_json.least_version(spec),
-        "model": model,
-        "spec": spec_json.encode(spec),
-    }
+    record = {"version": VERSION, "model": model, "spec": spec_json.encode(spec)}
     buffer = io.BytesIO(archive.data)
     with zipfile.ZipFile(buffer, "a") as file:
         root = file.namelist()[0].partition("/")[0]
@@ -146,7 +142,7 @@ def storable_model(archive: Archive, spec: Spec) -> Archive:
         return archive
     model = load_model(archive, CPU)
     with unobserved():
-        plans = _runnable_plans(spec, model)
+        plans = runnable_plans(spec, model)
         if archive.original:
             for plan in plans[:1]:
                 with contextlib.suppress(CannotCheckError):
@@ -175,7 +171,7 @@ def storable_model(archive: Archive, spec: Spec) -> Archive:
             ) from error
 
 
-def _runnable_plans(spec: Spec, model: LoadedModel) -> list[Plan]:
+def runnable_plans(spec: Spec, model: LoadedModel) -> list[Plan]:
     """Plan calls on dummy data that the model accepts: two if it takes core dims of any length."""
     plans = dummy_plans(spec, model, lambda job: not inspect(job, model).failure)
     likely = list(next(plans))

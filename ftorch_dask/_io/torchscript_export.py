@@ -31,7 +31,7 @@ from ftorch_dask._engine.packing import (
 from ftorch_dask._engine.planning.variables import input_layouts, output_layouts
 from ftorch_dask._engine.trials import unobserved
 from ftorch_dask._io.model_file import (
-    _runnable_plans,
+    runnable_plans,
     storable_model,
     suggesting_sizes,
     trial_levels,
@@ -81,7 +81,7 @@ def _in_training(spec: Spec, model: LoadedModel) -> set[str]:
         return set()
     if torchscript.reads_training(model.module):
         with unobserved():
-            plans = _runnable_plans(spec, model)
+            plans = runnable_plans(spec, model)
         if not plans:
             raise ValueError(
                 f"{spec.name} must run on dummy values for keep_dropout to reach all its dropout. "

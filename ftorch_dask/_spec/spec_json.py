@@ -39,11 +39,6 @@ def sha256(spec: Spec) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True, default=repr).encode()).hexdigest()
 
 
-def least_version(spec: Spec) -> int:
-    """Give the oldest format that holds this spec, so that as many releases as can will read it."""
-    return 3 if spec.allow_seams or any(map(_states_no_scaling, spec.variables)) else 2
-
-
 def _states_no_scaling(var: Var) -> bool:
     """Whether it was given a mean of 0 or a std of 1, which keeps `fit_scaling` from fitting it."""
     return var.has_scaling and not (var.scaled or isinstance(var, Noise))
@@ -82,6 +77,13 @@ def _numbers(value: Any, kind: type) -> Any:
     return {k: kind(x) for k, x in value.items()} if isinstance(value, Mapping) else kind(value)
 
 
+def _stored_halo(pairs: Any) -> dict[str, Any]:
+    """Refuse a width of "auto", since measuring it would run the model when the file is read."""
+    if any(isinstance(width, str) for width in dict(pairs).values()):
+        raise ValueError("a halo's width must be a number")
+    return dict(pairs)
+
+
 def decode(record: _Record, size: int) -> dict[str, Any]:
     """Give the keyword arguments of a Parameterization, from JSON that was `size` bytes long."""
     if (taken := array_bytes(record)) > _SPARE_BYTES + 16 * size:
@@ -91,7 +93,7 @@ def decode(record: _Record, size: int) -> dict[str, Any]:
         "inputs": _decode_side(record["inputs"]),
         "outputs": _decode_side(record["outputs"]),
         "coords": {dim: decode_value(labels) for dim, labels in record["coords"].items()},
-        "halo": dict(record["halo"]),
+        "halo": _stored_halo(record["halo"]),
         **{key: record[key] for key in _OPTIONAL if key in record},
     }
 

@@ -95,7 +95,7 @@ def test_without_llvmlite_torch_runs(monkeypatch):
 def test_when_private_api_is_gone(monkeypatch, owner, name, reason):
     monkeypatch.setattr(owner, name, broken)
     net, x = nn.Conv2d(6, 3, 1), spoiled(n=2, lev=6, y=9, x=9)
-    np.testing.assert_allclose(run(net, x, {"y": 0, "x": 0}), plain(net, x), atol=1e-6)
+    np.testing.assert_allclose(run(net, x, dict.fromkeys("yx")), plain(net, x), atol=1e-6)
     assert path().startswith("plain") and reason in path()
 
 

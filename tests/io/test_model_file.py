@@ -123,7 +123,7 @@ def test_torch_still_opens_it_and_runs_it_unscaled(param, path, saves):
     else:
         module = jit_load(path, _extra_files=extra)
     np.testing.assert_array_equal(plain(module, x), plain(network(), x))
-    assert json.loads(extra["ftorch_dask.json"])["version"] == 2
+    assert json.loads(extra["ftorch_dask.json"])["version"] == 3
 
 
 @pytest.mark.parametrize(

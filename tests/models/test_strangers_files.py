@@ -174,14 +174,17 @@ def test_describing_torchscript_does_not_load_it(tmp_path):
     (tmp_path / "marker").unlink()  # which shows that loading would have left it
 
 
-def test_nor_does_inspect(capsys):
+@pytest.mark.parametrize("halo", [1, "auto"])
+def test_nor_does_inspect_whatever_the_spec_asks_for(halo, capsys):
     variables = fd.Var("x", "lev"), fd.Var("y", "k")
     fd.Parameterization(mlp(3, 2), *variables, halo={"lon": 1}).save("good.pt")
     with zipfile.ZipFile("good.pt") as file:
         record = json.loads(file.read(file.namelist()[-1]))
+    record["spec"]["halo"] = {"lon": halo}
     jit_save(script(MarksWhenLoaded(3, 2)), "m.pt", {"ftorch_dask.json": json.dumps(record)})
     main(["inspect", "m.pt"])
-    assert "Weights: 8" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "Weights: 8" in printed.out if halo == 1 else "damaged" in printed.err
 
 
 @pytest.mark.parametrize("form", [lambda net, x: script(net), trace, export])

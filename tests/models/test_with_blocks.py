@@ -88,12 +88,11 @@ def test_no_grad_is_not_state_and_the_model_is_tuned(form, module):
 
 
 @either_form
-def test_gradients_stop_at_no_grad_as_in_torch(form):
+def test_gradients_that_no_grad_would_cut_are_refused(form):
     x = X.isel(n=slice(9)).to_dataset(name="x")
     ones = x.rename(x="y") * 0 + 1
-    with pytest.warns(UserWarning, match="finite difference"):
-        gradient = parameterization(quiet(form, PartlyNoGrad())).vjp(x, ones).x
-    np.testing.assert_allclose(gradient, by_column(Around().net, x.x), atol=1e-6)
+    with pytest.raises(ValueError, match="finite difference"):
+        parameterization(quiet(form, PartlyNoGrad())).vjp(x, ones)
     with pytest.raises(fd.ModelError, match="turns gradients off"):
         parameterization(quiet(form, NoGrad())).vjp(x, ones)
 

@@ -16,6 +16,8 @@ from support import (
 )
 from torch import nn
 
+import ftorch_dask as fd
+
 
 def assert_fused(net, x):
     expected = plain(copy.deepcopy(net).double(), x.astype("f8"))
@@ -200,19 +202,27 @@ def test_the_path_names_what_cannot_be_fused(function, reason):
     assert "fused kernel" not in path() and reason in path()
 
 
+def dropping(y):
+    return F.dropout(y, 0.3, True)
+
+
 @pytest.mark.parametrize(
     "draw",
     [
         torch.randn_like,
         lambda y: torch.rand(6, len(y)).T,
-        lambda y: F.dropout(y, 0.3, True),
+        dropping,
         lambda y: torch.empty_like(y).normal_(3, 2),
     ],
 )
 def test_draws_are_torchs_own_and_trials_take_none(draw):
     net, x = Lambda(lambda x, f: f(x) + draw(f(x)), nn.Linear(6, 6)), field(n=40, lev=6)
-    results = [(torch.manual_seed(5), each(net, x))[1] for each in (run, plain)]
-    np.testing.assert_allclose(*results, atol=1e-5)
+    variables = fd.Var("x", "lev"), fd.Var("y", "lev")
+    param = fd.Parameterization(net, *variables, keep_dropout=draw is dropping)
+    torch.manual_seed(5)
+    ours = param(x).y
+    torch.manual_seed(5)
+    np.testing.assert_allclose(ours, plain(net, x), atol=1e-5)
     assert "fused kernel" in path()
 
 
