@@ -9,7 +9,7 @@ import bisect
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -21,8 +21,8 @@ from dask.task_spec import Alias, List, Task, TaskRef
 from dask.utils import cached_cumsum
 
 from ftorch_dask._engine.graph.chunks import Chunks, chunks_of, rechunked
-from ftorch_dask._engine.graph.layers import model_key, task_name
-from ftorch_dask._engine.job import Variable
+from ftorch_dask._engine.graph.layers import job_of, model_key, task_name
+from ftorch_dask._engine.job import Job, Variable
 from ftorch_dask._engine.kernel.chunk import Place, namespace, unmask
 from ftorch_dask._engine.planning.ensembles import label_numbers
 from ftorch_dask._workflows.rollout.planning import Rollout
@@ -52,6 +52,13 @@ class RolloutLayer(MaterializedLayer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations)
+
+
+def jobs_of(arrays: Iterable[Any]) -> list[Job]:
+    """List the calls and rollouts that these lazy arrays are computed from."""
+    layers = {name: layer for x in arrays for name, layer in x.dask.layers.items()}.values()
+    found = (x.rollout.step.job if isinstance(x, RolloutLayer) else job_of(x) for x in layers)
+    return [job for job in found if job]
 
 
 def run_rollout(
@@ -100,6 +107,8 @@ class _Chains:
         plan = stepper, chunks, rollout.runs, self._first.values, self._labels, self._finished
         self._token, self._writes = tokenize(plan, [x.name for x in self._needs], writes), writes
         read = [*(self._sources[n] for n in stepper.forced), *self._stored]
+        # With no seed, a second pass of a random model would not give the forcing that others see.
+        read = [x for x in read if not any(job.call_id for job in jobs_of([x]))]
         self._reads = Reads(read, f"ftorch_forcing-{self._token}")
         self._variables = [*stepper.variables, *stepper.finals]
         self._picks: list[list[Any]] = [[] for _ in self._variables]  # which take out each result

@@ -24,8 +24,6 @@ class Reads:
     """Makes `tasks` that give some arrays' blocks, each once, when the steps get near them."""
 
     def __init__(self, arrays: Sequence[da.Array], name: str) -> None:
-        # A model's passes are no reads: a second one would be slow, and might be another draw.
-        arrays = [x for x in arrays if not any("ftorch_model-" in str(y) for y in x.dask.layers)]
         blocks = [key for x in arrays for key in flatten(x.__dask_keys__())]
         graph = (
             da.optimize(HighLevelGraph.merge(*(x.dask for x in arrays)), blocks) if blocks else {}
