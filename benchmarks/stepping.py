@@ -1,8 +1,9 @@
 """Ensembles and rollouts, against one unseeded pass and against bare torch loops.
 
-python benchmarks/stepping.py
+python benchmarks/stepping.py [--quick]
 
-Each contender is a fresh process, and they take turns. Rollouts and loops keep every step.
+Each contender is a fresh process, and they take turns, three times or with --quick once. Rollouts
+and loops keep every step.
 """
 
 import itertools
@@ -117,14 +118,14 @@ def timed(case, ours):
     print(time.perf_counter() - start, 1 if np.isscalar(result) else abs(result).mean())
 
 
-def main():
+def main(rounds):
     for case, peer in {
         "ensemble": "one unseeded pass",
         "generator": "that with NumPy's Philox",
         "column": "a loop",
         "emulator": "a loop",
     }.items():
-        lines = [[sys.executable, __file__, case, who] for who in ("ours", "peer")] * ROUNDS
+        lines = [[sys.executable, __file__, case, who] for who in ("ours", "peer")] * rounds
         found = np.array([subprocess.check_output(line).split() for line in lines], float)
         np.testing.assert_allclose(found[:, 1], found[0, 1], rtol=1e-3)
         ours, theirs = (statistics.median(found[first::2, 0]) for first in (0, 1))
@@ -132,4 +133,7 @@ def main():
 
 
 if __name__ == "__main__":
-    timed(sys.argv[1], sys.argv[2] == "ours") if sys.argv[1:] else main()
+    if sys.argv[2:]:
+        timed(sys.argv[1], sys.argv[2] == "ours")
+    else:
+        main(1 if "--quick" in sys.argv else ROUNDS)

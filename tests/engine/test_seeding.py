@@ -82,7 +82,7 @@ class Noisy(nn.Module):
 
 @pytest.fixture(scope="module")
 def noisy():
-    param = tied(script(Noisy()))
+    param = tied(script(Noisy()), keep_dropout=True)
     return param, param(DATA, seed=7, members=2, optimize=False).y
 
 
@@ -117,7 +117,7 @@ def test_how_the_work_is_split_changes_nothing(noisy, chunks, order, batch_size,
     ],
 )
 def test_every_format_draws_alike_on_a_cluster(noisy, form, client):
-    param = tied(form(Noisy()))
+    param = tied(form(Noisy()), keep_dropout=True)
     before, out = torch.get_rng_state(), param(DATA.chunk(x=2), seed=7, members=2)
     np.testing.assert_allclose(out.y, noisy[1], atol=1e-5)
     np.testing.assert_allclose(param(DATA, seed=7).y, noisy[1][0], atol=1e-5)
@@ -228,7 +228,8 @@ def test_gaps_move_no_other_samples_numbers(noisy):
     ],
 )
 def test_each_kind_of_draw(draw, mean, std):
-    data, param = zeros(n=4000, lev=4), tied(Lambda(draw))
+    data = zeros(n=4000, lev=4)
+    param = tied(Lambda(draw), keep_dropout="native_dropout" in draw.__code__.co_names)
     y = param(data, seed=0).y
     np.testing.assert_allclose([y.mean(), y.std()], [mean, std], atol=0.05 * std)
     np.testing.assert_allclose(param(data.chunk(n=1500), seed=0, optimize=False).y, y, atol=1e-6)
@@ -282,7 +283,7 @@ class Cells(nn.Module):
 def test_tiles_agree(chunks, tile_size, rule):
     torch.manual_seed(0)
     param = fd.Parameterization(
-        Cells(), Concat("u", Noise("z")), "out", halo={"y": 2, "x": 2}, align=2
+        Cells(), Concat("u", Noise("z")), "out", halo={"y": 2, "x": 2}, align=2, keep_dropout=True
     )
     data, options = field(t=2, y=10, x=12), {"boundary": {"y": rule, "x": "periodic"}, "seed": 1}
     fd.clear_cache()  # so that each shape of tile is new
@@ -312,10 +313,11 @@ def test_noise_wraps_round_and_check_measures_the_halo():
 
 def test_gradients_are_those_of_one_draw():
     param = tied(Lambda(lambda x: x * torch.randn_like(x))).replace(outputs=Var("y", "lev"))
-    slope = param(DATA, seed=3).y / DATA
-    gradient = param.vjp(DATA.chunk(x=3), xr.Dataset({"y": 1.0}), seed=3)
+    data = DATA.assign_coords(t=[7, 5, 9])
+    slope = param(data, seed=3).y / data
+    gradient = param.vjp(data.chunk(x=3), xr.Dataset({"y": 1.0}), seed=3)
     np.testing.assert_allclose(gradient["in"], slope, rtol=1e-5)
-    jacobian = param.jacobian(DATA, "y", "in", seed=3).sum("lev_in")
+    jacobian = param.jacobian(data, "y", "in", seed=3).sum("lev_in")
     np.testing.assert_allclose(jacobian.transpose(*DATA.dims), slope, rtol=1e-5)
 
 

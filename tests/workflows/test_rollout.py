@@ -403,3 +403,6 @@ def test_a_version_2_file_with_state_noise_and_dropout_still_opens():
     uniform = fd.Parameterization(Lambda(torch.add), ["h", Noise("z", (), "uniform")], "z")
     dropped = np.diff(walk, axis=0) - uniform(zeros, seed=0).z.values[1:]
     assert set(np.unique(dropped.round(3))) == {0, 2}
+    # These are the numbers of the release that wrote the file, which unlabelled data still gets.
+    ends = param.rollout(zeros, "time", seed=0, members=2).next[:, -1, [0, 49]]
+    np.testing.assert_allclose(ends, [[29.821325, 32.172409], [34.454964, 18.781479]], rtol=1e-6)

@@ -353,3 +353,29 @@ def test_forcing_from_a_random_model_is_drawn_once():
     data = noise(xr.DataArray(da.zeros((6, 2), chunks=2), dims=("time", "x")))
     out, data = dask.compute(BUCKET.rollout(data, "time", initial={"h": 0}), data)
     assert_allclose(out.total, data.f.cumsum("time"))
+
+
+def test_a_hindcast_that_fails_goes_on_from_its_store(tmp_path, monkeypatch):
+    archive = xr.Dataset({"f": field(time=15, x=4)}, {"time": times("noleap", range(15))})
+    archive.to_netcdf(tmp_path / "f.nc")
+    taken, take_steps = [], stepping.Stepper.__call__
+
+    def hindcast():
+        data = fd.open_archive(tmp_path / "f.nc", chunks={"time": 2})
+        initial = START.expand_dims(start=data.time.values[:3])
+        return NOISY.rollout(data, "time", initial=initial, steps=12, seed=0, members=2, **EULER)
+
+    def failing_once(*args):
+        taken.append(args[3])
+        if len(taken) == 16:
+            raise MemoryError
+        return take_steps(*args)
+
+    whole = hindcast().compute()
+    monkeypatch.setattr(stepping.Stepper, "__call__", failing_once)
+    with dask.config.set(scheduler="sync"):
+        with pytest.raises(MemoryError):
+            fd.write(hindcast(), tmp_path / "out.zarr")
+        fd.write(hindcast(), tmp_path / "out.zarr", resume=True)
+    assert len(taken) < 16 + 3 * 6 - 8  # most of the steps that were taken are not taken again
+    xr.testing.assert_equal(xr.load_dataset(tmp_path / "out.zarr"), whole)

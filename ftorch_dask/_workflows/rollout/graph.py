@@ -34,10 +34,10 @@ Writes = Mapping[tuple[Block, int], Sequence[Any]]
 
 
 class Unfinished(NamedTuple):
-    """The `results` of a run that was cut short, and the blocks that each of them is `missing`."""
+    """The `results` of a run that was cut short. Each chunk that lacks some has so many `rows`."""
 
     results: Sequence[da.Array]
-    missing: Sequence[Sequence[Block]]
+    rows: Mapping[Block, int]
 
 
 class RolloutLayer(MaterializedLayer):
@@ -97,7 +97,7 @@ class _Chains:
         self.kept = [each for run in rollout.runs if (each := stepper.kept(run))]
         self._sources = [self._source(number) for number in range(len(rollout.arrays))]
         self._stored = list(earlier.results) if earlier else []
-        self._finished = finished_chunks(rollout, earlier) if earlier else None
+        self._finished = earlier.rows if earlier else None
         self._first = timeline.first - timeline.first.min()
         self._labels: Any = range(rollout.steps)
         if stepper.job.options.seed is not None:
@@ -256,17 +256,6 @@ def _gathered(pieces: list[Any], edges: list[int], rows: np.ndarray, count: int)
         own = [i if n > 1 else slice(None) for i, n in zip(start, rows.shape, strict=True)]
         whole[:, *own] = xp.broadcast_to(steps(row), shape)[:, *own]
     return whole
-
-
-def finished_chunks(rollout: Rollout, earlier: Unfinished) -> dict[tuple[int, ...], int]:
-    """For each chunk of the data that lacks some steps, count the whole chunks of steps it has."""
-    found: dict[tuple[int, ...], int] = {}
-    for variable, missing in zip(rollout.stepper.variables, earlier.missing, strict=True):
-        for row, *index in missing:
-            block = dict(zip(variable.dims, index, strict=True))
-            key = tuple(block.get(dim, 0) for dim in rollout.chunks)
-            found[key] = min(row, found.get(key, row))
-    return found
 
 
 def _pause(key: tuple[Any, ...], *, first: bool) -> list[Task]:

@@ -10,13 +10,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._workflows.rollout.graph import (
-    Block,
-    RolloutLayer,
-    Unfinished,
-    finished_chunks,
-    run_rollout,
-)
+from ftorch_dask._workflows.rollout.graph import Block, RolloutLayer, Unfinished, run_rollout
 
 _LOSSY = {"scale_factor", "add_offset", "filters"}  # in an encoding
 
@@ -31,7 +25,7 @@ def continued(
     """
     if (layer := _unchanged(x.data for x in result.variables.values() if x.chunks)) is None:
         return None
-    rollout, arrays, absent = replace(layer.rollout, final=False), [], []
+    rollout, arrays, finished = replace(layer.rollout, final=False), [], dict[Block, int]()
     horizontal, dim = rollout.step.horizontal, rollout.stepper.dim
     for x, array in zip(rollout.stepper.variables, layer.results, strict=True):
         like = result.variables.get(x.name)
@@ -41,10 +35,10 @@ def continued(
             return None
         found = horizontal.to_model(stored.variables[x.name].chunk(like.chunksizes))
         arrays.append(found.transpose(dim, *x.dims).data)
-        order = [like.dims.index(each) for each in (dim, *horizontal.dims(x))]
-        absent.append([tuple(block[i] for i in order) for block in missing.get(x.name, ())])
-    earlier, blocks = Unfinished(arrays, absent), {name: list(x) for name, x in missing.items()}
-    finished, rest = finished_chunks(rollout, earlier), run_rollout(rollout, None, earlier)
+        for index, row in (_place(layer, like.dims, block) for block in missing.get(x.name, ())):
+            finished[index] = min(row, finished.get(index, row))
+    rest = run_rollout(rollout, None, Unfinished(arrays, finished))
+    blocks = {name: list(x) for name, x in missing.items()}
     for name, dims in layer.results.values() if rollout.step.job.call_id else ():
         places = ((x, *_place(layer, dims, x)) for x in np.ndindex(rest[name].data.numblocks))
         blocks[name] = [x for x, index, row in places if row >= finished.get(index, math.inf)]
