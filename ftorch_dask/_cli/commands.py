@@ -21,12 +21,14 @@ from ftorch_dask._engine.worker import local_threads
 from ftorch_dask._io import model_file
 from ftorch_dask._io.archives.joining import Files
 from ftorch_dask._io.location import Location
+from ftorch_dask._io.results.destination import Destination
 from ftorch_dask._io.results.record import digest
 from ftorch_dask._io.results.writing import Output
 from ftorch_dask._io.torchscript_export import describe_interface
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._models.formats.description import describe
 from ftorch_dask._spec.errors import whole_number
+from ftorch_dask._spec.spec import spec_as_text
 from ftorch_dask.model import Model
 from ftorch_dask.parameterization import Parameterization
 
@@ -48,6 +50,7 @@ def apply(args: Namespace) -> int:
     if args.each:
         parts = _for_each(request, output)
     else:
+        Destination(output).check(request.locations)  # before they are opened
         parts = [_Part(request, request.files(), output, args.output)]
     with _client(args) as client, dask.config.set(scheduler=client or "threads"):
         if args.each:
@@ -80,7 +83,8 @@ def inspect(args: Namespace) -> int:
     archive = Archive.read(args.model, storage)
     if model_file.find_spec(archive):
         bare, arguments = model_file.read(archive)
-        print(Parameterization(bare, **arguments))
+        # With no model, so that nothing in the spec can have it loaded.
+        print(spec_as_text(Parameterization(None, **arguments)._spec, repr(Model(bare))))
     else:
         print(repr(Model(archive)))
         print(describe_interface(archive) or "No spec: this is a plain model file.")

@@ -114,7 +114,8 @@ class Location:
             return
         temporary = (folder := by_way_of or self.parent) / f".{uuid.uuid4().hex}.partial"
         if not folder.is_dir():
-            raise FileNotFoundError(f"Cannot write {self}: there is no folder {folder}.")
+            hint = " Every worker must see that folder at that path." * bool(by_way_of)
+            raise FileNotFoundError(f"Cannot write {self}: there is no folder {folder}.{hint}")
         try:
             with Path(temporary.path).open("xb") as file:
                 file.write(data)

@@ -355,6 +355,20 @@ def test_inspect(run):
         assert "Weights: 10 (torch.float32)" in text
 
 
+def test_inspect_runs_nothing_from_the_file(run, monkeypatch):
+    inputs = fd.Concat(fd.Var("u", transform=torch.log, inverse=torch.exp))
+    param = fd.Parameterization(
+        torch.nn.Conv1d(1, 1, 3), inputs, fd.Concat("y"), halo={"x": "auto"}
+    )
+    param.save("cnn.pt")
+    fd.clear_cache()
+    monkeypatch.setattr("ftorch_dask._models.formats.archive.Archive.open", None)
+    monkeypatch.setattr("ftorch_dask._spec.functions.StoredFunction.__call__", None)
+    text = run("inspect cnn.pt")
+    assert "transform=" in text
+    assert "Weights: 4" in text
+
+
 @pytest.mark.filterwarnings("ignore:Port 8787")
 @pytest.mark.slow
 def test_bench(run):

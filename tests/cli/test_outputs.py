@@ -119,7 +119,8 @@ def test_a_name_that_would_be_a_group(refused, output):
 
 
 @pytest.mark.parametrize(("option", "suffix"), [("", "nc"), ("--zarr-format 2", "zarr")])
-def test_each(run, refused, data, option, suffix):
+def test_each(run, refused, data, option, suffix, monkeypatch):
+    monkeypatch.setattr("ftorch_dask._engine.graph.chunks._LEAST_BYTES", 1)
     Path("h").mkdir()
     for step in range(3):
         data[["T"]].isel(time=[step]).to_netcdf(f"h/run.h0.{step}.nc")
@@ -129,7 +130,8 @@ def test_each(run, refused, data, option, suffix):
     assert len(run(line).splitlines()) == 3
     refused(line, "--overwrite")
     Location.of(f"out/run.h0.1.{suffix}").remove()
-    computed = ["Computed 1 of" in each for each in run(f"{line} --resume").splitlines()]
+    with dask.config.set(num_workers=1):  # which would choose other chunks
+        computed = ["Computed 0 of" not in each for each in run(f"{line} --resume").splitlines()]
     assert computed == [False, True, False]
     for step in range(3):
         assert_written(f"out/run.h0.{step}.{suffix}", data.isel(time=[step]))

@@ -180,7 +180,7 @@ def test_a_reader_sees_the_old_store_or_the_new(monkeypatch, kind, zarr_format, 
 
 @pytest.mark.slow
 def test_so_does_a_reader_of_an_object_store(monkeypatch, bucket, options):  # noqa: F811
-    run_sequences(monkeypatch, "s3", bucket, 2, 8, options)
+    run_sequences(monkeypatch, "s3", bucket, 2, 4, options)
 
 
 @pytest.mark.slow

@@ -94,6 +94,7 @@ class Destination:
         self._end_runs(self._run)
 
     def discard(self) -> None:
+        self.confirm()
         self._state.remove()  # first, so that what a kill leaves is not resumed
         self._end_runs()
         self.partial.remove()

@@ -127,13 +127,18 @@ class Output:
 
     def earlier(self) -> Record:
         """Give the record of the run that this one would go on with. It is empty for none."""
-        if not self._is_zarr or not (self._resume or self._append):
+        if not (self._resume or self._append):
             return {}
         state = self._to.unfinished() if self._resume or not self._to.root() else None
         if state and state.get("adding") in (None, self._append) and "record" in state:
             return state["record"]
-        finished = not self._append and self._to.root()
-        return (records.stored(store.read(self.path)) or {}) if finished else {}
+        return {} if self._append else self._finished_record()
+
+    def _finished_record(self) -> Record:
+        if not (self._to.root() if self._is_zarr else self.path.exists()):
+            return {}
+        with store.read(self.path) if self._is_zarr else opening.raw(self.path, None) as old:
+            return records.stored(old) or {}
 
     def write(self, result: xr.Dataset, known: Mapping[str, Any] = {}) -> tuple[int, int]:
         """Write a result. Give the number of chunks that were computed, and their total.
@@ -189,9 +194,8 @@ class Output:
         lazy = [x.data.npartitions for x in out.variables.values() if x.chunks is not None]
         total = max(lazy, default=1)
         if self._resume and self.path.exists():
-            with opening.raw(self.path, None) as old:
-                if not (found := records.stored(old)):
-                    raise self._not_ours()
+            if not (found := self._finished_record()):
+                raise self._not_ours()
             records.require_same(found, record, self.path.name)
             return 0, total
         netcdf.write(out, self._to, self._compress, self._require_unchanged)
@@ -225,8 +229,8 @@ class Output:
         self, skeleton: Skeleton, out: xr.Dataset, record: Record, adding: str | None
     ) -> tuple[int, int]:
         """Compute any chunks that this run's finished store has lost."""
-        path, root = self.path, self._to.root()
-        if not (found := root and records.stored(store.read(path))):
+        path = self.path
+        if not (found := self._finished_record()):
             raise self._not_ours()
         if adding and found != record:
             message = f"The unfinished run was adding to {path.name}. Pass append={adding!r} too."
@@ -237,7 +241,7 @@ class Output:
             if skeleton.differs(store.documents(path), shapes=True):
                 raise self._not_ours()
             self._to.begin()
-            self._complete(skeleton, missing, root, "merge")
+            self._complete(skeleton, missing, self._to.root(), "merge")
         return len(missing), len(skeleton.every)
 
     def _add(self, out: xr.Dataset, record: Record, dim: str) -> tuple[int, int]:
