@@ -170,7 +170,13 @@ class Sleeper(nn.Module):
 async def add_workers(count, dask_worker):
     """Start more workers inside a worker's process."""
     for _ in range(count):
-        await Worker(dask_worker.scheduler.address, nthreads=1, memory_limit=0, **ON_LOOPBACK)
+        await Worker(
+            dask_worker.scheduler.address,
+            nthreads=1,
+            memory_limit=0,
+            silence_logs=logging.ERROR,
+            **ON_LOOPBACK,
+        )
 
 
 def weak(folder, each=15, counts=(64, 256)):
