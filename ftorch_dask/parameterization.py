@@ -84,7 +84,8 @@ class Parameterization:
         For a model with memory: from an output to the input that it is at the next step of a
         `rollout`.
     keep_dropout : bool, default False
-        Leave dropout on, for Monte Carlo dropout. All else stays in evaluation mode.
+        Switch dropout on, for Monte Carlo dropout. All else stays in evaluation mode. Without this,
+        a model whose dropout is on is refused.
     name : str, optional
         For errors, task names and the result's attrs. By default, the model's.
 
@@ -325,9 +326,9 @@ class Parameterization:
 
         Returns
         -------
-        Dataset, or with `final` two
+        Dataset, or a pair of them
             Always lazy. Along `dim` it has each step's outputs, and each advanced input as that
-            step was given it.
+            step was given it. With `final` the pair is that result and the state.
 
         Examples
         --------
@@ -582,8 +583,8 @@ class Parameterization:
         Returns
         -------
         IterableDataset
-            Of ``(inputs, targets)``, two tuples. Each pass over it has every sample once. Give a
-            DataLoader ``batch_size=None``.
+            Of ``(inputs, targets)``, two tuples. Each pass over it has every sample once, or in a
+            process group this rank's share. Give a DataLoader ``batch_size=None``.
 
         See Also
         --------
