@@ -16,6 +16,7 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask import Concat, Derived, Noise, Var
 from ftorch_dask._models.backends.fused import philox
+from ftorch_dask._models.backends.fused.columns import Fused
 from ftorch_dask.sympl import TendencyComponent
 
 DATA = field(t=3, lev=4, x=7)
@@ -263,6 +264,24 @@ def test_members():
     for bad in (-1, 0.5, 2**63):
         with pytest.raises(ValueError, match="seed must be"):
             NOISE(DATA, seed=bad)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_members_share_the_steps_that_depend_on_no_draw(dtype, monkeypatch):
+    def forward(x, first, last):
+        hidden = first(x).relu()
+        return torch.cat([last(hidden + torch.randn_like(hidden)) + x, hidden.tanh()], 1)
+
+    param, runs, run = tied(Lambda(forward, mlp(4, 64, 64, 3), mlp(3, 4))), [], Fused.run
+    data = field(dtype, t=2, lev=4, x=300).assign_coords(x=np.arange(300) / 2)
+    options = {"seed": 1, "batch_size": 250}
+    alone = param(data.expand_dims(member=3), **options).y
+    monkeypatch.setattr(
+        Fused, "run", lambda *x: runs.append((bool(x[0].draws), len(x[3]))) or run(*x)
+    )
+    np.testing.assert_array_equal(param(data, members=3, **options).y, alone)
+    assert [sum(n for draws, n in runs if draws == x and n >= 100) for x in (0, 1)] == [600, 1800]
+    assert param(data, members=3).y.std("member").max("k").min() > 0
 
 
 class Cells(nn.Module):

@@ -14,7 +14,7 @@ import pytest
 import sympl
 import torch
 import xarray as xr
-from dask.core import flatten
+from dask.core import convert_legacy_graph, flatten
 from dask.task_spec import Task, TaskRef
 from hypothesis import given, settings, strategies as st
 from support import Lambda, chunkings, field, jit_load, mlp, plain
@@ -181,6 +181,21 @@ def test_memory_is_bounded_in_any_order():
 
     assert most_at_once(graph, named("ftorch_Lambda"), named("write")) == 4
     assert most_at_once(graph, named("ftorch_forcing"), named("ftorch_Lambda", 0)) in (3, 4)
+
+
+@pytest.mark.parametrize("fusing", [None, False])
+def test_steps_wait_for_their_writes(fusing, tmp_path):
+    def scheduler(graph, keys):
+        steps, writes = (lambda k, n=n: dask.utils.key_split(k) == n for n in names)
+        counts.append(most_at_once(convert_legacy_graph(dict(graph)), steps, writes))
+        return dask.get(graph, keys)
+
+    names, counts = ("ftorch_Sequential", "ftorch_write"), []
+    out = PARAM.rollout(DATA.chunk(time=1), "time", **EULER)
+    with dask.config.set({"optimization.fuse.active": fusing}, scheduler=scheduler):
+        fd.write(out, tmp_path / "out.zarr")
+    assert counts == [2]
+    xr.testing.assert_equal(xr.load_dataset(tmp_path / "out.zarr"), out)
 
 
 def test_a_cluster_is_told_to_take_results_as_they_come():

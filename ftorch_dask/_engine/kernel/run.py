@@ -7,9 +7,9 @@ import math
 import platform
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -71,36 +71,38 @@ class Runner:
         self._halvings = 0
         self._prepared_for: object = None
 
-    def run(self) -> None:
-        """Compute the chunk's results. If memory runs out, start again with smaller batches."""
-        if self._job.missing == "raise":
-            self.chunk.refuse_nan()
-        if not self.chunk.count:
-            return
-        with self._verified_backend() as backend:
-            while True:
-                self._prepare(backend)
-                try:
-                    with self._torch_threads():
-                        done = self._on_lanes() if self._lanes > 1 else self._move(self._batches())
-                    break
-                except (RuntimeError, MemoryError) as error:
-                    if not out_of_memory(error) or self._size(backend, 1) == self._size(backend):
-                        raise
-                    self._halvings += 1
-        self.tally.add(done)
-        self.tally.samples += self.chunk.count * len(self.chunk.faces)
+    def run(self, steps: Iterable[object] = (None,)) -> None:
+        """Compute the chunk's results, once after each of the `steps` has set its arrays.
 
-    @contextmanager
-    def _verified_backend(self) -> Iterator[Backend]:
-        """Set this thread to run the model, and give a backend that has passed on real rows."""
-        job = self._job
-        with modes(job, self.device), _blaming_cuda_faults(self.chunk):
-            backend = self.backend = self.backend or self._load()
-            with backend.model.kernels(job.options.precision, bool(job.derivative)):
+        The thread's modes are set only once, since that takes longer than a small step.
+        """
+        job, chunk, backend = self._job, self.chunk, None
+        with modes(job, self.device), _blaming_cuda_faults(chunk), ExitStack() as stack:
+            for _ in steps:
+                if job.missing == "raise":
+                    chunk.refuse_nan()
+                if not chunk.count:
+                    continue
+                if backend is None:
+                    backend = self.backend = self.backend or self._load()
+                    gradients = bool(job.derivative)
+                    stack.enter_context(backend.model.kernels(job.options.precision, gradients))
                 with self.tally.timing("load"):
-                    verify_on_real_rows(self.chunk, backend, self._forward)
-                yield backend
+                    verify_on_real_rows(chunk, backend, self._forward)
+                self.tally.add(self._pass(backend))
+                self.tally.samples += chunk.count * len(chunk.faces)
+
+    def _pass(self, backend: Backend) -> Tally:
+        """Run all the batches. If memory runs out, start again with smaller ones."""
+        while True:
+            self._prepare(backend)
+            try:
+                with self._torch_threads():
+                    return self._on_lanes() if self._lanes > 1 else self._move(self._batches())
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error) or self._size(backend, 1) == self._size(backend):
+                    raise
+                self._halvings += 1
 
     def _load(self) -> Backend:
         job, chunk, device = self._job, self.chunk, self.device
@@ -133,11 +135,13 @@ class Runner:
         self._fused = backend.fused if chunk.xp is np else None
         self._batches: Callable[[], Iterator[Any]]
         self._move: Callable[[Iterator[Any]], Tally]
+        count = chunk.count
         if self._fused:
-            share = math.ceil(chunk.count / self._threads / 4) if self._threads > 1 else chunk.count
+            self._move = runner = transfer.FusedRunner(chunk, forward, self._fused, sum(packed))
+            count //= runner.members
+            share = math.ceil(count / self._threads / 4) if self._threads > 1 else count
             rows = job.options.batch_size or self._fused.batch(share)
-            self._batches = partial(cuts, range(chunk.count), rows)
-            self._move = transfer.FusedRunner(chunk, forward, self._fused, sum(packed))
+            self._batches = partial(cuts, range(count), rows)
         else:
             lone = [x.variables[0] for x, copy in zip(job.inputs, packed, strict=True) if not copy]
             cut = partial(tiles, chunk, size) if job.halos else partial(columns, chunk, size, lone)
@@ -147,7 +151,7 @@ class Runner:
                 in_modes = partial(modes, job, self.device)
                 self._move = partial(transfer.run_on_streams, forward=forward, modes=in_modes)
         serial = job.halos or self.device.type != "cpu" or _has_streams(self.device)
-        self._lanes = 1 if serial else min(self._threads, chunk.count // rows)
+        self._lanes = 1 if serial else min(self._threads, count // rows)
 
     def _torch_threads(self) -> AbstractContextManager[None]:
         """Let torch use all the threads on a tile, but one on columns, which run in lanes."""

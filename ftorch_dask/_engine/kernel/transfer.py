@@ -132,7 +132,11 @@ def run_in_place(
 
 
 class FusedRunner:
-    """Runs the fused kernel from a chunk into its results, copying only data of another dtype."""
+    """Runs the fused kernel from a chunk into its results, copying only data of another dtype.
+
+    A batch of the first member's samples stands for those of so many `members`. They read the same
+    data, and so share the steps that depend on no draw.
+    """
 
     def __init__(self, chunk: Chunk, forward: ForwardPass, fused: Fused, copies: int) -> None:
         self._chunk, self._forward, self._fused, self._copies = chunk, forward, fused, copies
@@ -142,6 +146,9 @@ class FusedRunner:
         # Whether every batch has the same arrays, so that a rollout can bind them only once.
         self._steady = not (self._staged or fused.draws or any(x.levels for x in job.reads))
         self._idle: list[Callable[[range], None]] = []
+        alike = [x.name for x in job.members if not any(x.name in y.dims for y in job.reads)]
+        sharing = alike and fused.halves and job.missing != "skip"
+        self.members = len(chunk.place[alike[0]]) if sharing else 1
 
     def __call__(self, batches: Iterable[range]) -> Tally:
         tally = Tally()
@@ -161,14 +168,25 @@ class FusedRunner:
         chunk, forward, fused, job = self._chunk, self._forward, self._fused, self._forward.job
         given = [Strided(x.array, x.axes) for x in map(chunk.source, job.reads)]
         targets = [Strided(x.array, x.axes) for x in map(chunk.result, job.results)]
-        scratch, memory, skip = Scratch(), fused.scratch(), job.missing == "skip"
+        shared, own = fused.halves if fused.halves and self.members > 1 else (None, fused)
+        scratch, skip = Scratch(), job.missing == "skip"
+        memory = max((x.scratch() for x in (shared, own) if x), key=len)
 
         def run(samples: range) -> None:
             batch, sources = Columns(chunk, samples, len(samples)), list(given)
             for index in self._staged:
                 sources[index] = Strided(_stage(batch, index, forward, scratch), 1, samples.start)
-            with chunk.supply(samples, len(samples)) as supply:
-                fused.run(sources, targets, samples, memory, skip, supply)
+            if shared:
+                shapes = (((len(samples), n), dtype) for n, dtype in shared.written)
+                between = [scratch.get(~i, *x, by_sample=False) for i, x in enumerate(shapes)]
+                shared.run(
+                    sources, [Strided(x, 1, samples.start) for x in between], samples, memory
+                )
+            for first in range(samples.start, chunk.count, chunk.count // self.members):
+                sources = [Strided(x, 1, first) for x in between] if shared else sources
+                member = range(first, first + len(samples))
+                with chunk.supply(member, len(member)) as supply:
+                    own.run(sources, targets, member, memory, skip, supply)
 
         return fused.bound(given, targets, memory, skip) if self._steady else run
 

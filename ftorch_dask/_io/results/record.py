@@ -10,12 +10,10 @@ import xarray as xr
 import zarr
 from dask.base import tokenize
 
-from ftorch_dask._engine.graph.layers import job_of
-from ftorch_dask._engine.job import Job
 from ftorch_dask._io.archives.files import InputFile
 from ftorch_dask._io.location import Location
 from ftorch_dask._spec.errors import OptionError
-from ftorch_dask._workflows.rollout.graph import RolloutLayer
+from ftorch_dask._workflows.rollout.graph import jobs_of
 
 ATTRIBUTE = "ftorch_run"
 VERSION = 3  # Releases 0.1 and 0.2 stated none. Seeds and means gave other numbers in those.
@@ -43,15 +41,6 @@ def describe(out: xr.Dataset, files: Sequence[InputFile], given: Mapping[str, An
     }
     record |= {"calls": digest(calls)} if calls else {}
     return record | dict(given) | {"settings": tokenize(settings, layout, out.attrs)}
-
-
-def jobs_of(arrays: Iterable[Any]) -> list[Job]:
-    """List the calls and rollouts that these lazy arrays are computed from."""
-    found = (
-        x.rollout.step.job if isinstance(x, RolloutLayer) else job_of(x)
-        for x in _layers(arrays).values()
-    )
-    return [job for job in found if job]
 
 
 def _layers(arrays: Iterable[Any]) -> dict[Any, Any]:

@@ -22,6 +22,7 @@ from distributed import Client, progress
 
 from ftorch_dask._engine.graph.layers import PickledOnce, Source, source_of
 from ftorch_dask._engine.worker import local_threads
+from ftorch_dask._workflows.rollout.resuming import paced
 
 Block = tuple[int, ...]
 # Arrays that are cut alike share their tasks. A chunk is that `cut`, and a place in it.
@@ -41,17 +42,25 @@ def block_at(numblocks: Block, place: Block) -> Block:
 
 def write(arrays: Sequence[tuple[da.Array, Put]], chunks: Collection[Chunk]) -> None:
     """Compute these chunks of each array on the current scheduler, and put them away."""
+    # A new name each time, since a cluster may still hold the keys of a killed run.
+    name, writes = f"ftorch_write-{uuid.uuid4().hex}", dict[Any, Task]()
+    keys = {chunk: (name, i) for i, chunk in enumerate(sorted(chunks))}
+
+    def writer(array: da.Array, block: Block) -> Any:
+        place = tuple(i for i, n in zip(block, array.numblocks, strict=True) if n > 1)
+        return keys.get((cut(array), place))
+
+    waiting = paced([array for array, _ in arrays], writer)
+    arrays = [(array, put) for array, (_, put) in zip(waiting, arrays, strict=True)]
     sources: dict[Block, dict[Source, int]] = {}
     puts: dict[Block, list[tuple[int, int | None, Put]]] = {}
     for array, put in arrays:
         (source, number), known = source_of(array), sources.setdefault(cut(array), {})
         puts.setdefault(cut(array), []).append((known.setdefault(source, len(known)), number, put))
     writers = {shape: PickledOnce(_Writer(each)) for shape, each in puts.items()}
-    # A new name each time, since a cluster may still hold the keys of a killed run.
-    name, writes = f"ftorch_write-{uuid.uuid4().hex}", dict[Any, Task]()
-    for i, (shape, place) in enumerate(sorted(chunks)):
+    for (shape, place), key in keys.items():
         given = (TaskRef((x.name, *block_at(x.numblocks, place))) for x in sources[shape])
-        writes[name, i] = Task((name, i), writers[shape], place, *given)
+        writes[key] = Task(key, writers[shape], place, *given)
     if not writes:
         return
     needed = list({key for task in writes.values() for key in task.dependencies})
@@ -82,6 +91,7 @@ def _fuse(graph: dict[Any, Any], writes: list[Task]) -> None:
     It takes at most one block of any array, or a whole reduction would run in one task.
     """
     users = Counter(key for task in (*graph.values(), *writes) for key in task.dependencies)
+    users.update(write.key for write in writes)  # which a rollout's step may wait for
     for write in writes:
         inner, seen, taken = [write], Counter[Any](), set()
         for task in inner:

@@ -16,7 +16,7 @@ import xarray as xr
 
 from ftorch_dask._engine.job import Job, Variable
 from ftorch_dask._engine.kernel.chunk import Place, namespace, unmask
-from ftorch_dask._engine.kernel.run import Runner, modes, on_threads
+from ftorch_dask._engine.kernel.run import Runner, on_threads
 from ftorch_dask._engine.passes import model_dtype
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.worker import device_and_threads, record_work
@@ -142,9 +142,8 @@ class Stepper:
             for n in (*self.forced, *self.advanced):  # the model reads these from one buffer each
                 now[n] = self._empty(job.sources[n], cells, xp)
             runner = Runner(job, np.asarray(model).item(), now, cells, device, threads // lanes)
-            with modes(job, device):
-                rows = list(map(part, stored, self.variables))
-                self._take_steps(runner, steps, labels, parts, now, rows)
+            rows = list(map(part, stored, self.variables))
+            runner.run(self._take_steps(runner, steps, labels, parts, now, rows))
             return runner
 
         for runner in on_threads(lane, lanes):
@@ -187,8 +186,8 @@ class Stepper:
         given: list[Any],
         now: list[Any],
         stored: list[Any],
-    ) -> None:
-        """Take the steps. The runner reads the arrays in `now`, which change in place."""
+    ) -> Iterator[None]:
+        """Take the steps, and yield for the runner to run each on the arrays in `now`."""
         chunk, results, kept = runner.chunk, runner.chunk.results(), self.kept(steps)
         shown = [*results, *(now[number] for number in self.advanced)]
         sums = {n: given[n].copy() for n in self.advanced}  # which lie together in memory
@@ -202,7 +201,7 @@ class Stepper:
                 now[number][...] = given[number][i]
             chunk.refresh()
             chunk.step[self.dim], chunk.at[self.dim] = step, labels[i]
-            runner.run()
+            yield
             for rows, x in zip(stored, shown, strict=True) if step in kept else ():
                 rows[kept.index(step)] = x
             for renew in renewals:

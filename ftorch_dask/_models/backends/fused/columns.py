@@ -5,6 +5,7 @@ cache. `lowering` turns a Program into a `graph` of steps, `steps` writes the ma
 and `driver` is the loop around them.
 """
 
+import copy
 import ctypes
 import functools
 import math
@@ -16,7 +17,7 @@ import torch
 
 from ftorch_dask._models.backends import UnsupportedError
 from ftorch_dask._models.backends.fused import driver, ir, steps
-from ftorch_dask._models.backends.fused.graph import Graph, Step, allocate, simplify
+from ftorch_dask._models.backends.fused.graph import Graph, Step, allocate, simplify, split
 from ftorch_dask._models.backends.fused.lowering import Draw, Lowering
 from ftorch_dask._models.backends.fused.steps import Column, Records, aligned
 from ftorch_dask._models.dispatch import Supply, sample
@@ -49,12 +50,27 @@ class Fused:
         if sum({x.storage: x.nbytes for x in program.constants}.values()) > _MOST_WEIGHT_BYTES:
             raise UnsupportedError("its weights are too large")
         self._target, self._outputs, lowered = ir.host(), program.outputs, Lowering(program)
-        graph, ends, self.draws = lowered.graph, lowered.inputs + lowered.outputs, lowered.draws
-        work = simplify(graph, lowered.outputs)
-        products = [step for step in work if step.weights is not None]
+        graph, inputs, self.draws = lowered.graph, lowered.inputs, lowered.draws
+        work, count = simplify(graph, lowered.outputs), len(program.inputs)
+        # For an ensemble: the steps that depend on no draw, and the rest, which read those results.
+        self.halves: tuple[Fused, Fused] | None = None
+        self._assemble(graph, work, inputs, lowered.outputs)
+        if self.draws and (found := split(graph, work, inputs[count:], lowered.outputs)):
+            (before, writes), (after, reads) = found
+            shared, own = copy.copy(self), copy.copy(self)
+            shared.draws = []
+            shared._assemble(graph, before, inputs[:count], writes)
+            own._assemble(graph, after, [*reads, *inputs[count:]], lowered.outputs)
+            self.halves = shared, own
+
+    def _assemble(
+        self, graph: Graph, work: list[Step], inputs: list[Step], outputs: list[Step]
+    ) -> None:
+        """Lay out the memory for these steps, and compile them."""
+        products, ends = [step for step in work if step.weights is not None], inputs + outputs
         self._lanes = self._target.width // max([4, *(ir.BYTES[step.kind] for step in products)])
-        self._flops = sum(32 * step.cells.size for step in work)
-        self._flops += sum(2 * step.operands.size * step.cells.shape[1] for step in products)
+        self._flops = sum(step.flops for step in work)
+        self.written = [(len(x.cells), np.dtype(f"f{ir.BYTES[x.kind]}")) for x in outputs]
 
         # A block is a few tiles, with a row for each value that is read or written.
         tile = steps.VECTORS * self._lanes

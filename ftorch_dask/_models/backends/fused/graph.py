@@ -6,6 +6,7 @@ ids, so they cost nothing at run time, and an operation that mixes samples shows
 """
 
 import bisect
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ftorch_dask._models.backends.fused.ir import BYTES
 Ids = np.ndarray
 _MOST_OPERANDS = 1 << 24  # in all steps, each of which is an address to be read for every tile
 _MOST_MERGED = 12  # operands in one expression, which should stay in registers
+_PASSING_FLOPS = 128  # what it costs to write a value to memory, and to read it again
 
 
 class Operand(NamedTuple):
@@ -50,6 +52,11 @@ class Step:
     @property
     def computes(self) -> bool:
         return self.expression is not None or self.weights is not None
+
+    @property
+    def flops(self) -> int:
+        products = 0 if self.weights is None else 2 * self.operands.size * self.cells.shape[1]
+        return 32 * self.cells.size + products
 
 
 class Graph:
@@ -160,6 +167,36 @@ def simplify(graph: Graph, outputs: Sequence[Step]) -> list[Step]:
             _merge(graph, step, uses)
             _merge_activation(graph, step, uses)
     return [step for step in reversed(steps) if step.computes and uses[step.cells].any()]
+
+
+def split(
+    graph: Graph, steps: Sequence[Step], draws: Sequence[Step], outputs: Sequence[Step]
+) -> list[tuple[list[Step], list[Step]]] | None:
+    """Part the steps that depend on no draw from the rest, unless they are too few to pay for it.
+
+    Each part comes with its ends: outputs for the first, which are inputs for the second.
+    """
+    late, before, after = np.zeros(graph.count, bool), list[Step](), list[Step]()
+    for step in (*draws, *steps):
+        if step in (*draws, *outputs) or late[step.operands[step.operands > 0]].any():
+            late[step.cells] = True
+        (after if late[step.cells.flat[0]] else before).extend([step] * step.computes)
+    read = np.unique(np.concatenate([step.operands.ravel() for step in after]))
+    passed = [cell for cell in read[read > 0].tolist() if not late[cell]]
+    if not passed or sum(step.flops for step in before) < _PASSING_FLOPS * len(passed):
+        return None
+    # The cells in one column of a step must be of one kind, and all inputs or none.
+    groups, made = defaultdict(list), np.concatenate([step.cells.ravel() for step in before])
+    for cell, computed in zip(passed, np.isin(passed, made), strict=True):
+        groups[graph.maker(cell).kind, computed].append(cell)
+    writes, reads = [], []
+    for (kind, _), cells in groups.items():
+        column, same = np.array(cells)[:, None], Expression("identity", kind, kind, (Operand(0),))
+        writes.append(graph._add(kind, column, 1))
+        writes[-1].expression = same
+        reads.append(graph._add(kind, column[:, :0], 1))
+        after.insert(0, Step(kind, reads[-1].cells, column, same))
+    return [([*before, *writes], writes), (after, reads)]
 
 
 def _source(graph: Graph, cells: np.ndarray, uses: np.ndarray) -> tuple[Step, np.ndarray] | None:
