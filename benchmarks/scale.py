@@ -7,6 +7,7 @@ of memory and 1 GB of temporary disk.
 import argparse
 import logging
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -170,46 +171,52 @@ class Sleeper(nn.Module):
 async def add_workers(count, dask_worker):
     """Start more workers inside a worker's process."""
     for _ in range(count):
-        await Worker(
-            dask_worker.scheduler.address,
-            nthreads=1,
-            memory_limit=0,
-            silence_logs=logging.ERROR,
-            **ON_LOOPBACK,
-        )
+        await Worker(dask_worker.scheduler.address, nthreads=1, memory_limit=0, **ON_LOOPBACK)
+    logging.disable(logging.INFO)
 
 
-def weak(folder, each=15, counts=(64, 256)):
+def spare_the_cores():
+    """Have a task only sleep and make its file. Its kernel and Zarr would fill the shared cores."""
+    from ftorch_dask._engine.graph import layers
+    from ftorch_dask._io.results import store
+
+    def run_chunk(job, archive, blocks, *place):
+        time.sleep(int(blocks[0][0, 0] > 100))
+        return blocks
+
+    def put(block, cells, target):
+        key = f"{target.name}/{cells[0].start // len(block)}.0"
+        (target.folder / key).replace(b"0", by_way_of=target.own)
+
+    layers.run_chunk, store._put = run_chunk, put
+
+
+def weak(folder, spared, each=15, counts=(64, 256)):
     """The workers share two processes, and the scheduler is in this one."""
-    print(f"Weak scaling through write: {each} chunks of one second for each in-process worker")
+    what = "only sleep and make a file" if spared else "also run the kernel and Zarr"
+    print(f"Weak scaling through write: {each} chunks of 1 s a worker, whose tasks {what}")
     param = fd.Parameterization(Sleeper(), fd.Var("u", "lev"), fd.Var("y", "lev"))
-    rare = ["tick.interval", "tick.limit", "system-monitor.interval"]
     # A worker's watch over its own process would be kept many times over.
-    watches = {f"distributed.admin.{name}": "1h" for name in rare}
-    watches |= NO_PROFILER
-    times = {}
+    rare = ["tick.interval", "tick.limit", "system-monitor.interval"]
+    watches = {f"distributed.admin.{name}": "1h" for name in rare} | NO_PROFILER
+    times, path = {}, folder / "weak.zarr"
     with dask.config.set(watches), cluster(memory_limit=0) as client:
+        hosts = list(client.nthreads())
+        if spared:
+            client.run(spare_the_cores)
         for count in (WORKERS, *counts):
-            if more := (count - len(client.cluster.scheduler.workers)) // WORKERS:
-                client.run(
-                    add_workers,
-                    more,
-                    workers=[x.worker_address for x in client.cluster.workers.values()],
-                )
-            fd.write(param(ones(2 * count, 2), optimize=False), folder / f"warm{count}.zarr")
-            out = param(1000 * ones(count * each, 2), optimize=False)
-            cpu = time.process_time()
-            times[count], _ = timed(fd.write, out, folder / f"weak{count}.zarr")
+            more = (count - len(client.cluster.scheduler.workers)) // WORKERS
+            client.run(add_workers, more, workers=hosts)
+            fd.write(param(ones(2 * count, 2), optimize=False), path, overwrite=True)
+            shutil.rmtree(path)
+            out, cpu = param(1000 * ones(count * each, 2), optimize=False), time.process_time()
+            times[count], _ = timed(fd.write, out, path)
             cpu = (time.process_time() - cpu) / (count * each)
             report(f"{count} workers: time", times[count], "s")
             if count > WORKERS:
                 report(f"{count} workers: scheduler and client CPU a chunk", cpu * 1e3, "ms")
-                report(
-                    f"{count} workers: efficiency",
-                    100 * times[WORKERS] / times[count],
-                    "%",
-                    least=90,
-                )
+                share = 100 * times[WORKERS] / times[count]
+                report(f"{count} workers: efficiency", share, "%", least=90)
 
 
 def memory(chunks=2000):
@@ -294,7 +301,8 @@ def main():
         if "outputs" in parts:
             many_outputs()
         if "weak" in parts:
-            weak(Path(folder))
+            weak(Path(folder), spared=True)
+            weak(Path(folder), spared=False)
         if parts & {"scheduler", "memory", "zarr"}:
             with dask.config.set(NO_PROFILER), cluster() as client:
                 if "scheduler" in parts:

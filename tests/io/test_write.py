@@ -125,6 +125,14 @@ def test_a_task_is_no_more_work_to_unpickle_with_more_outputs():
     assert objects(20) <= objects(2) + 10
 
 
+@pytest.mark.parametrize(("chunks", "contiguous"), [({"time": 1}, True), ({"x": 5000}, False)])
+def test_a_netcdf_file_has_chunks_only_where_tasks_write_short_runs(chunks, contiguous):
+    data = xr.Dataset({"y": field(time=2, x=20000)})
+    fd.write(data.chunk(chunks), "out.nc")
+    assert_stored("out.nc", data)
+    assert xr.load_dataset("out.nc").y.encoding["contiguous"] == contiguous
+
+
 def test_a_reduction_stays_in_parallel():
     assert len(graph_of(PARAM(DATA.chunk(time=1))[["b"]].mean("time"))) > 6
 

@@ -12,7 +12,7 @@ from ftorch_dask._io.results import tasks
 from ftorch_dask._io.results.destination import Destination
 from ftorch_dask._io.results.store import Skeleton
 
-_CHUNK_BYTES = 1 << 22
+_CHUNK_BYTES, _RUN_BYTES = 1 << 22, 1 << 16
 
 
 def write(out: xr.Dataset, to: Destination, compress: bool, verify: Any) -> None:
@@ -45,12 +45,19 @@ def write(out: xr.Dataset, to: Destination, compress: bool, verify: Any) -> None
 
 
 def _choose_storage(variable: xr.Variable, unlimited: set[Any], compress: bool) -> None:
-    """Choose chunks that each task writes whole. The library's own would be read back."""
+    """Choose chunks that each task writes whole. The library's own would be read back.
+
+    No chunks at all is quicker still, where the file allows it and each task writes long runs.
+    """
     if variable.dtype.kind not in "biuf":
         return
     variable.encoding |= {"zlib": True, "complevel": 1, "shuffle": True} if compress else {}
     if variable.chunks:
         sizes = list(variable.data.chunksize)
+        cut = max((axis for axis, n in enumerate(variable.data.numblocks) if n > 1), default=0)
+        long = math.prod(sizes[cut:]) * variable.dtype.itemsize >= _RUN_BYTES
+        if long and not compress and not unlimited & set(variable.dims):
+            return
         for axis in range(len(sizes) - 1):
             if math.prod(sizes) * variable.dtype.itemsize > _CHUNK_BYTES:
                 sizes[axis] = 1
