@@ -490,3 +490,23 @@ def test_a_file_system_gets_no_keyword_that_it_cannot_take():
     for step in range(2):
         fd.write(DATA.isel(time=[step]).chunk(), url, append="time", **how)
     xr.testing.assert_equal(fd.open_archive(url, **how), DATA.isel(time=[0, 1]))
+
+
+def test_a_rollout_is_written_as_it_goes(monkeypatch):
+    """Or all its steps would be held in memory."""
+    inputs, outputs = fd.Concat("h", "f"), fd.Concat("new", "y")
+    param = fd.Parameterization(mlp(2, 2), inputs, outputs, state={"new": "h"})
+    data = xr.Dataset({"f": field(step=40, x=1)}).chunk(step=1)
+    out, put, ahead = param.rollout(data, "step", initial={"h": 0}), store._put, []
+    before = samples()
+
+    def noting(block, cells, target):
+        ahead.append(samples() - before - cells[0].start)
+        put(block, cells, target)
+
+    monkeypatch.setattr(store, "_put", noting)
+    with dask.config.set(scheduler="sync"):
+        fd.write(out, "out.zarr")
+    assert len(ahead) == 80
+    assert 1 <= max(ahead) <= 4
+    assert_stored("out.zarr", out.compute())
