@@ -66,9 +66,7 @@ def comparable(old: xr.Dataset, out: xr.Dataset, name: str) -> tuple[xr.Dataset,
     for each in (each for each in shared if each not in timed):
         given, stored = (x.variables[each].attrs.get("units") for x in (out, old))
         _require_units(repr(each), given, stored, name)
-    # A time goes before its bounds, which would take its old calendar once they had lost theirs.
-    ordered = old[sorted(old.variables, key=lambda x: -len(with_bounds(old, x)))]
-    first, second = times.in_common_units({name: ordered, "the new steps": out}).values()
+    first, second = times.in_common_units({name: old, "the new steps": out}).values()
     for each in dated:
         # No float is exactly ten minutes in days, so such steps need finer units.
         if _exact(out, each) and not _exact(second, each):
