@@ -79,9 +79,8 @@ def check_spacing(plan: Plan) -> Iterator[Finding]:
         for name, x in plan.data.coords.variables.items():
             # Along a lone dim that has ends, such as a ship's track, a latitude may turn back.
             on_a_grid = periodic or len(plan.job.halos) > 1
-            counts = name == halo.dim or (
-                on_a_grid and horizontal_axis(name, x.attrs) in GEOGRAPHIC
-            )
+            geographic = horizontal_axis(name, x.attrs) in GEOGRAPHIC
+            counts = name == halo.dim or (on_a_grid and geographic)
             if counts and x.dims == (halo.dim,) and x.chunks is None and "positive" not in x.attrs:
                 yield from _check_labels(name, x, periodic)
 
@@ -95,7 +94,8 @@ def _check_labels(name: object, x: xr.Variable, periodic: bool) -> Iterator[Find
     if not steps.any() and name != dim:  # as the latitude along a parallel
         return
     # Longitudes may pass a date line, and any periodic dim may have been rolled.
-    wraps = (abs(abs(steps) - 360) < 180) & (abs(steps) > 2 * np.median(abs(steps)))
+    angles = bool(re.match(r"(?i)deg|rad|1?$", str(x.attrs.get("units", ""))))
+    wraps = angles & (abs(abs(steps) - 360) < 180) & (abs(steps) > 2 * np.median(abs(steps)))
     steps = np.where(wraps, steps - np.copysign(360, steps), steps)
     steps *= np.sign(np.median(steps))
     if periodic and (steps < 0).sum() == 1 and steps.sum() < 0:
@@ -104,7 +104,7 @@ def _check_labels(name: object, x: xr.Variable, periodic: bool) -> Iterator[Find
     longitude = horizontal_axis(name, x.attrs) == "longitude"
     if cell is not None:
         yield jump_found(name, dim, cell)
-    elif periodic and (longitude or (steps != 1).any()):  # mere indices say nothing of a turn
+    elif periodic and angles and (longitude or (steps != 1).any()):  # indices tell of no turn
         for ghosts in 1 + (steps.sum() - np.array([360, 2 * np.pi])) / steps[0]:
             if abs(ghosts - ghosts.round()) < 0.02 and 1 <= ghosts.round() <= 1 + 3 * longitude:
                 yield ghosts_found(name, dim, round(ghosts))

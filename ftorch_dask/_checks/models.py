@@ -40,7 +40,7 @@ from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.loaded import LoadedModel, call_module
 from ftorch_dask._models.program import Program, across_samples
 from ftorch_dask._models.recorder import record
-from ftorch_dask._spec.errors import LoadError, first_line
+from ftorch_dask._spec.errors import LoadError, UnseedableError, first_line
 
 _DROPOUT = ("aten.bernoulli_.float", "aten.native_dropout.default")
 
@@ -166,8 +166,16 @@ def check_draws(plan: Plan) -> Iterator[Finding]:
     if job.options.seed is not None and inspection.random != "no":
         if isinstance(inspection.failure, LoadError):
             raise CannotCheckError(inspection.why_not_tried(job))
-        if (seeded := backend_for(job, plan.model).seeded(job)) and seeded.draws:
-            count = len(seeded.draws)
+        try:
+            seeded = backend_for(job, plan.model).seeded(job)
+        except UnseedableError as error:
+            if not job.call_id:  # the seed is the user's
+                raise
+            raise UnseedableError(
+                f"{job.name} draws numbers that its tiles cannot share, so they would have seams. "
+                "Give it a Noise input or a halo of None, or pass allow_seams=True."
+            ) from error
+        if seeded and (count := len(seeded.draws)):
             yield Finding("ok", f"The model's {count:,} draws in each pass follow the seed.")
 
 

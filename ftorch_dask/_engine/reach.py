@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,19 +70,18 @@ class Reach(NamedTuple):
 
 def measure(job: Job, model: LoadedModel) -> dict[str, Reach]:
     """Measure the model along each dim that may be cut into tiles, or recall that."""
-    layouts = [
-        (x.shape, x.permute, x.spatial, model_dtype(job, model, i))
-        for i, x in enumerate(job.inputs)
-    ]
+    inputs = enumerate(job.inputs)
+    layouts = [(x.shape, x.permute, x.spatial, model_dtype(job, model, i)) for i, x in inputs]
     halos = [x.size if x.width is None else -_unusual_block(x) for x in job.halos]
     key = ("reach", *layouts, job.signature, job.fixed_batch, *halos)
     found = model.remember(key, functools.partial(_measure, job, model))
     return {x.dim: reach for x, reach in zip(job.halos, found, strict=True) if x.width is not None}
 
 
-def least_align(reaches: dict[str, Reach]) -> int | dict[str, int]:
-    """Give the `align` that a model needs, apart from what its scale implies."""
+def least_align(reaches: dict[str, Reach], given: dict[str, int]) -> int | dict[str, int]:
+    """Give the `align` that suits a model and any that is `given`, apart from the scale's own."""
     aligns = {dim: 1 if x.align == x.scale.denominator else x.align for dim, x in reaches.items()}
+    aligns |= {dim: math.lcm(n, aligns.get(dim, 1)) for dim, n in given.items()}
     return aligns if len(set(aligns.values())) > 1 else max(aligns.values())
 
 
@@ -95,7 +95,7 @@ def misfit(job: Job, reaches: dict[str, Reach]) -> str | None:
             widths = {dim: x.width() for dim, x in local.items()}
             return (
                 f"Along {halo.dim!r} the model works in blocks of {reach.align} cells, so set "
-                f"align={least_align(local)}. The least halo for it is {widths}."
+                f"align={least_align(local, {})}. The least halo for it is {widths}."
             )
         if not reach.keeps_size and reach.width(halo.width) != halo.width:
             return (
@@ -138,6 +138,7 @@ class _Search:
 
     def __init__(self, job: Job, model: LoadedModel, sides: list[int] | None = None) -> None:
         self._job, self._model, self.failed = job, model, False
+        self._call = lambda tensors: model(tensors, job.signature)[0]
         self._choices = sides or ([16, 24, *_SIDES] if len(job.halos) > 2 else _SIDES)
         self._sides: Sequence[int] = ()
         self._value, self._quick = _VALUES[0], True
@@ -222,12 +223,13 @@ class _Search:
         long, short = (each.shape[axes[0][0]] for each in pairs[0])
         ratio = (long - short) / (length - self._sides[axis])
         scale = Fraction(round(ratio)) if ratio > 0.7 else Fraction(1, round(1 / ratio))
-        strip = _Strip(whole, self._input_axes(axis), [x for (x,) in axes], scale)
+        layouts, marked = self._job.inputs, self._strip(axis, -1)  # to find the axis in each tensor
+        inputs = [x.tensor_shape(0, marked).index(-1) if x.spatial else None for x in layouts]
+        strip = _Strip(whole, inputs, [x for (x,) in axes], scale)
         lost = [length - int(len(y) / scale) for y in strip.results]
         spreads = [strip.spreads(strip.changed_by(middle), middle)]
-        if any(
-            max(a + n / 2, b - n / 2) > 2 * step for (a, b), n in zip(*spreads, lost, strict=True)
-        ):
+        sides = (max(a + n / 2, b - n / 2) for (a, b), n in zip(*spreads, lost, strict=True))
+        if max(sides) > 2 * step:
             name = _global_operation(whole, self._small)
             return Reach(fault=f"reads all of a tile, in aten.{name}") if name else None
 
@@ -243,34 +245,24 @@ class _Search:
             with contextlib.suppress(Exception):  # it may refuse a length that splits a block
                 while not align % prime and differing_from(align // prime):
                     align //= prime
-        # It reads further from some cells of a block than from others.
-        spreads += [
-            strip.spreads(strip.changed_by(i), i) for i in range(middle + 1, middle + align)
-        ]
+        if all(lost) and scale >= 1 and align > 1:
+            # A model that shrinks gets whole blocks, so only results that its ends spoil count.
+            spreads = []
+        else:  # it reads further from some cells of a block than from others
+            cells = range(middle + 1, middle + align)
+            spreads += [strip.spreads(strip.changed_by(i), i) for i in cells]
         # It may also treat a tile's last cells apart, without reading any more.
         low, high = zip(*ends, strict=True)
         spreads += [strip.spreads(low, -1), strip.spreads(high, 5 * step)]
-        extents = [
-            (n, *map(max, zip(*each, strict=True))) for n, *each in zip(lost, *spreads, strict=True)
-        ]
+        extents = [(n, a, b) for n, (a, b) in zip(lost, np.max(spreads, 0).tolist(), strict=True)]
         by_low, by_high = (strip.changed_by(i * step, 2 * step) for i in (0, 6))
-        wraps = any(
-            len(y) - 1 in a or 0 in b
-            for y, a, b in zip(strip.results, by_low, by_high, strict=True)
-        )
+        triples = zip(strip.results, by_low, by_high, strict=True)
+        wraps = any(len(y) - 1 in a or 0 in b for y, a, b in triples)
         rolls = any(x.name == "roll" for x in whole.operations)
         return Reach(align, tuple(extents), scale, wraps, rolls)
 
     def _strip(self, axis: int, length: int) -> list[int]:
         return [*self._sides[:axis], length, *self._sides[axis + 1 :]]
-
-    def _input_axes(self, axis: int) -> list[int | None]:
-        """Find a halo's axis in each of the model's tensors that has it."""
-        others = [0] * len(self._sides)
-        marked = [*others[:axis], -1, *others[axis + 1 :]]
-        return [
-            x.tensor_shape(0, marked).index(-1) if x.spatial else None for x in self._job.inputs
-        ]
 
     def _dummies(self, sides: Sequence[int]) -> list[Tensor]:
         job, made = self._job, []
@@ -281,9 +273,6 @@ class _Search:
             values = values if dtype.is_floating_point else torch.ones(())
             made.append(values.to(dtype).expand(shape))
         return made
-
-    def _call(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return self._model(tensors, self._job.signature)[0]
 
     def _record(self, sides: Sequence[int]) -> Program:
         program = straight_recording(self._call, self._dummies(sides), self._quick)[0]
@@ -318,15 +307,10 @@ class _Strip:
         first, middle, found = start * self._scale, central * self._scale, []
         for x, y in zip(self.results, self._run(Shadow(part), given), strict=True):
             cells = _differing(x[int(first) :][: len(y)], y)
-            if (
-                first % 1
-                or len(y) < middle
-                or any(abs(2 * i + 1 - len(y)) <= middle for i in cells)
-            ):
+            n = len(y)
+            if first % 1 or n < middle or any(abs(2 * i + 1 - n) <= middle for i in cells):
                 return None
-            found.append(
-                ([i for i in cells if 2 * i < len(y)], [i for i in cells if 2 * i >= len(y)])
-            )
+            found.append(([i for i in cells if 2 * i < n], [i for i in cells if 2 * i >= n]))
         return found
 
     def spreads(self, changed: Sequence[list[int]], cell: int) -> list[tuple[int, int]]:
@@ -357,9 +341,8 @@ def _diagonal_shift(program: Program) -> int:
         # A kernel of odd sides has a middle row, which reads as far as its corners do.
         if each.name != "convolution" or not all(n % 2 for n in each.args["weight"].shape[2:]):
             amounts = flattened([each.args.get("pad"), each.args.get("padding")], int)
-            widths.append(
-                max(amounts, default=0) // max(min(each.reads[0].shape[-2:], default=1), 1)
-            )
+            side = max(min(each.reads[0].shape[-2:], default=1), 1)
+            widths.append(max(amounts, default=0) // side)
     return max(widths)
 
 

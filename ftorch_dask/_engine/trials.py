@@ -28,6 +28,7 @@ from ftorch_dask._models.loaded import (
 )
 from ftorch_dask._models.program import Program, attention_rows, widest_inside
 from ftorch_dask._models.recorder import record, with_batch_axes
+from ftorch_dask._models.shadow import is_elementwise
 from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._spec.errors import LoadError, first_line
 from ftorch_dask._spec.functions import FrozenFunction
@@ -240,6 +241,19 @@ class Inspection:
             lost.append(shapes.shrinkage(job, layout, y.shape, trial.rows, trial.windows))
         return tuple(dim for dim, *each in zip(job.halo_dims, *lost, strict=True) if not any(each))
 
+    def shares_draws(self, job: Job) -> bool:
+        """Whether one random number may reach several cells, which may lie in different tiles."""
+        if not (self.program and self.draws) or all(x.width is None for x in job.halos):
+            return False
+        cells, drawn = self.program.outputs[0].shape[-len(job.halos) :], set[int]()
+        for each in self.program.operations:
+            if each.results and (each.draws or not drawn.isdisjoint(x.storage for x in each.reads)):
+                by_cell = each.is_view or each.name in ("cat", "stack") or is_elementwise(each)
+                if not by_cell or each.results[0].shape[1:][-len(cells) :] != cells:
+                    return True
+                drawn.update(x.storage for x in each.results)
+        return job.has_noise
+
     def safe(self, tensors: Tensors) -> Tensors:
         """Copy tensors that the model may write to, or that it needs to be contiguous."""
         if self.may_write_input:
@@ -266,9 +280,8 @@ def inspect_here(job: Job, archive: Archive) -> Inspection:
     with unobserved():
         found = inspect(job, model)
         # A wrong halo or align often shows first as a failure or an odd shape, which names neither.
-        if not _fits_its_tiles(job, found) and (
-            advice := reach.misfit(job, reach.measure(job, model))
-        ):
+        fits = _fits_its_tiles(job, found)
+        if not fits and (advice := reach.misfit(job, reach.measure(job, model))):
             cause = found.why_not_tried(job) if found.failure else ""
             raise ValueError(f"{cause} {advice}".strip())
         return found

@@ -175,10 +175,8 @@ class HorizontalDims:
 def _without(data: xr.Dataset, pattern: str) -> xr.Dataset:
     """Drop the attributes and scalars of these names, which would describe the inputs' grid."""
     stale = re.compile(pattern, re.IGNORECASE).fullmatch
-    data = data.drop_vars(
-        [name for name, x in data.coords.items() if not x.ndim and stale(str(name))]
-    )
-    data = data.copy()
+    scalars = [name for name, x in data.coords.items() if not x.ndim and stale(str(name))]
+    data = data.drop_vars(scalars).copy()
     for each in list[Any]([data, *data.variables.values()]):
         each.attrs = {key: value for key, value in each.attrs.items() if not stale(str(key))}
     return data
@@ -261,9 +259,7 @@ def _offset(data: xr.Dataset, centre: str, face: str) -> float | None:
         lines, pairs = [], lat_lon_names(data, lazy=False)
         for dim, other in ((centre, face), (face, centre)):
             found = ([data.variables[name] for name in pair] for pair in pairs)
-            if pair := next(
-                (x for x in found if dim in x[0].dims and other not in x[0].dims), None
-            ):
+            for pair in [x for x in found if dim in x[0].dims and other not in x[0].dims][:1]:
                 middle = {each: n // 2 for each, n in pair[0].sizes.items() if each != dim}
                 lat, lon = (x.isel(middle).values[:, None] for x in pair)
                 lines.append(on_sphere(lat, lon, pair[0].attrs))
@@ -304,7 +300,10 @@ def _rescaled_labels(labels: xr.Variable, scale: Fraction | int) -> xr.Variable 
 
 def centred(spec: Spec, variable: xr.Variable) -> xr.Variable:
     """Give any dim of cell faces the name of its centres."""
-    names: dict[Hashable, str] = {face: centre for centre, face in spec.staggered.items()}
+    return _with_dims(variable, {face: centre for centre, face in spec.staggered.items()})
+
+
+def _with_dims(variable: xr.Variable, names: Mapping[Any, str]) -> xr.Variable:
     if names.keys().isdisjoint(variable.dims):
         return variable
     variable = variable.to_base_variable()
@@ -315,11 +314,8 @@ def centred(spec: Spec, variable: xr.Variable) -> xr.Variable:
 def with_roms_dims(spec: Spec, data: xr.Dataset) -> xr.Dataset:
     """Give ROMS's dims for one index one name, where the spec uses that name."""
     used = {*spec.halo, *spec.staggered.values()}
-    twins: dict[Any, str] = {
-        old: new
-        for old, new in _ROMS_TWINS.items()
-        if old in data.dims and {old, new} & used == {new}
-    }
+    known = _ROMS_TWINS.items()
+    twins = {old: new for old, new in known if old in data.dims and {old, new} & used == {new}}
     if not twins:
         return data
     for old, new in twins.items():
@@ -327,10 +323,8 @@ def with_roms_dims(spec: Spec, data: xr.Dataset) -> xr.Dataset:
             raise ValueError(f"{old!r} and {new!r} are one index, so cut both dims alike.")
     data = data.drop_vars(twins, errors="ignore")
     moved = {
-        name: x.to_base_variable() for name, x in data.variables.items() if twins.keys() & x.dims
+        key: _with_dims(x, twins) for key, x in data.variables.items() if twins.keys() & x.dims
     }
-    for x in moved.values():
-        x.dims = tuple(twins.get(dim, dim) for dim in x.dims)
     return data.drop_vars(moved).assign(moved).set_coords([x for x in moved if x in data.coords])
 
 
@@ -340,9 +334,8 @@ def require_face_dims(spec: Spec, data: xr.Dataset) -> None:
     for centre, face in spec.staggered.items():
         spare = data.sizes.keys() - {*spec.halo, *spec.staggered.values(), *spec.core_dims}
         alike = [str(d) for d in spare if abs(data.sizes[d] - data.sizes.get(centre, -1)) <= 1]
-        meant = [d for d in alike if (centre, d) in layouts] or difflib.get_close_matches(
-            face, alike
-        )
+        usual = [d for d in alike if (centre, d) in layouts]
+        meant = usual or difflib.get_close_matches(face, alike)
         if face not in data.dims and meant:
             raise OptionError(
                 f"rename has {face!r} for the faces of {centre!r}, but the data has no such dim. "

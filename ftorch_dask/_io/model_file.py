@@ -245,12 +245,9 @@ def with_measured_halo(spec: Spec, archive: Archive, dims: Collection[str]) -> S
                 f"Along {dim!r} the model {found.fault}. So it needs halo={{{dim!r}: None}}, which "
                 "keeps that dim whole, or else a number and allow_seams=True."
             )
-    least = reach.least_align(reaches)
     aligns = {dim: by_dim(spec.align, dim) for dim, x in spec.halo.items() if x is not None}
-    aligns |= {dim: math.lcm(aligns[dim], by_dim(least, dim)) for dim in dims}
     halo = dict(spec.halo) | {dim: x.width() for dim, x in reaches.items()}
-    align = aligns if len(set(aligns.values())) > 1 else max(aligns.values())
-    return replace(spec, halo=halo, align=align)
+    return replace(spec, halo=halo, align=reach.least_align(reaches, aligns))
 
 
 def _export(jobs: list[Job], archive: Archive, model: LoadedModel) -> torch.export.ExportedProgram:

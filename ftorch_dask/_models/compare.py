@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -138,8 +139,17 @@ def mixes_samples(
 
 def _steady(function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Run `function` with one number for all its draws. It is small, so that dropout keeps all."""
-    with Redraw(lambda shape, normal: torch.full(tuple(shape), 1 / 16)):
+    with _Steady(lambda shape, normal: torch.full(tuple(shape), 1 / 16)):
         return function(tensors)
+
+
+class _Steady(Redraw):
+    """Gives a gamma or Poisson draw its mean. One row's parameters shift the next row's numbers."""
+
+    def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        if operator.overloadpacket.__name__ in ("_standard_gamma", "poisson", "_sample_dirichlet"):
+            return args["self"].clone()
+        return super().run(operator, args)
 
 
 def _magnitude(x: Tensor) -> Tensor:

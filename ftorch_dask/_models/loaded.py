@@ -133,16 +133,12 @@ class LoadedModel:
     def changes(self) -> dict[str, Any]:
         """Give the attributes that differ from those loaded, apart from the scratch ones."""
         with self.lock:
-            own = {
-                name: x for name, x in attributes(self.module).items() if name not in self.scratch
-            }
+            own = {key: x for key, x in attributes(self.module).items() if key not in self.scratch}
             same = {name: x for name, x in own.items() if _fingerprint(x) == self._state.get(name)}
             if samples := _samples_on_device(same):
                 # They are compared where they are, and one transfer brings back a flag for each.
-                flags = torch.stack(
-                    [(x != self._on_device[key]).any() for key, x in samples.items()]
-                )
-                for name in itertools.compress(samples, flags.tolist()):
+                flags = [(x != self._on_device[key]).any() for key, x in samples.items()]
+                for name in itertools.compress(samples, torch.stack(flags).tolist()):
                     del same[name]
             return {name: x for name, x in own.items() if name not in same}
 

@@ -32,6 +32,7 @@ _ALONG_DIMS = re.compile(
     r"|prod|scatter.*|sort|(std|var)(_mean)?|topk|_fft.*|_.*softmax|.*(group|layer|rms)_norm"
 )
 _BY_CHANNEL = re.compile(r"pool|upsample|(reflection|replication)_pad")
+_TABLES = ("embedding", "bucketize")
 _CHOOSERS = ("index", "indices", "grid")  # the arguments that say where an operation reads
 _Held = dict[int, tuple[Value, Tensor]]  # by storage: the value that made it, and its checksums
 
@@ -149,15 +150,11 @@ class Shadow:
         self._last_use = {x.storage: each for each in program.operations for x in each.reads}
         self._pools = {x.results[-1].storage: x for x in program.operations if "_pool" in x.name}
         # A plain convolution mixes all its channels, so a join that only it reads can be summed.
-        others = (
-            x
-            for x in program.operations
-            if not (x.args.get("groups") == 1 and _is_layer(x, program.varying))
-        )
-        self._by_channel = {
-            x.storage for each in (program.outputs, *(y.reads for y in others)) for x in each
-        }
         real, varying = dict(program.constants), program.varying
+        self._by_channel = {x.storage for x in program.outputs}
+        for each in program.operations:
+            if not (each.args.get("groups") == 1 and _is_layer(each, varying)):
+                self._by_channel.update(x.storage for x in each.reads)
         reached = {x.storage for x in program.inputs}  # those of `varying` that vary by now
 
         def tensor(x: Value) -> Tensor:  # only its shape matters if it is not a constant
@@ -177,9 +174,7 @@ class Shadow:
                 fixed = (x for x in reads if x.storage not in varying)
                 constants = {x: real[x] if x in indices else _checksums(real[x]) for x in fixed}
                 self._steps.append((each, constants))
-        self._outputs = {
-            x: _checksums(real[x]) for x in program.outputs if x.storage not in varying
-        }
+        self._fixed = {x: _checksums(real[x]) for x in program.outputs if x.storage not in varying}
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Give the results' checksums, from float64 ones for the inputs."""
@@ -201,11 +196,8 @@ class Shadow:
             for storage in {x.storage for x in each.reads} - kept:
                 if self._last_use[storage] is each:
                     held.pop(storage, None)
-        outputs = self.program.outputs
-        return [
-            self._outputs[x] if x in self._outputs else _read(held, x).expand(x.shape)
-            for x in outputs
-        ]
+        outputs, fixed = self.program.outputs, self._fixed
+        return [fixed[x] if x in fixed else _read(held, x).expand(x.shape) for x in outputs]
 
     def _follow(
         self, step: Operation, read: Callable[[Value], Tensor], constants: Mapping[Value, Tensor]
@@ -229,7 +221,7 @@ class Shadow:
         if name == "cat" and args["dim"] == 1 and first.storage not in self._by_channel:
             sums = (i * read(x).sum(1, keepdim=True) for i, x in enumerate(step.reads, 1))
             return [sum(sums, torch.zeros(()))]
-        if _is_elementwise(step):
+        if is_elementwise(step):
             # A number may come from a tile's size, as in x / x.shape[-1].
             numbers = repr([x for x in args.values() if isinstance(x, int | float)]).encode()
             terms = (i * read(x) for i, x in enumerate(step.reads, 1))
@@ -240,7 +232,8 @@ class Shadow:
             x = (read(args["self"]) + 2 * read(args["indices"])).expand(args["self"].shape)
             window = (pool[key] for key in ("kernel_size", "stride", "padding", "ceil_mode"))
             return [_mixed(spread(x, x.new_empty(first.shape), *window, True, 1))]
-        if name in ("embedding", "index", "bucketize") and _is_table_lookup(step, constants):
+        looks_up = len(args["indices"]) == 1 if name == "index" else name in _TABLES
+        if looks_up and step.reads[name == "bucketize"] in constants:  # in a table that is fixed
             (x,) = (read(x) for x in step.reads if x not in constants)
             return [x.reshape(*x.shape, *[1] * (len(first.shape) - x.ndim))]
         if step.operator.namespace != "aten" or "grid" in args or set(chosen) - set(constants):
@@ -255,17 +248,10 @@ def _is_layer(step: Operation, varying: frozenset[int]) -> bool:
     return known and fixed and not step.args.get("training")
 
 
-def _is_elementwise(step: Operation) -> bool:
-    tags = (overload(step.operator, step.name) or step.operator).tags
+def is_elementwise(step: Operation) -> bool:
+    tags = *step.operator.tags, *(overload(step.operator, step.name) or step.operator).tags
     is_noise = step.draws and "query" not in step.args  # attention has dropout inside it
-    return (
-        is_noise or step.name in _ELEMENTWISE or torch.Tag.pointwise in (*tags, *step.operator.tags)
-    )
-
-
-def _is_table_lookup(step: Operation, constants: Mapping[Value, Tensor]) -> bool:
-    table = step.reads[step.name == "bucketize"]
-    return table in constants and (step.name != "index" or len(step.args["indices"]) == 1)
+    return is_noise or step.name in _ELEMENTWISE or torch.Tag.pointwise in tags
 
 
 def _convolved(step: Operation, x: Tensor) -> Tensor:

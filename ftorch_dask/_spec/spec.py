@@ -205,9 +205,8 @@ def _check_numbers(spec: Spec) -> None:
     for dim, size in spec.sizes.items():
         whole_number(size, f"sizes[{dim!r}]")
     for dim, width in spec.halo.items():
-        whole_number(
-            0 if width is None else width, f"halo[{dim!r}], unless None or 'auto',", least=0
-        )
+        if width is not None:
+            whole_number(width, f"halo[{dim!r}], unless None or 'auto',", least=0)
     # These limits are just above real use, such as a batch that is a whole quarter-degree globe.
     # Far past them, even a trial would take gigabytes.
     window = math.prod(

@@ -34,18 +34,10 @@ def dumps(record: _Record) -> str:
 def sha256(spec: Spec) -> str:
     """Hash all of a spec but its name. A function counts the same before and after it is stored."""
     # Whether a mean of 0 was stated changes no result.
-    inputs, outputs = (side.mapped(_unstated, deep=True) for side in (spec.inputs, spec.outputs))
+    sides, unstated = (spec.inputs, spec.outputs), {"_scaling_stated": False}
+    inputs, outputs = (x.mapped(lambda var: var.changed(**unstated), deep=True) for x in sides)
     record = encode(replace(spec, inputs=inputs, outputs=outputs), identity) | {"name": None}
     return hashlib.sha256(json.dumps(record, sort_keys=True, default=repr).encode()).hexdigest()
-
-
-def _states_no_scaling(var: Var) -> bool:
-    """Whether it was given a mean of 0 or a std of 1, which keeps `fit_scaling` from fitting it."""
-    return var.has_scaling and not (var.scaled or isinstance(var, Noise))
-
-
-def _unstated(var: Var) -> Var:
-    return var.changed(_scaling_stated=False)
 
 
 def identity(function: Any) -> str:
@@ -56,9 +48,8 @@ def identity(function: Any) -> str:
 
 def encode(spec: Spec, function: Callable[[Any], Any] = lambda stored: stored.record) -> _Record:
     """Encode a spec. Its functions must be stored, unless `function` takes them as they are."""
-    optional = {key: getattr(spec, key) for key in _OPTIONAL} | {
-        "scale": _numbers(spec.scale, float)
-    }
+    optional = {key: getattr(spec, key) for key in _OPTIONAL}
+    optional["scale"] = _numbers(spec.scale, float)
     return {
         "name": spec.name,
         "inputs": _encode_side(spec.inputs, function),
@@ -77,23 +68,19 @@ def _numbers(value: Any, kind: type) -> Any:
     return {k: kind(x) for k, x in value.items()} if isinstance(value, Mapping) else kind(value)
 
 
-def _stored_halo(pairs: Any) -> dict[str, Any]:
-    """Refuse a width of "auto", since measuring it would run the model when the file is read."""
-    if any(isinstance(width, str) for width in dict(pairs).values()):
-        raise ValueError("a halo's width must be a number")
-    return dict(pairs)
-
-
 def decode(record: _Record, size: int) -> dict[str, Any]:
     """Give the keyword arguments of a Parameterization, from JSON that was `size` bytes long."""
     if (taken := array_bytes(record)) > _SPARE_BYTES + 16 * size:
         raise ValueError(f"its arrays would take {taken:,} bytes")
+    halo = dict(record["halo"])
+    if any(isinstance(width, str) for width in halo.values()):  # "auto" would run the model
+        raise ValueError("a halo's width must be a number")
     return {
         **{key: record[key] for key in ("name", "sizes", "missing", "align", "fixed_batch")},
         "inputs": _decode_side(record["inputs"]),
         "outputs": _decode_side(record["outputs"]),
         "coords": {dim: decode_value(labels) for dim, labels in record["coords"].items()},
-        "halo": _stored_halo(record["halo"]),
+        "halo": halo,
         **{key: record[key] for key in _OPTIONAL if key in record},
     }
 
@@ -141,7 +128,9 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> _Record:
     optional |= {"levels": levels, "permute_dims": entry.permute_dims}
     optional |= {x: function(f) for x in _FUNCTIONS if (f := getattr(entry, x, None)) is not None}
     optional |= {k: x for k, usual in _GRID_DEFAULTS.items() if (x := getattr(entry, k)) != usual}
-    optional |= {"maps": entry.maps or None, "unscaled": _states_no_scaling(entry) or None}
+    # A stated mean of 0 or std of 1 keeps `fit_scaling` from fitting the variable.
+    unscaled = entry.has_scaling and not (entry.scaled or isinstance(entry, Noise))
+    optional |= {"maps": entry.maps or None, "unscaled": unscaled or None}
     if isinstance(entry, Noise):
         record |= {"kind": "noise", "distribution": entry.distribution}
     if isinstance(entry, Derived):

@@ -1,5 +1,6 @@
 """What a call refuses of a model, and what its errors lead with."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,3 +150,13 @@ def test_an_error_has_its_cause_and_one_remedy(make, halo, remedy):
     text = str(caught.value)
     assert len(text) < 500 and "\n" not in text
     assert sum(word in text for word in ("align", "fixed_batch", "dtype=", "declare", "wrap")) <= 1
+
+
+def test_a_poisson_draw_is_not_taken_for_mixing():
+    data = xr.Dataset({"a": (("s", "lev"), np.full((2000, 3), 0.5, "f4"))})
+    counts = fd.Parameterization(
+        Lambda(lambda x: torch.poisson(8 * x)), Var("a", "lev"), Var("n", "lev")
+    )
+    assert float(counts(data).n.mean()) == pytest.approx(4, abs=0.3)
+    with pytest.raises(ValueError, match="mixes"):
+        counts.replace(model=Lambda(lambda x: torch.poisson(8 * x.cumsum(0))))(data)

@@ -227,3 +227,17 @@ def test_half_levels_that_would_run_against_their_levels_are_refused(dim, count)
     assert flux.replace(coords=both)(data)[dim].values.tolist() == list(both[dim])
     out = fd.Parameterization(last, given, "y", coords=both)(data.assign({dim: range(count)}))
     np.testing.assert_array_equal(out.y, data.w[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("metres", "boundary"),
+    [
+        (np.arange(37) * 10.0, "periodic"),
+        (np.roll(np.arange(32) * 10.0, 5), "periodic"),
+        (np.cumsum([100, 100, 100, 100, 100, 150, 220, 330, 330]), "edge"),
+    ],
+)
+def test_lengths_are_not_taken_for_angles(metres, boundary):
+    a = xr.DataArray(np.arange(1.0 * len(metres)), {"x": ("x", metres, {"units": "m"})}, "x")
+    east = EAST(a, rename={"lon": "x"}, boundary=boundary).east
+    np.testing.assert_array_equal(east[:-1], a[1:])

@@ -219,3 +219,10 @@ def test_the_default_fill_of_floats_needs_no_file_and_that_of_integers_does(tmp_
     with pytest.raises(ValueError, match="never written"):
         param(data := xr.load_dataset(half_written(tmp_path / "a.nc", "i2")))
     np.testing.assert_array_equal(param(data, mask=data.a > 0).y, [250, 260, 270, np.nan])
+
+
+def test_a_cell_of_the_mask_that_was_never_written_is_land():
+    wet = np.array([1, 0, np.nan, 9.969209968386869e36], "f4")
+    data = xr.Dataset({"a": ("cell", np.ones(4)), "wet": ("cell", wet)})
+    out = fd.Parameterization(torch.nn.Identity(), "a", "y", missing="skip")(data, mask="wet")
+    np.testing.assert_array_equal(out.y, [1, np.nan, np.nan, np.nan])

@@ -404,3 +404,67 @@ def test_seams_can_be_asked_for(tmp_path):
     assert param.allow_seams and param.check(U, boundary="none").ok
     assert param(U, boundary="none").attrs["ftorch_allow_seams"] == "true"
     assert_whole(param, net, chunks={"y": -1})
+
+
+def cropping(x, a, b, up, c):
+    """Run a U-Net that pads nothing, as the first one did. It takes 4 cells off each end."""
+    fine = a(x)
+    return c(torch.cat([fine[..., 2:-2, 2:-2], up(b(F.max_pool2d(fine, 2)))], 1))
+
+
+@pytest.mark.parametrize("halo", [AUTO, 4])
+def test_a_u_net_that_crops_needs_only_what_it_takes_off(halo):
+    up, convolutions = nn.ConvTranspose2d(2, 2, 2, 2), [nn.Conv2d(n, 2, 3) for n in (1, 2)]
+    net = Lambda(cropping, *convolutions, up, nn.Conv2d(4, 1, 3))
+    param = tied(net, halo, align=2)
+    assert param.halo == {"y": 4, "x": 4}
+    expected = plain(net, np.pad(U, 4, "edge")[None, None])[0, 0]
+    np.testing.assert_allclose(param(U.chunk(y=13, x=9), boundary="edge").v, expected, atol=1e-5)
+
+
+def test_a_u_net_that_crops_needs_more_where_upsampling_spoils_its_ends():
+    up = nn.Upsample(scale_factor=2, mode="bilinear")
+    net = Lambda(cropping, nn.Conv2d(1, 2, 3), nn.Conv2d(2, 2, 3), up, nn.Conv2d(4, 1, 3))
+    param = tied(net)
+    assert param.halo == {"y": 5, "x": 5}
+    expected = plain(net, np.pad(U, 5, "edge")[None, None])[0, 0, 1:-1, 1:-1]
+    np.testing.assert_allclose(param(U.chunk(y=13, x=9), boundary="edge").v, expected, atol=1e-5)
+
+
+def test_batches_refuses_to_shift_the_blocks():
+    data = xr.Dataset({"u": U, "v": U})
+    with pytest.raises(ValueError, match="Use a halo of 16"):
+        tied(UNet()).batches(data, 1, boundary="edge")
+    param = tied(net := UNet(), 16, align=4)
+    (((x,), _),) = param.batches(data, 1, boundary="edge")
+    called = param(U, boundary="edge").v
+    np.testing.assert_allclose(net(x).detach()[0, 0, 16:-16, 16:-16], called, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda x: x + torch.randn(len(x))[:, None, None, None],
+        lambda x: F.avg_pool2d(torch.randn_like(x), 3, 1, 1),
+    ],
+)
+def test_tiles_share_their_draws_with_no_seed(noisy):
+    def draw(chunks):
+        return tied(Lambda(noisy), 1)(U.chunk(chunks), boundary="periodic").compute()
+
+    torch.manual_seed(0)
+    whole = draw(-1)
+    torch.manual_seed(0)
+    xr.testing.assert_allclose(draw(9), whole, atol=1e-6)
+    assert not whole.equals(draw(-1)) and "ftorch_seed" not in whole.attrs
+
+
+def test_draws_that_take_no_seed_must_stay_in_their_cells():
+    def gamma(x):
+        return torch.distributions.Gamma(x.exp(), 1.0, validate_args=False).sample()
+
+    assert (tied(Lambda(gamma), 1)(U.chunk(9), boundary="edge").v > 0).all()
+    param = tied(Lambda(lambda x: F.avg_pool2d(gamma(x), 3, 1, 1)), 1)
+    with pytest.raises(ValueError, match="cannot share.*allow_seams"):
+        param(U, boundary="edge")
+    assert (param.replace(allow_seams=True)(U, boundary="edge").v > 0).all()

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 # What NetCDF leaves in cells that were never written, by their type. Bytes have no such value.
-_FLOAT_FILL = 9.969209968386869e36
+FLOAT_FILL = 9.969209968386869e36
 _INTEGER_FILLS = {
     **{"i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63},
     **{"u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2},
@@ -40,19 +40,18 @@ def _default_fill(dtype: np.dtype, encoding: Mapping[Any, Any]) -> Any:
     counts only in data from a NetCDF file that declares no other. Zarr's encoding has "chunks".
     """
     stored = np.dtype(encoding.get("dtype", "f8"))
-    fill = _FLOAT_FILL if stored.kind == "f" else _INTEGER_FILLS.get(stored.str[1:])
+    fill = FLOAT_FILL if stored.kind == "f" else _INTEGER_FILLS.get(stored.str[1:])
     packing = {key: encoding[key] for key in ("scale_factor", "add_offset") if key in encoding}
     undeclared = fill is not None and not {"_FillValue", "_Unsigned", "chunks"} & set(encoding)
     if undeclared and (packing or stored.kind != "f"):
-        return (
-            xr.decode_cf(xr.Dataset({"x": ("cell", np.array([fill], stored), packing)})).x[0].item()
-        )
-    return _FLOAT_FILL if dtype.kind == "f" and dtype.itemsize >= 4 else None
+        encoded = xr.Dataset({"x": ("cell", np.array([fill], stored), packing)})
+        return xr.decode_cf(encoded).x[0].item()
+    return FLOAT_FILL if dtype.kind == "f" and dtype.itemsize >= 4 else None
 
 
 def _unfilled(block: Any, fill: float, name: str) -> Any:
     # One pass for the largest value needs no array of booleans, and settles it for clean data.
-    quick = fill == _FLOAT_FILL and isinstance(block, np.ndarray)
+    quick = fill == FLOAT_FILL and isinstance(block, np.ndarray)
     if quick and np.fmax.reduce(np.asarray(block), None, initial=0) < fill:
         return block
     if not (gaps := block == fill).any():

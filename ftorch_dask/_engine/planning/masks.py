@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._engine.kernel.chunk import namespace, unmask
+from ftorch_dask._engine.planning.fills import FLOAT_FILL
 from ftorch_dask._engine.planning.inputs import as_dataset, find_input
 from ftorch_dask._grids.labels import format_labels, order_of
 from ftorch_dask._grids.staggering import locate_faces, with_roms_dims
@@ -150,7 +151,7 @@ def _matched(data: xr.Dataset, mask: xr.DataArray, names: Mapping[str, Hashable]
         if fault:
             raise OptionError(f"The mask has {n} points along {own!r}, but {fault} one.", "mask")
         dims.append(dim)
-    return xr.Variable(dims, ((wet != 0) & wet.notnull()).data)
+    return xr.Variable(dims, ((wet != 0) & (wet < np.float64(FLOAT_FILL))).data)  # False for NaN
 
 
 def _with_land(values: xr.Variable, wet: xr.Variable) -> Any:

@@ -107,7 +107,8 @@ class Plan:
             "history": f"ftorch_dask {__version__}: {what} {self.spec.name}",
         }
         attrs = metadata.result_attrs(self.data.attrs, provenance)
-        attrs |= {} if (seed := self.job.options.seed) is None else {"ftorch_seed": seed}
+        seed = None if self.job.call_id else self.job.options.seed  # only one that the user gave
+        attrs |= {} if seed is None else {"ftorch_seed": seed}
         attrs |= {"ftorch_allow_seams": "true"} if self.spec.allow_seams else {}
         out = xr.Dataset(results, self.coords(list(dims), results), attrs)
         shared = [dim for dim in dims if dim in self.shared_dims]
@@ -173,10 +174,8 @@ def plan_outputs(plan: Plan, archive: Archive) -> Plan:
     tensors = [_trial_results(spec, trial) for trial in inspection.trials]
     if tensors:
         levels = replace(levels, sizes=_inferred_sizes(spec, levels.sizes, tensors[0]))
-    declared, order = (
-        spec.outputs.unflattened(levels.sizes),
-        inputs.template(spec, plan.data)[1].dims,
-    )
+    declared = spec.outputs.unflattened(levels.sizes)
+    order = inputs.template(spec, plan.data)[1].dims
     stored: dict[str, dict[str, Any]] = {}
     for i, entry in enumerate(declared.entries):
         for var in members(entry):

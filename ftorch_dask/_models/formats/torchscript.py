@@ -16,9 +16,7 @@ import torch
 from ftorch_dask._spec.errors import quietly
 
 _PRIVATE_MODULES = {"load": "_serialization", "save": "_serialization", "script": "_script"}
-CLASS = re.compile(
-    r"^class (\w+).*\n(?: .*\n)*", re.MULTILINE
-)  # in an archive's code, with its name
+CLASS = re.compile(r"(?m)^class (\w+).*\n(?: .*\n)*")  # in an archive's code, with its name
 
 
 class UnavailableError(RuntimeError):

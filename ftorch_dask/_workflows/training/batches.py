@@ -24,6 +24,7 @@ from ftorch_dask._engine.passes import Packer, model_dtype
 from ftorch_dask._engine.planning import features, inputs, make_plan
 from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import plan_inputs
+from ftorch_dask._engine.trials import inspect_here
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.geometry import inner_cells
 from ftorch_dask._models.devices import CPU
@@ -80,7 +81,14 @@ class Batches(torch.utils.data.IterableDataset):
         plan = plan_inputs(reading, data, boundary, options)
         check_half_levels(plan)  # which a model's own plan would miss for a target
         if archive:
-            enforce(make_plan(spec, archive, data, boundary, options))
+            call = enforce(make_plan(spec, archive, data, boundary, options)).job
+            kept = inspect_here(call, archive).kept_dims(call)
+            for x in (x for x in call.halos if x.dim in kept and x.rules[0] != "valid"):
+                if short := -x.padding % x.stride:
+                    raise ValueError(
+                        f"Padding {x.dim!r} by {x.padding} would train the model on other pooled "
+                        f"blocks than a call gives it. Use a halo of {x.padding + short}."
+                    )
         else:
             enforce(replace(plan, spec=spec))
         for output in spec.outputs.members:
