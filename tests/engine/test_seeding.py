@@ -176,6 +176,15 @@ def test_equal_labels_draw_alike_in_any_form():
     assert (drawn(dates) != drawn()).all()
 
 
+@pytest.mark.parametrize("dims", [["ncol"], ["nCells"], ["y", "x"], ["lat", "lon"]])
+def test_a_selected_column_keeps_its_numbers(dims):
+    data = zeros(lev=4, **dict.fromkeys(dims, 3)).assign_coords(dict.fromkeys(dims, range(1, 4)))
+    place = 10.5 * sum(data[dim] for dim in dims).variable
+    data = data.assign_coords({name: place for name in ("lat", "lon") if name not in dims})
+    column = dict.fromkeys(dims, 2)
+    xr.testing.assert_equal(NOISE(data.isel(column), seed=1), NOISE(data, seed=1).isel(column))
+
+
 def test_stacking_and_valid_times_move_no_numbers():
     data = DATA.assign_coords(t=LABELS["dates"][:3], x=np.arange(7).astype("m8[h]"))
     data = data.assign_coords(valid_time=data.t + data.x)

@@ -6,6 +6,7 @@ import datetime
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -115,6 +116,65 @@ def test_dates_in_another_coordinate():
     assert_array_equal(out["T"][:, 0], [0, 3 * 21600])
     with pytest.raises(ValueError, match="has a gap"):
         BUCKET.rollout(data.isel(time=[0, 1, 2, 4]), "time", initial={"h": 0})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_start_that_is_only_near_a_step_is_refused(kind):
+    data, start = forcing(times(kind, range(0, 800, 100))), times(kind, [301])
+    with pytest.raises(ValueError, match="no one such step"):
+        BUCKET.rollout(data, "time", initial=zeros(time=start[0]))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        *(pd.period_range("2001", periods=6, freq=x) for x in "hDM"),
+        pd.date_range("2001", periods=6).date,
+        pd.to_datetime(["2001-01-16", "2001-02-15", *(f"2001-0{n}-16" for n in range(3, 7))]),
+    ],
+)
+def test_periods_plain_dates_and_rough_months(labels):
+    data = forcing(labels)
+    with pytest.raises(ValueError, match="gap"):
+        BUCKET.rollout(data.drop_isel(time=2), "time", initial={"h": 0})
+    _, state = BUCKET.rollout(data, "time", initial={"h": 0}, steps=3, final=True)
+    assert_array_equal(BUCKET.rollout(data, "time", initial=state).total[:, 0], [6, 10, 15])
+
+
+def test_a_start_whose_lead_time_would_be_ignored_is_refused():
+    dates, leads = times("numpy", range(4)), times("leads", range(4))
+    forecast = forcing(leads).assign_coords(init=dates[0])
+    several = forcing(leads).expand_dims(init=dates.values[:2])
+    several = several.assign_coords(valid_time=several.init + several.time)
+    for words, data, labels in [
+        (
+            "date 'time' and the lead time 'step'",
+            forcing(dates),
+            {"time": dates[0], "step": leads[2]},
+        ),
+        ("several 'time'", forcing(leads), {"time": xr.Variable("run", leads.values)}),
+        ("another 'valid_time'", forecast, {"valid_time": dates[2]}),
+        ("another 'valid_time'", several, {"valid_time": xr.Variable("init", dates.values[2:])}),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            BUCKET.rollout(data, "time", initial=zeros(**labels))
+    out = BUCKET.rollout(forecast, "time", initial=zeros(valid_time=dates[2], time=leads[2]))
+    assert_array_equal(out.total[:, 0], [2, 5])
+
+
+@pytest.mark.parametrize("picked", [2, [2, 0]])
+def test_starts_may_come_from_data_whose_dates_no_input_reads(picked):
+    archive = zeros(time=times("numpy", range(4))).assign(f=("x", [1.0, 2]))
+    out = BUCKET.rollout(archive, "lead", initial=archive.isel(time=picked), steps=2, dt=21600)
+    assert_array_equal(out.total, np.broadcast_to([[1, 2], [2, 4]], out.total.shape))
+    assert_array_equal(out.valid_time.isel(lead=1), archive.time.values[np.add(picked, 1)])
+
+
+def test_a_step_of_no_whole_milliseconds_needs_dt():
+    data = forcing(pd.to_timedelta(np.arange(10) / 3, "s"))
+    with pytest.raises(ValueError, match="give the true dt"):
+        HEATER.rollout(data, "time", initial={"T": 0}, **EULER)
+    assert_allclose(HEATER.rollout(data, "time", initial={"T": 0}, dt=1 / 3, **EULER)["T"][-1], 12)
 
 
 def test_labels_that_a_file_has_rounded():

@@ -1,5 +1,6 @@
 """Planning for a random model: an ensemble's members, and what its draws depend on."""
 
+import re
 import uuid
 from collections.abc import Hashable
 from dataclasses import replace
@@ -12,9 +13,11 @@ from ftorch_dask._engine.job import Variable
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.seeds import hashed, identities
 from ftorch_dask._engine.trials import inspect_here
-from ftorch_dask._grids.calendars import VALID_TIME, read_times
+from ftorch_dask._grids.time_labels import VALID_TIME, read_times
+from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis
 
 MEMBER = "member"
+_COLUMNS = re.compile(r"(?i)n?(col(umn)?|(grid)?cell|station|site|point|location)s?")
 
 
 def plan_draws(plan: Plan) -> Plan:
@@ -66,6 +69,10 @@ def _scalar_labels(coords: xr.Coordinates) -> tuple[tuple[str, int], ...]:
     scalars = {str(name): x for name, x in coords.variables.items() if not x.ndim}
     # Of a stacked dim it leaves a tuple, beside the labels that make that up.
     scalars = {name: x for name, x in scalars.items() if not isinstance(x.values.item(), tuple)}
+    # A column's number, or its y and x, leaves a latitude and longitude that were no labels.
+    axes = {name: horizontal_axis(name, x.attrs) for name, x in scalars.items()}
+    if any(map(_COLUMNS.fullmatch, scalars)) or {"y", "x"} <= set(axes.values()):
+        scalars = {name: x for name, x in scalars.items() if axes[name] not in GEOGRAPHIC}
     if valid := read_times(scalars.get(VALID_TIME)):  # which may only repeat other labels
         others = [x for name in scalars if name != VALID_TIME and (x := read_times(scalars[name]))]
         leads = [0, *(x.ticks for x in others if not x.calendar)]

@@ -26,7 +26,7 @@ from ftorch_dask._engine.job import Job, Variable
 from ftorch_dask._engine.kernel.chunk import Place, namespace, unmask
 from ftorch_dask._engine.planning.ensembles import label_numbers
 from ftorch_dask._workflows.rollout.planning import Rollout
-from ftorch_dask._workflows.rollout.reads import Reads
+from ftorch_dask._workflows.rollout.reads import Reads, given
 
 Block = tuple[int, ...]
 # The keys of the tasks that write a chunk's results, by the chunk's index and the row of steps.
@@ -112,9 +112,7 @@ class _Chains:
         self._reads = Reads(read, f"ftorch_forcing-{self._token}")
         self._variables = [*stepper.variables, *stepper.finals]
         self._picks: list[list[Any]] = [[] for _ in self._variables]  # which take out each result
-        self._states: dict[Block, list[Any]] = {
-            x: [] for x in np.ndindex(*map(len, chunks.values()))
-        }
+        self._states = {x: list[Any]() for x in np.ndindex(*map(len, chunks.values()))}
         tasks = [task for index in self._states for task in self._chain(index)]
         self.layer = RolloutLayer({x.key: x for x in (*tasks, *self._reads.tasks(self._states))})
 
@@ -129,9 +127,8 @@ class _Chains:
         graph = HighLevelGraph.from_collections(steps, self.layer, self._needs)
         layers = {**graph.layers, name: {task.key: task for task in self._picks[number]}}
         dependencies = {**graph.dependencies, name: {steps, *(x.name for x in self._stored)}}
-        meta = namespace(*(x._meta for x in self._sources)).empty(
-            (0,) * len(chunks), variable.dtype
-        )
+        xp = namespace(*(x._meta for x in self._sources))
+        meta = xp.empty((0,) * len(chunks), variable.dtype)
         return da.Array(HighLevelGraph(layers, dependencies), name, chunks, meta=meta)
 
     def _name(self, number: int) -> str:
@@ -176,22 +173,21 @@ class _Chains:
         for old in range(row)[0 if from_the_start else -1 :]:
             keys = (result(n, old, name=x.name) for n, x in enumerate(self._stored))
             stored = List(*(self._reads.block(x, index, len(states)) for x in keys))
-            yield Task(
-                key("_state"), stepper.replay, place, state if from_the_start else None, stored
-            )
+            before = state if from_the_start else None
+            yield Task(key("_state"), stepper.replay, place, before, stored)
             states.append(key("_state"))
             state = TaskRef(states[-1])
         start = self.kept[row - 1][-1] + 1 if row else 0
         runs = [range(max(start, run.start), run.stop) for run in rollout.runs if run.stop > start]
         for steps in runs:
-            given = List(*(source(n, steps) for n in range(len(self._sources)) if n not in carried))
+            read = List(*(source(n, steps) for n in range(len(self._sources)) if n not in carried))
             pausing = self._writes is None and len(runs) > 2
             pause = _pause(key("_pause"), first=steps is runs[0]) if pausing else []
             waits, labels = [x.ref() for x in pause[-1:]], self._labels[steps.start : steps.stop]
             # One row is written while the next is computed.
             after = [*waits, *map(TaskRef, (self._writes or {}).get((index, row - 2), ()))]
             model = TaskRef((self._model.name,))
-            task = Task(key(""), stepper, model, place, steps, labels, state, given, *after)
+            task = Task(key(""), stepper, model, place, steps, labels, state, read, *after)
             if stepper.kept(steps):
                 for n in range(count):
                     pick = Task(result(n, row), operator.getitem, task.ref(), n)
@@ -222,13 +218,9 @@ class _Chains:
     ) -> Task:
         """Make the part of a task that gathers one input's steps, for each of a chunk's starts."""
         array, dims = self._sources[number], self._stepper.job.sources[number].dims
-        first = self._first.isel(
-            {d: slice(place[d].start, place[d].stop) for d in self._first.dims}
-        )
-        rows, edges = (
-            first.set_dims(dims).values + steps.start,
-            cached_cumsum(array.chunks[0], initial_zero=True),
-        )
+        starts = {dim: slice(place[dim].start, place[dim].stop) for dim in self._first.dims}
+        rows = self._first.isel(starts).set_dims(dims).values + steps.start
+        edges = cached_cumsum(array.chunks[0], initial_zero=True)
         spans = (
             (bisect.bisect(edges, x), bisect.bisect_left(edges, x + len(steps))) for x in rows.flat
         )
@@ -268,7 +260,7 @@ def _pause(key: tuple[Any, ...], *, first: bool) -> list[Task]:
 
     def tree(key: tuple[Any, ...], depth: int) -> list[Task]:
         below = [tree((*key, side), depth - 1) for side in (0, 1)] if depth else []
-        own = Task(key, _first, None, List(*(each[-1].ref() for each in below)))
+        own = Task(key, given, None, List(*(each[-1].ref() for each in below)))
         return [*(task for each in below for task in each), own]
 
     return tree(key, 2 * first)
@@ -284,8 +276,4 @@ def _promoted(task: Task, done: Sequence[TaskRef]) -> list[Task]:
         return [task]
     name, *index = cast(tuple[Any, ...], task.key)
     first = task.substitute({}, (f"taken_{name}", *index))
-    return [first, Task(task.key, _first, first.ref(), *done)]
-
-
-def _first(value: Any, other: Any) -> Any:
-    return value
+    return [first, Task(task.key, given, first.ref(), *done)]

@@ -18,8 +18,8 @@ from ftorch_dask._engine.planning.ensembles import MEMBER, label_numbers
 from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
-from ftorch_dask._grids.calendars import VALID_TIME, read_times
 from ftorch_dask._grids.staggering import centred
+from ftorch_dask._grids.time_labels import VALID_TIME, read_times
 from ftorch_dask._models.formats.archive import Archive
 from ftorch_dask._spec.errors import OptionError, whole_number
 from ftorch_dask._spec.options import Options
@@ -156,14 +156,16 @@ def plan_rollout(
     if not isinstance(dim, str) or dim in (*spec.core_dims, *spec.halo, *spec.outputs.names):
         raise ValueError(f"A rollout runs along a batch dim, such as 'time', and {dim!r} is none.")
     initial = _initial_dataset(initial, dim, names)
-    data = masked(spec, _as_dataset(data, spec, list(initial.data_vars)), mask)
+    read = [name for name in spec.inputs.names if name not in initial.data_vars]
+    if isinstance(data, xr.DataArray) and len(own := set(read) - set(data.coords)) == 1:
+        data = data.to_dataset(name=own.pop())
+    data = masked(spec, inputs.as_dataset(data, spec), mask)
     if absent := [name for name in names if name not in initial and name not in data.variables]:
         raise OptionError(
             f"{absent[0]!r} has no start: it is in neither the data nor initial. To start from "
             f"zero, pass initial={{{absent[0]!r}: 0}}.",
             "initial",
         )
-    read = (name for name in spec.inputs.names if name not in initial.data_vars)
     timed = {x: x not in names for x in read if dim in inputs.find_input(data, x, spec.name).dims}
     notes = [(initial if x in initial else data).variables[x].attrs.get(_EARLIER) for x in names]
     earlier = Earlier(*json.loads(next(filter(None, notes), "[]")))
@@ -181,12 +183,9 @@ def plan_rollout(
         raise ValueError("A state must keep its grid, so a rollout takes no scale, nor 'valid'.")
     forced = {x.array: x for x in step.job.sources if timed.get(x.name)}
     seconds = timeline.pace.seconds if timeline.pace else 0
-    job, carried = carried_inputs(
-        step, tendencies, seconds, dict.fromkeys(forced, timeline.first.dims)
-    )
-    stepper = Stepper(
-        job, dim, every, earlier.skip * (earlier.every == every), tuple(forced), carried
-    )
+    job, carried = carried_inputs(step, tendencies, seconds, forced, timeline.first.dims)
+    skip = earlier.skip * (earlier.every == every)
+    stepper = Stepper(job, dim, every, skip, tuple(forced), carried)
     # The steps after the last that is kept would go unseen.
     kept, arrays = stepper.kept(range(timeline.steps)), list(step.arrays)
     needed = kept[-1] + 1 if kept and not final else timeline.steps
@@ -196,18 +195,13 @@ def plan_rollout(
         arrays[number] = inputs.array_of(source.name, along.transpose(dim, *source.dims)[span])
     for source in (job.sources[number] for number in stepper.advanced):
         holder = initial if source.name in initial else data
-        if (rounding := holder.variables.get(source.name + ROUNDING)) is not None:
-            arrays[source.array] = _unrounded(step, source.name, rounding)
+        x, rounding = step.data.variables[source.name], holder.variables.get(source.name + ROUNDING)
+        if rounding is not None and set(rounding.dims) <= set(x.dims):
+            # The start gets its last digits back, except where it has been changed since.
+            exact = (x - rounding).transpose(*x.dims)
+            exact = exact.where(exact.astype(x.dtype) == x, x)
+            arrays[source.array] = step.horizontal.to_model(exact).data
     return Rollout(step, data, timeline, stepper, needed, arrays, members, final)
-
-
-def _unrounded(step: Plan, name: str, rounding: xr.Variable) -> Any:
-    """Give a start in double precision, except where it has been changed since it was rounded."""
-    own = step.data.variables[name]
-    if not set(rounding.dims) <= set(own.dims):
-        return step.horizontal.to_model(own).data
-    exact = (own - rounding).transpose(*own.dims)
-    return step.horizontal.to_model(exact.where(exact.astype(own.dtype) == own, own)).data
 
 
 def _initial_dataset(given: Any, dim: str, names: Sequence[str]) -> xr.Dataset:
@@ -238,15 +232,6 @@ def _initial_dataset(given: Any, dim: str, names: Sequence[str]) -> xr.Dataset:
     return xr.Dataset(aligned)
 
 
-def _as_dataset(data: Any, spec: Spec, given: Sequence[Hashable]) -> xr.Dataset:
-    others = [name for name in spec.inputs.names if name not in given]
-    if isinstance(data, xr.DataArray):
-        names = [name for name in others if name not in data.coords]
-        if len(names) == 1:
-            return data.to_dataset(name=names[0])
-    return inputs.as_dataset(data, spec)
-
-
 def _first_step(
     spec: Spec,
     data: xr.Dataset,
@@ -262,6 +247,10 @@ def _first_step(
     initial = initial[started].drop_vars(moving - set(started), errors="ignore")
     scalars = [name for name, x in initial.coords.items() if not x.ndim and name not in inputs_]
     first = data.drop_vars([*moving - set(inputs_), *started, *scalars], errors="ignore")
+    # Dates that no input reads, as of the archive that the start came from, need not match.
+    read = {d for name in inputs_ if name in first.variables for d in first.variables[name].dims}
+    dated = [x for x in data.dims if x not in read and read_times(initial.variables.get(x))]
+    first = first.drop_dims(dated, errors="ignore")
     first = first.drop_indexes(dim, errors="ignore")  # if the labels themselves are forcing
     try:
         first, initial = xr.align(first, initial, join="exact", copy=False)
@@ -272,9 +261,8 @@ def _first_step(
                 raise ValueError(f"its {name!r} differs")
     except ValueError as error:
         raise ValueError(f"initial does not lie on the data's grid: {error}") from error
-    own = {
-        x: first.variables[x].isel({dim: timeline.first}) for x in names if x in moving - {*started}
-    }
+    unstarted = (x for x in names if x in moving and x not in started)
+    own = {x: first.variables[x].isel({dim: timeline.first}) for x in unstarted}
     first = first.assign(own).isel({dim: int(timeline.first.min())}, missing_dims="ignore")
     first = first.reset_coords(moving & first.coords.keys())
     first = first.assign(initial.drop_vars([x for x in initial.coords if x in first.variables]))

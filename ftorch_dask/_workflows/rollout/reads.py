@@ -25,9 +25,7 @@ class Reads:
 
     def __init__(self, arrays: Sequence[da.Array], name: str) -> None:
         blocks = [key for x in arrays for key in flatten(x.__dask_keys__())]
-        graph = (
-            da.optimize(HighLevelGraph.merge(*(x.dask for x in arrays)), blocks) if blocks else {}
-        )
+        graph = blocks and da.optimize(HighLevelGraph.merge(*(x.dask for x in arrays)), blocks)
         # With fusion off Dask keeps annotations, which our tasks would not have.
         self._name, self._graph = name, graph if isinstance(graph, dict) else {}
         needs = {key: x.dependencies & self._graph.keys() for key, x in self._graph.items()}
@@ -36,9 +34,8 @@ class Reads:
         for key in dask.core.toposort(self._graph, needs):
             task, count = self._graph[key], max(1, sum(self._reads[x] for x in needs[key]))
             # A cluster finds the barrier of a rechunk by its key, so that must stay a task.
-            self._reads[key] = (
-                math.inf if task.block_fusion else count * (type(task) is not DataNode)
-            )
+            count *= type(task) is not DataNode
+            self._reads[key] = math.inf if task.block_fusion else count
         self._parts: dict[Any, tuple[dict[Any, Any], list[Any]]] = {}
         self._needed: dict[Any, dict[Any, int]] = defaultdict(dict)
 
@@ -61,7 +58,7 @@ class Reads:
             (inner, outer), run = self._split(key), min(chains.values()) - 2
             waits = [TaskRef(states[chain][run]) for chain in chains] if run >= 0 else []
             if len(waits) > 1:  # so that the states are not all sent to one worker
-                empty = [Task((f"turn_{self._name}", x.key), _nothing, x) for x in waits]
+                empty = [Task((f"turn_{self._name}", x.key), given, None, x) for x in waits]
                 waits = [x.ref() for x in empty]
                 yield from empty
             read = functools.partial(_read, inner, key, outer)
@@ -86,9 +83,10 @@ class Reads:
 
 
 def _read(tasks: dict[Any, Any], key: Any, keys: list[Any], values: list[Any], *after: Any) -> Any:
-    given = {name: DataNode(name, value) for name, value in zip(keys, values, strict=True)}
-    return dask.core.get(tasks | given, [key])[0]
+    known = {name: DataNode(name, value) for name, value in zip(keys, values, strict=True)}
+    return dask.core.get(tasks | known, [key])[0]
 
 
-def _nothing(after: Any) -> None:
-    return None
+def given(value: Any, *after: Any) -> Any:
+    """Give the value. A task of this waits until those that it comes `after` are done."""
+    return value

@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from ftorch_dask._engine.kernel.run import Runner, on_threads
 from ftorch_dask._engine.passes import model_dtype
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._engine.worker import device_and_threads, record_work
-from ftorch_dask._grids.calendars import SECONDS
+from ftorch_dask._grids.time_labels import SECONDS
 from ftorch_dask._models.backends.fused.sums import adder
 from ftorch_dask._spec import units
 from ftorch_dask._spec.dtypes import storage_dtype
@@ -74,10 +74,8 @@ class Stepper:
 
         An advanced one is a sum in double precision, or increments below its own would be lost.
         """
-        sources = ((self.job.sources[each.source], each.advanced) for each in self.carried)
-        return [
-            replace(x, dtype=np.result_type(x.dtype, "f8")) if sums else x for x, sums in sources
-        ]
+        pairs = ((self.job.sources[each.source], each.advanced) for each in self.carried)
+        return [replace(x, dtype=np.result_type(x.dtype, "f8")) if sums else x for x, sums in pairs]
 
     @property
     def finals(self) -> list[Variable]:
@@ -129,9 +127,8 @@ class Stepper:
             lanes = max(1, min(threads, len(place[dim]), columns // _LEAST_COLUMNS))
 
         def lane(number: int) -> Runner:
-            own = {}
-            if dim:
-                own[dim] = slice(*(len(place[dim]) * n // lanes for n in (number, number + 1)))
+            ends = (len(place[dim]) * n // lanes for n in (number, number + 1))
+            own = {dim: slice(*ends)} if dim else {}
 
             def part(x: Any, variable: Variable) -> Any:
                 return x[(..., *(own.get(each, slice(None)) for each in variable.dims))]
@@ -235,14 +232,14 @@ def _replace(state: Any, new: Any, factor: float, offset: float) -> None:
 
 
 def carried_inputs(
-    step: Plan, tendencies: Mapping[str, str], dt: float, starts: Mapping[int, Sequence[Hashable]]
+    step: Plan, tendencies: Mapping[str, str], dt: float, forced: Iterable[int], dims: tuple
 ) -> tuple[Job, tuple[_Carried, ...]]:
     """Say how each step renews the carried inputs, and give the job their dims and dtypes.
 
-    The sources that are numbered in `starts` get those dims, along which each reads other dates.
+    The sources that are `forced` get the `dims` along which each start reads other dates.
     """
     spec, job, carried, changes = step.spec, step.job, [], dict[int, Any]()
-    for number, dims in starts.items():
+    for number in forced:
         own = job.sources[number].dims
         changes[number] = {"dims": (*(dim for dim in dims if dim not in own), *own)}
     outputs = spec.outputs.variables

@@ -8,13 +8,32 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._engine.planning.ensembles import label_numbers
-from ftorch_dask._grids.calendars import VALID_TIME, Times, read_times
-from ftorch_dask._grids.time_labels import is_dated
-from ftorch_dask._spec.errors import whole_number
-from ftorch_dask._workflows.rollout.pace import LEEWAY, Pace, find_pace
+from ftorch_dask._grids.time_labels import VALID_TIME, Times, is_dated, later, read_times
+from ftorch_dask._spec.errors import OptionError, whole_number
 
 _Variables = Mapping[Hashable, xr.Variable]
 _REFERENCE_TIME = "forecast_reference_time"
+_LEEWAY = 0.02  # of a step. Hours that a file holds as float32 days are off by up to that
+_DAY, _MONTH = 86400e3, 30.44 * 86400e3
+
+
+class Pace(NamedTuple):
+    """Steps of so many `seconds`, or else of `months`, labelled a `share` of the way into each."""
+
+    seconds: float
+    months: int = 0
+    share: float = 0.0
+
+    def moved(self, labels: xr.Variable, steps: np.ndarray) -> xr.Variable | None:
+        """Move labels on by some steps, or give None if they are not times that can move so."""
+        times = read_times(labels)
+        if times is None or (self.months and not times.calendar):
+            return None
+        if not self.months:
+            return later(labels, 1e3 * self.seconds * steps, times.unit)
+        now = times.months()
+        by = times.in_months(now + self.months * steps, self.share)
+        return later(labels, by - times.in_months(now, self.share), times.unit)
 
 
 class Earlier(NamedTuple):
@@ -107,14 +126,19 @@ def plan_steps(
         taken = np.flatnonzero(label_numbers(along[dim])[:-1] == earlier.last)
         first = xr.Variable((), taken.max(initial=-1) + 1)
     if first is None:  # a run with no forcing, which has left the data behind
-        pace = times and find_pace(dim, times, times.ticks[None, :1], dt, advancing)
+        pace = times and _find_pace(dim, times, times.ticks[None, :1], dt, advancing)
         data, earlier = data.drop_dims(dim), earlier._replace(pace=pace or earlier.pace)
         return plan_steps(
             data, initial, dim, steps, dt, advancing=advancing, timed={}, earlier=earlier
         )
-    shared = times and not by_date and name in data.coords.keys() - {VALID_TIME}
-    if shared and not data.variables[name].broadcast_equals(date):
-        raise ValueError(f"initial has another {name!r} than the data's lead times count from.")
+    if times and date is not None and not by_date:  # lead times, which may count from other dates
+        ours, lead = _dates({name: date})[name], times.ticks[first.values]
+        theirs = _dates(data.coords.to_dataset().isel({dim: first}).variables).values()
+        if theirs and not any(ours.broadcast_equals(x + n) for x in theirs for n in (0, lead)):
+            raise ValueError(
+                f"initial has another {name!r} than the data's lead times count from. Select the "
+                f"forecasts that it belongs to, and label it with its lead time as {dim!r}."
+            )
     if forced and earlier.length == data.sizes[dim] and not along.keys() & {dim, clock}:
         raise ValueError(
             f"initial is part of the way along {dim!r}, but the data has no labels to say where "
@@ -124,10 +148,10 @@ def plan_steps(
     steps = _step_count(steps, dim, data, covered, forced)
     index = first + xr.Variable(dim, np.arange(min(steps, covered)))
     used = times and times.ticks[index.values.reshape(first.size, -1)]
-    pace = times and find_pace(dim, times, np.asarray(used), dt, advancing)
+    pace = times and _find_pace(dim, times, np.asarray(used), dt, advancing)
     if not times and dim in along and is_dated(along[dim]):  # as "months since", of no set length
         gaps = np.diff(along[dim].values[index.values])
-        if not ((gaps > 0).all() and np.allclose(gaps, gaps[:1], LEEWAY)):
+        if not ((gaps > 0).all() and np.allclose(gaps, gaps[:1], _LEEWAY)):
             raise ValueError(f"{dim!r} has a gap, a repeat or a step backwards. Is a file missing?")
     pace = pace or (Pace(dt) if dt is not None else Pace(*earlier.pace) if earlier.pace else None)
 
@@ -140,7 +164,81 @@ def plan_steps(
             count = steps + (each == dim and read_times(x[:1]) is None)
             known[each] = x.isel({dim: slice(int(first), int(first) + count)})
     known, fixed = _own_labels(known, start, dim, steps, pace, leads, 0 if leads else int(first))
+    fixed = {name: x for name, x in fixed.items() if name not in data.indexes}
     return Timeline(dim, first, starts, steps, covered, hindcast, pace, known, fixed)
+
+
+def _find_pace(
+    dim: str, clock: Times, used: np.ndarray, dt: float | None, advancing: bool
+) -> Pace | None:
+    """Give the pace of the labels that are `used`, which have a row for each start.
+
+    Steps that are `advancing` inputs need one length, but a state may also pass between months.
+    """
+    gaps = np.diff(used)
+
+    def between(wrong: np.ndarray) -> str:
+        start, step = np.argwhere(wrong)[0]
+        return " to ".join(map(clock.text, used[start, step : step + 2]))
+
+    if not (gaps > 0).all():
+        fault = "repeats a label" if gaps[~(gaps > 0)][0] == 0 else "steps backwards"
+        raise ValueError(
+            f"{dim!r} {fault}, from {between(~(gaps > 0))}, and a rollout takes its steps in "
+            "order. Sort the data and drop the repeats, as with sortby and drop_duplicates."
+        )
+    # One step alone could be a gap, so a very short run goes by all the data's labels.
+    sample = clock._replace(ticks=used if gaps.shape[1] > (dt is None) else clock.ticks[None])
+    if not (steps := np.sort(np.diff(sample.ticks)[np.diff(sample.ticks) > 0])).size:
+        return None if dt is None else Pace(dt)
+    usual = float(steps[(steps.size - 1) // 2])
+    length, even = usual if dt is None else 1e3 * dt, steps[-1] - steps[0] <= 1
+    monthly = _monthly(sample, usual, even)
+    if monthly and dt is None and not (advancing and even):
+        wrong = np.diff(clock._replace(ticks=used).months()) != monthly.months
+        pace = monthly
+    else:
+        wrong = abs(gaps - length) > _LEEWAY * length
+        pace = Pace(usual / 1e3 if dt is None else dt)
+    if monthly and not even and (advancing or dt is not None):
+        raise ValueError(
+            f"{dim!r} counts months, which differ in length, so there is no one time step dt. "
+            "Only a model with state alone can step by them. For tendencies, interpolate the data "
+            "to even steps, or convert it to the 360_day calendar."
+        )
+    if abs(length - usual) > (min(1, _LEEWAY * usual) if even else _LEEWAY * usual):
+        raise OptionError(
+            f"dt is {dt:,.10g} s, but {dim!r} has a step of {usual / 1e3:,.10g} s. Leave dt out, "
+            "or select or interpolate the data to that step.",
+            "dt",
+        )
+    if wrong.any():
+        raise ValueError(
+            f"{dim!r} has a gap or an uneven step, from {between(wrong)}, where its time step is "
+            f"{length / 1e3:,.10g} s. Is a file missing? Fill that in, or run each part on its own."
+        )
+    drift = abs(used - used[:, :1] - length * np.arange(used.shape[1])).max()
+    if advancing and drift > (1 if dt is None else _LEEWAY * length):
+        raise OptionError(
+            f"The steps along {dim!r} are uneven, from {gaps.min() / 1e3:,.10g} to "
+            f"{gaps.max() / 1e3:,.10g} s. If its labels are only rounded, give the true dt.",
+            "dt",
+        )
+    return pace
+
+
+def _monthly(sample: Times, usual: float, even: bool) -> Pace | None:
+    """Give the pace of dates that lie at the start, middle or end of every so many months."""
+    count = round(usual / _MONTH)
+    if not (sample.calendar and count) or sample.calendar == "360_day":
+        return None
+    if np.isnan(sample.ticks).any() or abs(usual - count * _MONTH) > 3 * _DAY:
+        return None
+    months = sample.months()
+    spread = {x: np.ptp(sample.ticks - sample.in_months(months, x)) for x in (0.0, 1.0, 0.5)}
+    share = min(spread, key=spread.__getitem__)
+    # Even steps of 30 days are no months, though for a while they keep near them.
+    return Pace(usual / 1e3, count, share) if spread[share] <= (0 if even else _DAY) else None
 
 
 def _own_labels(
@@ -183,8 +281,7 @@ def _start(data: xr.Dataset, initial: xr.Dataset, along: _Variables, dim: str) -
     if dim not in given and not any(map(_is_date, given.values())):
         own = (x for x in (dim, VALID_TIME) if x in data.coords and dim not in data[x].dims)
         given |= {name: data.variables[name] for name in own}
-    times = {name: read_times(x) for name, x in given.items()}
-    ticks = {k: xr.Variable(given[k].dims, x.ticks) for k, x in times.items() if x and x.calendar}
+    ticks = _dates(given)
     names = [x for x in (dim, VALID_TIME, *along) if x in ticks][:1]
     names = names or [x for x in ticks if ticks[x].ndim] or list(ticks)
     # A forecast's state is valid later than the date that the forecast began on.
@@ -192,12 +289,23 @@ def _start(data: xr.Dataset, initial: xr.Dataset, along: _Variables, dim: str) -
         names.append(VALID_TIME)
     if any(not ticks[name].broadcast_equals(ticks[names[0]]) for name in names):
         raise ValueError(f"initial has other dates in each of {names}. Keep those it is valid at.")
-    label = given[dim] if dim in given and not given[dim].ndim else None
-    return (
-        _Start(label, names[0], given[names[0]], given)
-        if names
-        else _Start(label, None, None, given)
-    )
+    name, label = next(iter(names), None), given.get(dim)
+    for key in (x for x in given if x != dim and x not in data.coords and len(ticks) == 1):
+        if name != VALID_TIME and _is_lead(given[key]) and given[key].values.any():
+            raise ValueError(
+                f"initial has the date {name!r} and the lead time {key!r}. Label it only with the "
+                "date that it is valid at."
+            )
+    several = label is not None and label.ndim
+    if several and dim not in ticks and dim in initial.coords:
+        raise ValueError(f"initial has several {dim!r}, which are no dates. Run each on its own.")
+    return _Start(None if several else label, name, given.get(name), given)
+
+
+def _dates(coords: _Variables) -> dict[Hashable, xr.Variable]:
+    """Give the ticks of those coordinates that hold dates."""
+    times = {name: read_times(x) for name, x in coords.items()}
+    return {k: xr.Variable(coords[k].dims, x.ticks) for k, x in times.items() if x and x.calendar}
 
 
 def _clock(along: _Variables, dim: str, dated: bool) -> Hashable:
@@ -214,9 +322,8 @@ def _valid_time(date: Any, lead: Any) -> xr.Variable:
     """Add a lead time to the dates on which some forecasts began."""
     if (times := read_times(lead)) is None and lead != 0:
         raise ValueError(f"initial is {lead.item()} steps past its date. Give it a {VALID_TIME}.")
-    found: Any = Pace(float(times.ticks) / 1e3 if times else 0).moved(
-        date.to_base_variable(), np.ones(date.shape)
-    )
+    pace = Pace(float(times.ticks) / 1e3 if times else 0)
+    found: Any = pace.moved(date.to_base_variable(), np.ones(date.shape))
     found.attrs = {key: x for key, x in date.attrs.items() if key in ("units", "calendar")}
     return found
 
@@ -226,8 +333,10 @@ def _find(wanted: Any, labels: xr.Variable, dim: str, needed: bool) -> xr.Variab
     ours, theirs = read_times(wanted), read_times(labels)
     if ours and theirs and ours.comparable(theirs):
         order = theirs.ticks.argsort(kind="stable")
-        steps = np.diff(np.unique(theirs.ticks))
-        near = LEEWAY * np.nanmin(steps) if np.isfinite(steps).any() else 0
+        # Only rounded labels and months match loosely, by as much as their steps differ.
+        steps = np.unique(np.diff(np.unique(theirs.ticks)))
+        spread = steps - steps[:1]
+        near = np.minimum(spread, _LEEWAY * steps[:1])[spread < steps / 8].max(initial=1)
         places = theirs.ticks[order].searchsorted(ours.ticks - near).clip(max=len(order) - 1)
         index = order[places]
         there = abs(theirs.ticks[index] - ours.ticks) <= near
