@@ -120,8 +120,9 @@ class Request:
                     raise
                 errors.append(error)
                 continue
-            dated = any(is_time(name, x) for name, x in data.coords.variables.items() if x.ndim < 2)
-            if self.args.seed is not None and not dated:
+            # Seeded draws follow only the labels of dims, and scalar coordinates.
+            labels = ((n, x) for n, x in data.coords.variables.items() if x.dims in ((), (n,)))
+            if self.args.seed is not None and not any(is_time(*pair) for pair in labels):
                 raise ValueError(
                     f"{file} has no labelled time, so with --seed and --each every file would get "
                     "the same random numbers. Apply the model to all of them at once."
@@ -137,6 +138,14 @@ class Request:
         names += _roundings(self.spec.inputs.names, files) if self.args.along else []
         opening.require_variables(files, self.spec.inputs.names, self.spec.name)
         data = opening.combined(files, names, self.args.concat_dim)
+        timed = [*self._input_sel, *(self.args.mean if self.args.weights != ["none"] else ())]
+        for name in (x for x in timed if x in data.variables and is_dated(data.variables[x])):
+            given = (times.bounds(x, name) for x in files.values() if name in x.variables)
+            if any(given) and not times.bounds(data, name):
+                raise ValueError(
+                    f"--sel and --mean go by the bounds of {name!r}, which the inputs do not all "
+                    "have alike. Give them all the same bounds variable, or use --each or --isel."
+                )
         for name in self.spec.inputs.names:
             if is_dated(data.variables[name]):
                 raise TypeError(f"{name!r} holds dates. Convert it to plain numbers.")
@@ -147,7 +156,7 @@ class Request:
         cells = {dim: text for dim, text in self.args.isel if dim not in passed_over}
         labels = {dim: text for dim, text in self._input_sel.items() if dim not in passed_over}
         data = times.decoded(selecting.by_position(data, cells, self._whole_dims))
-        return selecting.selected(data, labels, self._whole_dims)
+        return selecting.taken(data, selecting.positions(data, labels, self._whole_dims))
 
     def _chunked(self, data: xr.Dataset, lengths: Lengths) -> xr.Dataset:
         options = [getattr(self.args, name) for name in _READING_OPTIONS]
@@ -167,8 +176,7 @@ class Request:
         masked = {name: x.isel(picks, missing_dims="ignore") for name, x in masked.items()}
         out = selecting.with_rising_longitudes(selecting.taken(out, picks), dict(args.sel))
         if args.mean:
-            weights = "none" if args.weights == ["none"] else self._weights or None
-            out = means.mean(out, args.mean, masked, weights)
+            out = means.mean(out, args.mean, masked, args.weights)
         return out.assign_attrs(history=self._history(out.attrs))
 
     def _history(self, attrs: Mapping[Any, Any]) -> Any:
@@ -305,10 +313,11 @@ class RolloutRequest(Request):
         names += _roundings(names, files)
         data = opening.combined(self._with_nemo_names(files, names), names, None)
         self.other_files += locations
-        self._start_dims |= set(data.dims)
-        others = dict(self.args.sel + self.args.isel).keys() - set(data.dims)
+        others = dict(self.args.isel).keys() - set(data.dims)
+        others |= dict(self.args.sel).keys() - set(data.indexes)
         # A range of the forcing's times must not cut away the one date that a start is at.
         others |= {self.args.along} if data.sizes.get(self.args.along) == 1 else set()
+        self._start_dims |= set(data.dims) - others
         return self._selected(data, others)
 
     def _initial(self, lengths: Lengths) -> dict[str, Any]:

@@ -11,32 +11,26 @@ from ftorch_dask._grids.time_labels import is_time
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis
 
-Weights = xr.DataArray | str | Sequence[str] | None
 _UNSTRUCTURED = re.compile(r"(?i)n?_?(col|cell|node|nod2|elem|edge|vertice)s?(_d)?|south_north")
+_MONTH = (29, 29.5, 30.5, 31)  # days between monthly labels, but for those of 4 weeks or 30 days
 _ROTATED = {"grid_latitude": "latitude", "grid_longitude": "longitude"}
 
 
 def mean_weights(
-    data: xr.Dataset, name: Hashable, dims: Sequence[Hashable], given: Weights = None
+    data: xr.Dataset, name: Hashable, dims: Sequence[Hashable], given: Sequence[str]
 ) -> list[xr.Variable]:
     """Give the factors that weight a mean of one of the data's variables over `dims`.
 
     They are not multiplied, since their product is as large as the variable. Weights that are
-    `given` replace the cell measures, and "none" asks for a plain mean. Where neither they nor the
-    labels say how large the cells are, it raises.
+    `given` replace the cell measures, and ["none"] asks for a plain mean. Where neither they nor
+    the labels say how large the cells are, it raises.
     """
-    if isinstance(given, str) and given == "none":
+    if list(given) == ["none"]:
         return []
     own = data.variables[name].dims
     over = [dim for dim in dims if dim in own]
-    if isinstance(given, xr.DataArray):
-        factors = [xr.align(data, given, join="exact", copy=False)[1].variable]
-    else:
-        names = [given] if isinstance(given, str) else given or _cell_measure(data, name, over)
-        if absent := [each for each in names if each not in data.variables]:
-            raise OptionError(f"weights has {absent}, which the data lacks.", "weights")
-        factors = [data.variables[each] for each in names]
-    factors = [each for each in factors if set(each.dims) & set(over)]
+    names = given or _cell_measure(data, name, over)
+    factors = [data.variables[x] for x in names if set(data.variables[x].dims) & set(over)]
     if extra := [dim for each in factors for dim in each.dims if dim not in own]:
         raise OptionError(f"The weights have {extra[0]!r}, but {name!r} has {own}.", "weights")
     # A volume that changes with time still says nothing of how long each step is.
@@ -84,7 +78,8 @@ def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
         if len({axis for axis, _ in positions}) > 1 or any(curved):
             raise _unknown(dim, "the grid is not regular, and has no cell_measures")
         return _on_a_sphere(data, dim, *positions[0])
-    measured = labels is not None and str(labels.attrs.get("units", "1")) not in ("", "1")
+    units = "" if labels is None else str(labels.attrs.get("units", ""))
+    measured = units not in ("", "1")
     if is_horizontal(data, dim) and horizontal_axis(dim) not in ("x", "longitude") and not measured:
         raise _unknown(dim, "it has neither latitudes nor cell_measures")
     if labels is None or (labels.dtype.kind not in "iufMm" and not timed):
@@ -94,7 +89,10 @@ def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
     spatial = measured or {"axis", "positive"} & set(labels.attrs) or is_horizontal(data, dim)
     if labels.dtype.kind not in "SU" and (timed or spatial or labels.dtype.kind == "m"):
         steps = _numbers(np.diff(labels.values))
-        if not np.allclose(steps, steps[0], rtol=1e-3, atol=0):
+        # Two or three labels may be evenly spaced, and months always are, yet differ in length.
+        months = timed and (steps[0] / 86400 in _MONTH or "months since" in units)
+        months &= "360" not in str((labels.encoding | labels.attrs).get("calendar"))
+        if months or not np.allclose(steps, steps[0], rtol=1e-3, atol=0):
             raise _unknown(dim, "its steps are uneven, and have no bounds")
     return None
 

@@ -103,6 +103,6 @@ def test_downscaling(run, refused, mom6):
     )
     finer.save("m.pt")
     run("apply m.pt in.nc --boundary xh=periodic,yh=valid --chunks xh=5 -o out.zarr")
-    refused("apply m.pt in.nc --boundary xh=edge,yh=edge --keep sst -o o.nc", "another grid")
+    refused("apply m.pt in.nc --boundary xh=periodic,yh=valid --keep sst -o o.nc", "another grid")
     expected = finer(mom6, boundary={"xh": "periodic", "yh": "valid"})
     xr.testing.assert_allclose(xr.load_dataset("out.zarr"), expected)

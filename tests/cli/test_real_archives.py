@@ -74,3 +74,22 @@ def test_orca_without_its_ghost_cells(run, published_data):
     with torch.no_grad():  # the ghost cells are the halo
         expected = net(torch.tensor(xr.load_dataset(file).sosstsst.values[:, None]))
     assert_allclose(xr.load_dataset("out.nc").s[:, 1:], expected[:, 0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--boundary y=nan:fold-T", "ghost"),
+        ("--isel y=0:-1,x=1:-1 --boundary y=nan:fold-F", "fold"),
+    ],
+)
+def test_orca_with_ghost_cells_or_the_wrong_fold(refused, published_data, options, words):
+    how = {"halo": {"y": 1, "x": 1}, "vectors": []}
+    fd.Parameterization(torch.nn.Conv2d(1, 1, 3), fd.Concat("sosstsst"), "s", **how).save("m.pt")
+    refused(f"apply m.pt {published_data}/orca2/ctorca.nc -o out.nc {options}", words)
+
+
+def test_cams_snapshots_are_chosen_by_their_labels(run, published_data):
+    fd.Parameterization(torch.nn.Tanh(), "RELHUM", "y").save("m.pt")
+    run(f"apply m.pt {published_data}/cam/scam_h1.nc -o out.nc --sel time=1974-08-30T12:00")
+    assert list(xr.load_dataset("out.nc").time.dt.strftime("%d %H:%M")) == ["30 12:00"]

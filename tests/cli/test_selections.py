@@ -228,3 +228,23 @@ def test_land_is_left_out_on_a_staggered_grid(applied):
     expected = param(data, rename={"x": ("xh", "xq"), "y": "yh"}, boundary="edge").s
     assert expected.isnull().any()
     assert_allclose(applied(data, line, "cnn.pt").s, expected.mean(["yh", "xh"]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("other", [None, "ends"])
+def test_bounds_that_only_some_files_have(run, applied, other):
+    first, second = (monthly(1).isel(time=x) for x in (slice(12), slice(12, None)))
+    first.to_netcdf("1.nc")
+    second = second.rename(edges=other) if other else second.drop_vars("edges")
+    second.assign_coords(time=second.time.assign_attrs(bounds=other or "")).to_netcdf("2.nc")
+    for options in ("--sel time=2001", "--mean time"):
+        run(f"apply same.pt ?.nc -o o.zarr {options}", 1, "go by the bounds of 'time'")
+    run("apply same.pt ?.nc -o o.zarr", warning="left out")
+
+
+@pytest.mark.parametrize(("unit", "labels"), [("days", [0, 31]), ("months", [0, 1, 2])])
+def test_months_are_uneven_even_where_their_labels_are_not(applied, unit, labels):
+    time = ("time", labels, {"units": f"{unit} since 2001-01-01"})
+    data = xr.Dataset({"a": ("time", np.float32(labels))}, {"time": time})
+    applied(data, "--mean time", status=1, warning="uneven")
+    data.time.attrs["calendar"] = "360_day"
+    assert applied(data, "--mean time").y == np.mean(labels)

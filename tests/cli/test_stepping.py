@@ -178,3 +178,19 @@ def test_no_forcing(run, data):
     assert "of 4 chunks" in run(f"{LINE} -o out.zarr --steps 20 --chunks time=5 --seed 0")
     expected = MEMORY.rollout(data.isel(time=0, drop=True), "time", steps=20, seed=0, **OPTIONS)
     xr.testing.assert_equal(xr.load_dataset("out.zarr"), expected)
+
+
+def test_each_refuses_a_seed_where_draws_cannot_follow_the_dates(refused, data):
+    data.drop_vars("time").assign_coords(
+        time_centered=data.time.variable.to_base_variable()
+    ).to_netcdf("in.nc")
+    refused(f"{LINE} -o o --each --seed 1", "same random numbers")
+    refused("apply m.pt in.nc -o o.zarr --append time --seed 1", "needs labels")
+
+
+def test_a_start_with_no_labels_is_taken_as_selected_already(run, data):
+    start = xr.Dataset({"h": field(x=3, slot=2)})
+    start.to_netcdf("start.nc")
+    run("apply memory.pt in.nc -o out.nc --along time --initial start.nc --seed 0 --sel x=0:2")
+    expected = MEMORY.rollout(data.sel(x=slice(0, 2)), "time", initial=start, seed=0)
+    xr.testing.assert_equal(xr.load_dataset("out.nc"), expected)

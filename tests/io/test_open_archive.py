@@ -327,3 +327,35 @@ def test_stale_consolidated_metadata_hides_no_step():
     xr.decode_cf(steps([1])).to_zarr("a.zarr", append_dim="time")
     Path("a.zarr/.zmetadata").write_bytes(stale)
     assert fd.open_archive("a.zarr").sizes["time"] == 2
+
+
+@pytest.mark.parametrize(("dtype", "day"), [("f4", 2), ("f8", 2), ("f8", 1)])
+def test_single_precision_hours_stay_whole_beside_other_files(dtype, day):
+    hours = np.arange(24) / 24
+    steps(hours.astype("f4")).to_netcdf("a.nc")
+    steps((hours + 2 - day).astype(dtype), units=f"days since 2000-01-0{day}").to_netcdf("b.nc")
+    assert (fd.open_archive("?.nc").time == pd.date_range("2000", periods=48, freq="h")).all()
+
+
+def test_files_whose_times_differ_only_by_rounding_are_joined():
+    steps(np.cumsum(np.full(5, 1 / 144))).to_netcdf("a.nc")
+    steps(np.arange(10, 60, 10), units="minutes since 2000-01-01").rename(a="b").to_netcdf("b.nc")
+    assert list(fd.open_archive("?.nc").time.dt.minute) == [10, 20, 30, 40, 50]
+
+
+@pytest.mark.parametrize("units", ["months since 2000-01-01", "days", "Days Since 2000-01-03"])
+def test_equal_numbers_in_other_units_are_no_restart(units):
+    steps([0, 1], units="Days Since 2000-01-01").to_netcdf("a.nc")
+    steps([0, 1], units=units).to_netcdf("b.nc")
+    with pytest.raises(ValueError, match="'time' is in"):
+        fd.open_archive("?.nc")
+
+
+def test_a_grid_is_loaded_and_its_fields_are_not():
+    grid = {name: (("j", "i"), np.ones((2, 3))) for name in ("lat", "lon")}
+    xr.Dataset({"a": field(j=2, i=3)}, grid).to_netcdf("a.nc")
+    data = fd.open_archive("a.nc")
+    data.close()
+    Path("a.nc").unlink()
+    assert data.a.chunks
+    assert data.lat.values.sum() == 6

@@ -76,12 +76,10 @@ def joined(files: Files, required: Sequence[str], along: str | None) -> xr.Datas
     named = {*coords, *(name for data in used.values() for name in data.coords), _SET_ASIDE}
     data = xr.Dataset(result.variables, result.labels, _agreed([x.attrs for x in used.values()]))
     data = data.set_coords([name for name in named if name in data.variables])
-    if along:
-        data = data.drop_vars(along)
-        if _SET_ASIDE in data:
-            data = data.assign_coords({along: data.variables[_SET_ASIDE]})
+    data = data.drop_vars(along or [])
+    if _SET_ASIDE in data:
+        data = data.assign_coords({along: data.variables[_SET_ASIDE]}).drop_vars(_SET_ASIDE)
     unlimited = {dim for x in used.values() for dim in x.encoding.get("unlimited_dims", ())}
-    data = data.drop_vars(_SET_ASIDE, errors="ignore")
     data.encoding = {"unlimited_dims": unlimited}
     return data
 
@@ -109,7 +107,8 @@ class _Joiner:
                 self._share_dims(name, _Piece(file, labels, {name: labels}))
             return
         _require_one_unit(name, pieces)
-        pieces = [self._with_each_step_once(name, piece) for piece in pieces]
+        for i, dim in [(i, dim) for i, piece in enumerate(pieces) for dim in self._times(piece)]:
+            (pieces[i],) = self._without_repeats(name, [pieces[i]], dim)
         try:
             piece = self._join_pieces(name, pieces, files)
         except _ConflictError:
@@ -131,8 +130,10 @@ class _Joiner:
             return self._join(name, pieces, joinable, repeats=True)
         # It differs between files, as the date of a forecast does, and so gains their dim.
         gained = [dim for dim in _differing_dims(pieces, pieces[0].labels) if dim not in dims][:1]
-        spread = [_broadcast(piece, dim) for piece in pieces for dim in gained] or pieces
-        piece = self._join(name, spread, [*gained, *dims], repeats=True)
+        for dim in gained:
+            spread = (lazy.repeated(x.variable, dim, x.labels[dim].size) for x in pieces)
+            pieces = [replace(x, variable=y) for x, y in zip(pieces, spread, strict=True)]
+        piece = self._join(name, pieces, [*gained, *dims], repeats=True)
         if horizontal_axis(attrs=piece.variable.attrs) and dims:
             warn(f"{name!r} differs between the inputs, so it now varies along {gained[0]!r}.")
         return piece
@@ -147,6 +148,8 @@ class _Joiner:
         if not (differing := _differing_dims(pieces, dims)):
             first = pieces[0]
             for other in pieces[1:]:
+                for dim in self._times(first):  # equal numbers in other units are other times
+                    _require_alike(dim, first, other)
                 if not ((repeats or self._times(first)) and _same(first, other)):
                     raise self._conflict(name, first, other)
             return first
@@ -174,11 +177,6 @@ class _Joiner:
         """Name the dims along which a piece's labels are times, and not just its steps' numbers."""
         labels = {dim: piece.labels[dim] for dim in piece.variable.dims if dim in piece.labels}
         return [d for d, x in labels.items() if is_dated(x) or (is_time(d, x) and d != self._along)]
-
-    def _with_each_step_once(self, name: Hashable, piece: _Piece) -> _Piece:
-        for dim in self._times(piece):
-            (piece,) = self._without_repeats(name, [piece], dim)
-        return piece
 
     def _without_repeats(self, name: Hashable, parts: list[_Piece], dim: Hashable) -> list[_Piece]:
         """Keep the first of each time that a restart repeats. A required variable must agree."""
@@ -267,10 +265,6 @@ def _files_with_steps(files: Files, required: Sequence[str], along: str) -> File
     held = {name for x in files.values() if main in x for name in required if name in x.data_vars}
     static = [f for f, x in files.items() if x.data_vars and held.isdisjoint(x.data_vars)]
     return {file: x for file, x in files.items() if main in x or file not in static}
-
-
-def _broadcast(piece: _Piece, dim: Hashable) -> _Piece:
-    return replace(piece, variable=lazy.repeated(piece.variable, dim, piece.labels[dim].size))
 
 
 def _differing_dims(pieces: Sequence[_Piece], dims: Iterable[Hashable]) -> list[Hashable]:

@@ -17,10 +17,14 @@ from dask.base import tokenize
 from xarray.core import indexing
 
 from ftorch_dask._engine.graph.chunks import stored_chunks
+from ftorch_dask._engine.planning.fills import without_default_fill
+from ftorch_dask._grids.labels import lat_lon_names
+from ftorch_dask._grids.time_labels import is_time
 from ftorch_dask._io.archives.files import InputFile
 
 _Key = tuple[slice, ...]
 _READ = "ftorch_read"
+_LARGEST_GRID = 1 << 26  # bytes of latitudes that are loaded: a twelfth of a degree, in float32
 
 
 class _LazyArray(xr.backends.BackendArray):
@@ -60,8 +64,13 @@ def chunked(data: xr.Dataset, lengths: Mapping[Hashable, int], options: Any) -> 
     """
     files, variables = data.encoding["input_files"], {}
     token = tokenize([(str(each.location), each.stamp) for each in files], options)
+    # A call looks for a wrong fold or ghost cells only in positions that Dask need not compute.
+    grid = {name for pair in lat_lon_names(data) for name in pair}
+    steps = {dim for dim in data.dims if is_time(dim, data.variables.get(dim))}
     for name, x in data.variables.items():
-        if name not in data.indexes and x.ndim and "as_stored" not in x.encoding:
+        if name in grid and x.nbytes <= _LARGEST_GRID and steps.isdisjoint(x.dims):
+            variables[name] = x.compute()
+        elif name not in data.indexes and x.ndim and "as_stored" not in x.encoding:
             wanted = {dim: lengths.get(dim, n) or -1 for dim, n in x.sizes.items()}
             stored = wanted | {d: n for d, n in stored_chunks(x).items() if d in lengths}
             compressed = "chunks" in x.encoding or x.encoding.get("zlib") or x.encoding.get("zstd")
@@ -101,34 +110,34 @@ def concatenated(variables: Sequence[xr.Variable], dim: Hashable) -> xr.Variable
     dtype = np.result_type(*(each.dtype for each in variables))
     pieces = [x if x.dims == first.dims else x.transpose(*first.dims) for x in variables]
     read = functools.partial(_read_pieces, pieces, edges, axis)
-    return _like(first, first.dims, _LazyArray(shape, dtype, read))
+    array = indexing.LazilyIndexedArray(_LazyArray(shape, dtype, read))
+    return xr.Variable(first.dims, array, first.attrs, first.encoding)
 
 
 def repeated(variable: xr.Variable, dim: Hashable, count: int) -> xr.Variable:
     """Broadcast along a new first dim."""
-    read = functools.partial(_read_repeated, variable, count)
-    array = _LazyArray((count, *variable.shape), variable.dtype, read)
-    return _like(variable, (dim, *variable.dims), array)
+    return _like(variable, functools.partial(_read_repeated, variable, count), {dim: count})
 
 
-def refusing(variable: xr.Variable, value: Any, message: str) -> xr.Variable:
-    """Wrap a variable, so that reading this `value` from it is an error."""
-    read = functools.partial(_read_refusing, variable, value, message)
-    return _like(variable, variable.dims, _LazyArray(variable.shape, variable.dtype, read))
+def refusing_unwritten(variable: xr.Variable, name: str) -> xr.Variable:
+    """Wrap a file's integers, so that reading a cell which was never written is an error."""
+    return _like(variable, functools.partial(_read_written, variable.copy(deep=False), name), {})
 
 
 def reopening(open: Callable[[], xr.Dataset]) -> xr.Dataset:
     """Give a dataset that holds only labels, and calls `open` again in the process that reads."""
     data, variables = open(), {}
     for name, x in data.variables.items():
-        array = _LazyArray(x.shape, x.dtype, functools.partial(_read_reopening, open, name))
-        variables[name] = x if name in data.indexes else _like(x, x.dims, array)
+        read = functools.partial(_read_reopening, open, name)
+        variables[name] = x if name in data.indexes else _like(x, read, {})
     out = xr.Dataset(variables, attrs=data.attrs).copy()
     out.encoding = dict(data.encoding)
     return out
 
 
-def _like(variable: xr.Variable, dims: Sequence[Hashable], array: _LazyArray) -> xr.Variable:
+def _like(variable: xr.Variable, read: Any, new: Mapping[Hashable, int]) -> xr.Variable:
+    array = _LazyArray((*new.values(), *variable.shape), variable.dtype, read)
+    dims = (*new, *variable.dims)
     return xr.Variable(dims, indexing.LazilyIndexedArray(array), variable.attrs, variable.encoding)
 
 
@@ -152,7 +161,5 @@ def _read_reopening(open: Callable[[], xr.Dataset], name: Hashable, key: _Key) -
     return open().variables[name][key].values.copy()  # a view would keep the whole file
 
 
-def _read_refusing(variable: xr.Variable, value: Any, message: str, key: _Key) -> np.ndarray:
-    if ((block := variable[key].values) == value).any():
-        raise ValueError(message)
-    return block
+def _read_written(variable: xr.Variable, name: str, key: _Key) -> np.ndarray:
+    return without_default_fill(name, variable[key].values, variable.encoding)

@@ -49,10 +49,7 @@ def _on_the_grid_of(result: xr.Variable, gaps: xr.Variable, plan: Plan) -> xr.Va
 
 
 def mean(
-    out: xr.Dataset,
-    dims: Sequence[str],
-    masked: Mapping[str, xr.Variable],
-    weights: str | Sequence[str] | None = None,
+    out: xr.Dataset, dims: Sequence[str], masked: Mapping[str, xr.Variable], weights: Sequence[str]
 ) -> xr.Dataset:
     """Take a weighted mean in float64.
 
@@ -65,7 +62,7 @@ def mean(
     keys = (*metadata.BOUNDS, "cell_measures", "edges")
     references = (metadata.references(x, keys) for x in out.variables.values())
     cells = {name for each in references for names in each.values() for name in names}
-    for given in () if isinstance(weights, str) else weights or ():
+    for given in (name for name in weights if name != "none"):
         if not set(out[given].dims) <= set(present):
             fault = f"The weights {given!r} have {out[given].dims}, but the result has {present}."
             raise OptionError(fault, "weights")

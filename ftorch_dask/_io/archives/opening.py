@@ -115,7 +115,8 @@ def open_all(
 
 def require_variables(files: Files, names: Sequence[str], model: str | None = None) -> None:
     """Check that some file has each of these variables, which may be the inputs of a `model`."""
-    if not (absent := _absent(names, files)) and any(x.variables for x in files.values()):
+    absent = [name for name in names if not any(name in x.variables for x in files.values())]
+    if not absent and any(x.variables for x in files.values()):
         return
     found = xr.Dataset({name: 0 for data in files.values() for name in data.variables})
     first = input_file(next(iter(files.values()))).location
@@ -144,8 +145,7 @@ def combined(files: Files, variables: Sequence[str] | None, along: str | None) -
         placing = {name for x in files.values() for name in metadata.grid_variables(x, required)}
         wanted = placing | set(required) | {along}
         read = {file: x.drop_vars(x.variables.keys() - wanted) for file, x in files.items()}
-    data = joined(times.in_common_units(read), required, along)
-    joins = [along] * bool(along)
+    data, joins = joined(times.in_common_units(read), required, along), [along] * bool(along)
     for dim in data.indexes:
         lengths = [each[dim].size for each in read.values() if dim in each.variables]
         if dim in _time_dims(data) or any(n < data.sizes[dim] for n in lengths):
@@ -164,8 +164,7 @@ def _fields(files: Files, along: str | None) -> list[str]:
     found: dict[str, set[Hashable]] = {}
     steps: set[Hashable] = {along}
     for data in files.values():
-        bounds = (metadata.references(x, metadata.BOUNDS) for x in data.variables.values())
-        edges = {name for each in bounds for names in each.values() for name in names}
+        edges = {each for name in data.variables for each in times.bounds(data, name)}
         own = {str(name): x for name, x in data.data_vars.items() if name not in edges}
         found |= {name: set(x.dims) for name, x in own.items() if x.dtype.kind in "biufc"}
         steps |= set() if along else set(_time_dims(data))
@@ -183,10 +182,6 @@ def split(files: Files, spec: Spec) -> dict[str, Files]:
     return {file: {file: files[file]} | shared for file in own}
 
 
-def _absent(names: Iterable[str], files: Files) -> list[str]:
-    return [name for name in names if not any(name in x.variables for x in files.values())]
-
-
 def _time_dims(data: xr.Dataset) -> list[Hashable]:
     return [dim for dim in data.dims if is_time(dim, data.variables.get(dim))]
 
@@ -199,7 +194,6 @@ def _decoded(
 ) -> xr.Dataset:
     """Open a file, mask its missing values and unpack the rest. `units` replace its own."""
     folder = f"{group.strip('/')}/" if group else ""
-    _require_finished(location)
     folders = None if variables is None else tuple(folder + name for name in variables)
     file = InputFile.of(location, folders)
     data, is_zarr = (opened := raw(location, group)), is_store(location)
@@ -212,33 +206,20 @@ def _decoded(
         warnings.filterwarnings("ignore", ".* has multiple fill values")
         data = xr.decode_cf(data, decode_times=False, decode_timedelta=times.TIMEDELTAS)
     for name, variable in list(data.variables.items()):
-        plain = "_Unsigned" not in variable.encoding and name not in data.indexes and not is_zarr
-        _forget_packing(variable)
         read = variable.ndim and name in (data.data_vars if variables is None else variables)
-        if plain and read and variable.dtype.kind in "iu" and variable.dtype.itemsize > 1:
-            data[name] = _refusing_unwritten(variable, f"{name!r} in {location.name}")
+        if read and variable.dtype.kind in "iu" and name not in data.indexes:
+            data[name] = lazy.refusing_unwritten(variable, f"{location.name}/{name}")
+        _forget_packing(data.variables[name])
     data = conventions.without_idle_time(conventions.with_dated_steps(data))
     data.encoding["input_files"] = [file]
     data.set_close(opened.close)
     return data
 
 
-def _refusing_unwritten(variable: xr.Variable, title: str) -> xr.Variable:
-    message = (
-        f"{title} has cells that were never written, and its integers cannot be NaN. Give it that "
-        "_FillValue, to have it read as floats."
-    )
-    return lazy.refusing(variable, default_fillvals[variable.dtype.str[1:]], message)
-
-
-def _require_finished(location: Location) -> None:
-    if location.suffix == ".partial" or (location / UNFINISHED).exists():
-        raise ValueError(f"{location} is the output of a run that did not finish.")
-
-
 def raw(location: Location, group: str | None) -> xr.Dataset:
     """Open a file with nothing decoded. Refuse one that is unfinished or truncated."""
-    _require_finished(location)
+    if location.suffix == ".partial" or (location / UNFINISHED).exists():
+        raise ValueError(f"{location} is the output of a run that did not finish.")
     try:
         if not is_store(location):
             size, needed = location.fs.size(location.path), _classic_bytes(location)

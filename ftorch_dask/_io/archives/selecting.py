@@ -14,6 +14,7 @@ from ftorch_dask._io.archives import lazy, times
 from ftorch_dask._spec.horizontal import horizontal_axis
 
 LEAD_TIME = re.compile(r"(?i)\d ?[dhmsw]")
+_CAM = re.compile(r"CAM|EAM|E3SM Atmosphere")
 _SLACK = 5e-5  # degrees, which is float32's rounding near 360
 _EXTENTS = re.compile(r"time_coverage_(start|end|duration)|geospatial_\w+_(min|max)")
 
@@ -80,10 +81,6 @@ def taken(data: xr.Dataset, picks: Mapping[Hashable, Any]) -> xr.Dataset:
     for name in cut:
         data.variables[name].attrs.pop("actual_range", None)
     return data
-
-
-def selected(data: xr.Dataset, texts: Mapping[str, str], kept: Collection[Any]) -> xr.Dataset:
-    return taken(data, positions(data, texts, kept))
 
 
 def with_rising_longitudes(out: xr.Dataset, dims: Iterable[str]) -> xr.Dataset:
@@ -173,8 +170,9 @@ def _by_period(data: xr.Dataset, labels: xr.Variable, text: str) -> np.ndarray:
     bounds = data.variables.get(metadata.references(labels).get("bounds", [""])[0])
     methods = [x.attrs.get("cell_methods") for x in data.data_vars.values()]
     methods = [x for each in methods for x in re.findall(r"(?i)\btime\w*: *(\w+)", str(each))]
-    usable = bounds is not None and bounds.shape == (labels.size, 2) and holds_dates(bounds)
-    if bounds is None or not usable or set(methods) == {"point"}:
+    # CAM gives its snapshots bounds too, and tells them from means only by their lack of a method.
+    points = set(methods) == {"point"} if methods else _CAM.match(str(data.attrs.get("source")))
+    if bounds is None or points or bounds.shape != (labels.size, 2) or not holds_dates(bounds):
         return _between(labels.values, start, stop)
     low, high = bounds.values.min(1), bounds.values.max(1)
     cells = _between(low + (high - low) / 2, start, stop)

@@ -7,7 +7,7 @@ a result is written with the very values that were read.
 import contextlib
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,13 +26,6 @@ _ROUND_SECONDS = (1e-3, 1, 60, 600, 900, 1800, 3600)
 _MOST_TO_LOAD = 1 << 22  # values; a field of dates is left to xarray, which decodes it lazily
 _CODER = xr.coders.CFDatetimeCoder(time_unit="us")  # nanoseconds end in 2262
 TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False)  # other durations stay numbers
-
-
-class _AsStored(NamedTuple):
-    """A decoded time's distinct `numbers`, and the attributes that it had of its own."""
-
-    numbers: xr.Variable
-    attrs: dict[str, Any]
 
 
 def calendar(variable: xr.Variable) -> str:
@@ -89,10 +82,11 @@ def decoded(data: xr.Dataset) -> xr.Dataset:
 
 
 def _decoded(numbers: xr.Variable, attrs: Mapping[str, Any]) -> xr.Variable:
+    """Decode a time. "as_stored" keeps its distinct numbers, and its own units and calendar."""
     distinct = xr.Variable("n", np.unique(numbers.values), numbers.attrs)
     # Without a calendar, xarray would write these dates in the proleptic Gregorian one.
     encoding = {"units": numbers.attrs["units"], "calendar": calendar(numbers)}
-    encoding |= {"dtype": numbers.dtype, "as_stored": _AsStored(distinct, _clock(attrs))}
+    encoding |= {"dtype": numbers.dtype, "as_stored": (distinct, _clock(attrs))}
     return xr.Variable(numbers.dims, dates(numbers).data, _without_clock(attrs), encoding)
 
 
@@ -125,7 +119,8 @@ def _without_clock(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in attrs.items() if key not in _CLOCK}
 
 
-def _bounds(data: xr.Dataset, name: Hashable) -> list[str]:
+def bounds(data: xr.Dataset, name: Hashable) -> list[str]:
+    """Name the variables that hold a time's bounds, where the data has them."""
     named = metadata.references(data.variables[name], metadata.BOUNDS).values()
     return [each for names in named for each in names if each in data.variables]
 
@@ -133,7 +128,7 @@ def _bounds(data: xr.Dataset, name: Hashable) -> list[str]:
 def _with_bounds(data: xr.Dataset, name: Hashable) -> Iterator[tuple[Hashable, xr.Variable]]:
     """Yield a time and then its bounds, which take from it any units and calendar they lack."""
     time = data.variables[name]
-    for each in [name, *_bounds(data, name)]:
+    for each in [name, *bounds(data, name)]:
         if (old := data.variables[each]).dtype.kind in "iuf":
             yield each, xr.Variable(old.dims, old.values, _clock(time.attrs) | _clock(old.attrs))
 
@@ -142,15 +137,13 @@ def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
     """Convert each time, and its bounds, to the units and calendar of the first file with it."""
     files = dict(files)
     dated = [(x, name) for x in files.values() for name, y in x.variables.items() if is_dated(y)]
-    bounds = {each for x, name in dated for each in _bounds(x, name)}  # which go with their time
-    for name in dict.fromkeys(name for _, name in dated if name not in bounds):
+    edges = {each for x, name in dated for each in bounds(x, name)}  # which go with their time
+    for name in dict.fromkeys(name for _, name in dated if name not in edges):
         found = {file: x.variables[name] for file, x in files.items() if name in x.variables}
         found = {file: variable for file, variable in found.items() if is_dated(variable)}
         (first, like), *others = found.items()
-        clocks = [
-            [_clock(files[file].variables[x].attrs) for x in (name, *_bounds(files[file], name))]
-            for file in found
-        ]
+        own = ([files[file][x] for x in (name, *bounds(files[file], name))] for file in found)
+        clocks = [[(_clock(x.attrs), x.dtype == "float32") for x in each] for each in own]
         if all(each == clocks[0] for each in clocks):
             continue
         for file, variable in others:
@@ -200,9 +193,13 @@ def with_units(
 
 def _in_units(variable: xr.Variable, units: str, name: str, dtype: Any = "float64") -> np.ndarray:
     """Give a variable's times in these `units`, of the calendar with this `name`."""
-    if (variable.attrs["units"], calendar(variable)) == (units, name):
-        return variable.values.astype(dtype)
-    return _encoded(dates(variable).values, units, name, dtype)
+    if (variable.attrs["units"], calendar(variable)) != (units, name):
+        return _encoded(dates(variable).values, units, name, dtype)
+    # Floats go by their dates too, or the rounding that they have now would count as real.
+    with contextlib.suppress(ValueError):
+        if variable.dtype.kind == "f":
+            return _encoded(dates(variable).values, units, name).astype(dtype)
+    return variable.values.astype(dtype)
 
 
 def _encoded(values: np.ndarray, units: str, calendar: str, dtype: Any = "float64") -> np.ndarray:
