@@ -122,17 +122,11 @@ class _Part:
 
     def _record(self) -> dict[str, Any]:
         """Say what the result is by the options, which hold even for a model with no seed."""
-        request, args, options = self._request, self._request.args, self._request.recorded_options()
+        args, options = self._request.args, self._request.recorded_options()
         method = {name: options[name] for name in _METHOD}
         method |= {"mask": args.mask} if args.mask else {}
         method |= {"weights": args.weights} if args.mean and args.weights != ["none"] else {}
-        # The model converts an input only if it knows its units, so the others must stay the same.
-        plain = {var.name for var in request.spec.inputs.variables if not var.units}
-        found = (x for data in self._files.values() for x in data.variables.items())
-        units = {
-            name: str(x.attrs["units"]) for name, x in found if name in plain and "units" in x.attrs
-        }
-        return {"method": digest(method), "settings": digest(options), "units": units}
+        return {"method": digest(method), "settings": digest(options)}
 
 
 def _for_each(request: Request, folder: Location) -> list[_Part]:

@@ -510,3 +510,13 @@ def test_a_rollout_is_written_as_it_goes(monkeypatch):
     assert len(ahead) == 80
     assert 1 <= max(ahead) <= 4
     assert_stored("out.zarr", out.compute())
+
+
+def test_an_input_that_is_not_converted_keeps_its_units_in_appends():
+    def step(number, units):
+        part = DATA.isel(time=[number])
+        return PARAM(part.assign(ps=part.ps.assign_attrs(units=units)))
+
+    fd.write(step(0, "Pa"), "out.zarr")
+    with pytest.raises(ValueError, match="'ps' has other units"):
+        fd.write(step(1, "hPa"), "out.zarr", append="time")

@@ -16,7 +16,7 @@ _REFERENCES = (*_OF_THE_GRID, *BOUNDS, "formula_terms", "ancillary_variables", "
 _OF_THE_INPUT_ALONE = (
     "branded_variable branding_suffix cmor_version coordinates creation_date date_created "
     "date_issued date_modified external_variables file_name filename ftorch_run ftorch_seed "
-    "id table_id TimeStamp timeStamp tracking_id uuid variable_id"
+    "ftorch_input_units id table_id TimeStamp timeStamp tracking_id uuid variable_id"
 ).split()
 
 

@@ -1,5 +1,6 @@
 """A spec and a dataset, matched to each other, and the labelled result."""
 
+import json
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -109,6 +110,10 @@ class Plan:
         attrs = metadata.result_attrs(self.data.attrs, provenance)
         seed = None if self.job.call_id else self.job.options.seed  # only one that the user gave
         attrs |= {} if seed is None else {"ftorch_seed": seed}
+        # The model takes these inputs in any units, so steps are appended only in the same ones.
+        plain = (x.name for x in self.spec.inputs.variables if not x.units and x.name in self.data)
+        units = {name: str(x) for name in plain if (x := self.data[name].attrs.get("units"))}
+        attrs |= {"ftorch_input_units": json.dumps(units)} if units else {}
         attrs |= {"ftorch_allow_seams": "true"} if self.spec.allow_seams else {}
         out = xr.Dataset(results, self.coords(list(dims), results), attrs)
         shared = [dim for dim in dims if dim in self.shared_dims]
