@@ -4,7 +4,7 @@ import datetime
 import re
 import warnings
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -141,9 +141,8 @@ def _since_1970(dates: np.ndarray) -> tuple[np.ndarray, str]:
         return _milliseconds(dates - np.datetime64(0, "s")), _NUMPY
     first = dates.flat[0]
     epoch = first.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
-    return _milliseconds(dates - epoch), first.calendar
+    return _milliseconds(np.asarray(dates - epoch)), first.calendar
 
 
-def _milliseconds(spans: Any) -> np.ndarray:
-    spans = np.asarray(spans)
+def _milliseconds(spans: np.ndarray) -> np.ndarray:
     return (spans.astype("m8[us]") if spans.dtype.kind == "O" else spans) / np.timedelta64(1, "ms")

@@ -170,6 +170,20 @@ def test_starts_may_come_from_data_whose_dates_no_input_reads(picked):
     assert_array_equal(out.valid_time.isel(lead=1), archive.time.values[np.add(picked, 1)])
 
 
+def test_a_short_run_is_not_taken_for_even_by_chance():
+    days = (500 + np.arange(60) / 24).astype("float32")
+    data = forcing(xr.Variable("time", days, {"units": "days since 2000-01-01"}))
+    months = forcing(pd.date_range("2001-07", periods=6, freq="MS"))
+    with pytest.raises(ValueError, match="counts months"):
+        HEATER.rollout(months, "time", initial={"T": 0}, steps=3, **EULER)
+    for first in range(8):
+        options = {"initial": zeros(time=data.time[first].variable).rename(h="T"), "steps": 3}
+        with pytest.raises(ValueError, match="give the true dt"):
+            HEATER.rollout(data, "time", **options, **EULER)
+        out = HEATER.rollout(data, "time", dt=3600, **options, **EULER)
+        assert_array_equal(out["T"][1], 3600 * first)
+
+
 def test_a_step_of_no_whole_milliseconds_needs_dt():
     data = forcing(pd.to_timedelta(np.arange(10) / 3, "s"))
     with pytest.raises(ValueError, match="give the true dt"):

@@ -181,10 +181,10 @@ def _find_pace(
         start, step = np.argwhere(wrong)[0]
         return " to ".join(map(clock.text, used[start, step : step + 2]))
 
-    if not (gaps > 0).all():
-        fault = "repeats a label" if gaps[~(gaps > 0)][0] == 0 else "steps backwards"
+    if (wrong := ~(gaps > 0)).any():
+        fault = "repeats a label" if gaps[wrong][0] == 0 else "steps backwards"
         raise ValueError(
-            f"{dim!r} {fault}, from {between(~(gaps > 0))}, and a rollout takes its steps in "
+            f"{dim!r} {fault}, from {between(wrong)}, and a rollout takes its steps in "
             "order. Sort the data and drop the repeats, as with sortby and drop_duplicates."
         )
     # One step alone could be a gap, so a very short run goes by all the data's labels.
@@ -192,11 +192,12 @@ def _find_pace(
     if not (steps := np.sort(np.diff(sample.ticks)[np.diff(sample.ticks) > 0])).size:
         return None if dt is None else Pace(dt)
     usual = float(steps[(steps.size - 1) // 2])
-    length, even = usual if dt is None else 1e3 * dt, steps[-1] - steps[0] <= 1
+    # A few rounded labels or months may be even by chance, so all the data's labels tell that.
+    alike = np.diff(clock.ticks)[abs(np.diff(clock.ticks) - usual) < usual / 8]
+    length, even = usual if dt is None else 1e3 * dt, bool(np.ptp(alike) <= 1)
     monthly = _monthly(sample, usual, even)
     if monthly and dt is None and not (advancing and even):
-        wrong = np.diff(clock._replace(ticks=used).months()) != monthly.months
-        pace = monthly
+        pace, wrong = monthly, np.diff(clock._replace(ticks=used).months()) != monthly.months
     else:
         wrong = abs(gaps - length) > _LEEWAY * length
         pace = Pace(usual / 1e3 if dt is None else dt)
@@ -218,10 +219,10 @@ def _find_pace(
             f"{length / 1e3:,.10g} s. Is a file missing? Fill that in, or run each part on its own."
         )
     drift = abs(used - used[:, :1] - length * np.arange(used.shape[1])).max()
-    if advancing and drift > (1 if dt is None else _LEEWAY * length):
+    if advancing and ((drift > 1 or not even) if dt is None else drift > _LEEWAY * length):
         raise OptionError(
-            f"The steps along {dim!r} are uneven, from {gaps.min() / 1e3:,.10g} to "
-            f"{gaps.max() / 1e3:,.10g} s. If its labels are only rounded, give the true dt.",
+            f"The steps along {dim!r} are uneven, from {alike.min() / 1e3:,.10g} to "
+            f"{alike.max() / 1e3:,.10g} s. If its labels are only rounded, give the true dt.",
             "dt",
         )
     return pace
@@ -351,9 +352,7 @@ def _find(wanted: Any, labels: xr.Variable, dim: str, needed: bool) -> xr.Variab
         index, there, absent = same.argmax(), same.sum() == 1, repr(wanted.item())
     if np.all(there) or not needed:
         return xr.Variable(wanted.dims, index) if np.all(there) else None
-    ends = (
-        theirs.text(theirs.ticks[i]) if theirs else repr(labels[i].values.item()) for i in (0, -1)
-    )
+    ends = map(theirs.text, theirs.ticks[[0, -1]]) if theirs else map(str, labels.values[[0, -1]])
     raise ValueError(
         f"initial starts at {absent}, but the data has no one such step: its {dim!r} runs from "
         f"{' to '.join(ends)}. To go on from an earlier run, take the state that final=True gives. "
