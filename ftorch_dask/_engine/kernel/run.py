@@ -76,33 +76,38 @@ class Runner:
 
         The thread's modes are set only once, since that takes longer than a small step.
         """
-        job, chunk, backend = self._job, self.chunk, None
-        with modes(job, self.device), _blaming_cuda_faults(chunk), ExitStack() as stack:
-            for _ in steps:
-                if job.missing == "raise":
-                    chunk.refuse_nan()
-                if not chunk.count:
-                    continue
-                if backend is None:
-                    backend = self.backend = self.backend or self._load()
-                    gradients = bool(job.derivative)
-                    stack.enter_context(backend.model.kernels(job.options.precision, gradients))
-                with self.tally.timing("load"):
-                    verify_on_real_rows(chunk, backend, self._forward)
-                self.tally.add(self._pass(backend))
-                self.tally.samples += chunk.count * len(chunk.faces)
+        with modes(self._job, self.device), _blaming_cuda_faults(self.chunk), ExitStack() as stack:
+            for backend in self._verified(steps, stack):
+                done = None
+                while done is None:  # if memory runs out, start again with smaller batches
+                    self._prepare(backend)
+                    try:
+                        with self._torch_threads():
+                            many = self._lanes > 1
+                            done = self._on_lanes() if many else self._move(self._batches())
+                    except (RuntimeError, MemoryError) as error:
+                        smallest = self._size(backend, 1) == self._size(backend)
+                        if smallest or not out_of_memory(error):
+                            raise
+                        self._halvings += 1
+                self.tally.add(done)
 
-    def _pass(self, backend: Backend) -> Tally:
-        """Run all the batches. If memory runs out, start again with smaller ones."""
-        while True:
-            self._prepare(backend)
-            try:
-                with self._torch_threads():
-                    return self._on_lanes() if self._lanes > 1 else self._move(self._batches())
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or self._size(backend, 1) == self._size(backend):
-                    raise
-                self._halvings += 1
+    def _verified(self, steps: Iterable[object], stack: ExitStack) -> Iterator[Backend]:
+        """Yield the backend for each step that has samples, once it has passed on real rows."""
+        job, chunk, backend = self._job, self.chunk, None
+        for _ in steps:
+            if job.missing == "raise":
+                chunk.refuse_nan()
+            if not chunk.count:
+                continue
+            if backend is None:
+                backend = self.backend = self.backend or self._load()
+                gradients = bool(job.derivative)
+                stack.enter_context(backend.model.kernels(job.options.precision, gradients))
+            with self.tally.timing("load"):
+                verify_on_real_rows(chunk, backend, self._forward)
+            yield backend
+            self.tally.samples += chunk.count * len(chunk.faces)
 
     def _load(self) -> Backend:
         job, chunk, device = self._job, self.chunk, self.device
