@@ -453,3 +453,12 @@ def test_a_hindcast_that_fails_goes_on_from_its_store(tmp_path, monkeypatch):
         fd.write(hindcast(), tmp_path / "out.zarr", resume=True)
     assert len(taken) < 16 + 3 * 6 - 8  # most of the steps that were taken are not taken again
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "out.zarr"), whole)
+
+
+def test_a_start_whose_valid_time_is_a_data_variable():
+    dates = xr.date_range("2001-01-01", periods=5)
+    data = xr.Dataset({"f": ("time", np.arange(5, dtype="float32"))}, {"time": dates})
+    total = fd.Parameterization(Lambda(torch.add), ["h", "f"], "next", state={"next": "h"})
+    out = total.rollout(data, "time", initial=xr.Dataset({"h": 0.0, "valid_time": dates[2]}))
+    np.testing.assert_array_equal(out.time, dates[2:])
+    np.testing.assert_array_equal(out.next, [2, 5, 9])

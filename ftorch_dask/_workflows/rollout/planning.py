@@ -208,6 +208,8 @@ def _initial_dataset(given: Any, dim: str, names: Sequence[str]) -> xr.Dataset:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError("initial must be a Dataset, or a dict of DataArrays or numbers by name.")
+    if isinstance(given, xr.Dataset) and VALID_TIME in given.data_vars:  # as some files have it
+        given = given.set_coords(VALID_TIME)
     usable = [*names, *(name + ROUNDING for name in names)]
     if not isinstance(given, xr.Dataset) and (unknown := [x for x in given if x not in usable]):
         raise ValueError(f"initial has {unknown}, but only {list(names)} are carried along.")
