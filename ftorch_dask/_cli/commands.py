@@ -124,7 +124,10 @@ class _Part:
         """Say what the result is by the options, which hold even for a model with no seed."""
         args, options = self._request.args, self._request.recorded_options()
         method = {name: options[name] for name in _METHOD}
-        method |= {"mask": args.mask} if args.mask else {}
+        # No label in the store need show which cells these chose, or which levels the model saw.
+        levels = [x for x in args.sel if x[0] in self._request.spec.inputs.dims and ":" in x[1]]
+        cuts = sorted(x for x in args.isel + levels if x[0] != args.append)
+        method |= {key: x for key, x in {"mask": args.mask, "cuts": cuts}.items() if x}
         method |= {"weights": args.weights} if args.mean and args.weights != ["none"] else {}
         return {"method": digest(method), "settings": digest(options)}
 

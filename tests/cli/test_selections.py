@@ -248,3 +248,42 @@ def test_months_are_uneven_even_where_their_labels_are_not(applied, unit, labels
     applied(data, "--mean time", status=1, warning="uneven")
     data.time.attrs["calendar"] = "360_day"
     assert applied(data, "--mean time").y == np.mean(labels)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("--isel x=0:2", "--isel x=2:4"),
+        ("--isel x=0", "--isel x=1"),
+        ("--mask all", "--mask most"),
+        ("--mean x --weights all", "--mean x --weights most"),
+    ],
+)
+def test_appended_steps_share_their_cells_and_weights(run, refused, applied, first, second):
+    grid = {"all": ("x", np.ones(4)), "most": ("x", np.arange(4.0))}
+    xr.Dataset({"a": field(time=3, x=4)} | grid, {"time": [0, 1, 2]}).to_netcdf("f.nc")
+    line = "apply same.pt f.nc -o o.zarr --append time --isel time="
+    run(f"{line}0 {first}")
+    refused(f"{line}1 {second}", "the options changed")
+    run(f"{line}1:3 {first}")
+    assert_array_equal(xr.load_dataset("o.zarr").time, [0, 1, 2])
+
+
+def test_appended_steps_share_their_levels(run):
+    fd.Parameterization(torch.nn.Linear(2, 1), fd.Var("a", "lev"), "y").save("m.pt")
+    xr.Dataset({"a": field(time=2, lev=3)}, {"time": [0, 1], "lev": [1, 2, 3]}).to_netcdf("f.nc")
+    line = "apply m.pt f.nc -o o.zarr --append time --sel"
+    run(f"{line} time=0,lev=1:2", warning="core dim")
+    run(f"{line} time=1,lev=2:3", 1, "the options changed")
+
+
+def test_appended_single_precision_hours_stay_whole(run, applied):
+    ends = np.float32(np.arange(25) / 24)
+    for day in (1, 2):
+        time = ("time", ends[1:], {"units": f"days since 2000-01-0{day}", "bounds": "edges"})
+        edges = ("time", "nb"), np.c_[ends[:-1], ends[1:]]
+        xr.Dataset({"a": field(time=24), "edges": edges}, {"time": time}).to_netcdf(f"{day}.nc")
+        run(f"apply same.pt {day}.nc -o o.zarr --append time")
+    out, hours = xr.load_dataset("o.zarr"), pd.date_range("2000", periods=49, freq="h")
+    assert_array_equal(out.time, hours[1:])
+    assert_array_equal(out.edges[:, 0], hours[:-1])

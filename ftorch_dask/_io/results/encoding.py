@@ -77,9 +77,7 @@ def _encoding(variable: xr.Variable, placing: bool, plain: bool) -> dict[str, An
 
 def with_bounds(data: xr.Dataset, name: Hashable) -> dict[Hashable, xr.Variable]:
     """Give a time, and any variables that hold its bounds."""
-    named = metadata.references(data.variables[name], metadata.BOUNDS).values()
-    names = [name, *(x for each in named for x in each if x in data.variables)]
-    return {each: data.variables[each] for each in names}
+    return {each: data.variables[each] for each in (name, *times.bounds(data, name))}
 
 
 def _counted(out: xr.Dataset, name: Hashable) -> xr.Dataset:
@@ -121,7 +119,9 @@ def appendable(out: xr.Dataset) -> xr.Dataset:
     """Store times so that later steps fit: in a long chunk, and as doubles if they count days."""
     out = out.copy()
     for name in [name for name, x in out.variables.items() if is_dated(x) and not x.chunks]:
-        if out.variables[name].attrs["units"].startswith(("day", "hour", "minute")):
+        if (units := out.variables[name].attrs["units"]).startswith(("day", "hour", "minute")):
+            if any(x.dtype == "float32" for x in with_bounds(out, name).values()):
+                out = times.with_units(out, name, units)  # as a double, its rounding would count
             group = with_bounds(out, name).items()
             out = out.assign({n: x.copy(data=x.values.astype("float64")) for n, x in group})
             for each, _ in group:
