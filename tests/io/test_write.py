@@ -17,6 +17,7 @@ import dask.array as da
 import fsspec
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 import zarr
 from fsspec.implementations.memory import MemoryFileSystem
@@ -520,3 +521,11 @@ def test_an_input_that_is_not_converted_keeps_its_units_in_appends():
     fd.write(step(0, "Pa"), "out.zarr")
     with pytest.raises(ValueError, match="'ps' has other units"):
         fd.write(step(1, "hPa"), "out.zarr", append="time")
+
+
+def test_appending_along_a_halos_dim_is_refused():
+    param = fd.Parameterization(torch.nn.AvgPool1d(3, 1), "u", "y", halo={"x": 1})
+    data = xr.Dataset({"u": field(n=2, x=8)}, {"x": range(8)}).chunk()
+    with pytest.raises(ValueError, match="would have seams"):
+        fd.write(param(data, boundary="edge"), "out.zarr", append="x")
+    assert not Path("out.zarr").exists()

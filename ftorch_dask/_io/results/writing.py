@@ -124,6 +124,12 @@ class Output:
                 f"append needs labels along {self._append!r}, and the result has them only along "
                 f"{list(result.indexes)}."
             )
+        jobs = records.jobs_of(x.data for x in result.variables.values() if x.chunks)
+        if any(self._append in job.grid.dims for job in jobs):
+            raise ValueError(
+                f"The model reads neighbours along {self._append!r}, so parts that are appended "
+                "along it would have seams. Apply it to the whole grid at once."
+            )
 
     def earlier(self) -> Record:
         """Give the record of the run that this one would go on with. It is empty for none."""
