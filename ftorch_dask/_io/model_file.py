@@ -189,6 +189,7 @@ def dummy_plans(
     The first group has the spec's lengths of core dims, or else two arbitrary ones. If the spec
     lacks any, a second has those that make an input as wide as one of the model's layers.
     """
+    spec.check_limits()
     known = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
     known |= {dim: len(spec.coords[dim]) for dim in spec.halo if dim in spec.coords}
     known = {dim: 96 * ratio(by_dim(spec.scale, dim)).denominator for dim in spec.halo} | known

@@ -85,6 +85,29 @@ class Spec:
         any_at = output.spatial and any(var.at == output.at for var in fields)
         return [i for i, x in enumerate(given) if x.at == output.at or not (x.spatial and any_at)]
 
+    def check_limits(self) -> None:
+        """Refuse to run sizes for which even a trial could take gigabytes.
+
+        The limits are just above real use, such as a batch that is a whole quarter-degree globe.
+        A spec past them can still be made, so that every stored file opens.
+        """
+        widths = {dim: int(x) for dim, x in self.halo.items() if x is not None}
+        aligns = {dim: int(by_dim(self.align, dim)) for dim in widths}
+        window = math.prod(2 * widths[dim] + aligns[dim] for dim in widths)
+        rows = int(self.fixed_batch or 1)
+        for role, value, most in (
+            ("fixed_batch", rows, 1 << 20),
+            ("With a halo, fixed_batch", rows * bool(self.halo), 1 << 8),
+            ("A width in halo", max(widths.values(), default=0), 1 << 10),
+            ("align", max(aligns.values(), default=1), 1 << 8),
+            ("The number of cells that halo and align span in a batch", rows * window, 1 << 21),
+        ):
+            if value > most:
+                raise ValueError(
+                    f"{role} is {value:,}, and the limit is {most:,}. Use `replace` to give the "
+                    "model a dynamic batch, or a halo of None, which keeps a dim whole."
+                )
+
     def declared_sizes(self) -> dict[str, tuple[int, str]]:
         """Give the lengths of core dims that the spec fixes, each with what fixes it."""
         claims = [(dim, n, "sizes") for dim, n in self.sizes.items()]
@@ -207,21 +230,6 @@ def _check_numbers(spec: Spec) -> None:
     for dim, width in spec.halo.items():
         if width is not None:
             whole_number(width, f"halo[{dim!r}], unless None or 'auto',", least=0)
-    # These limits are just above real use, such as a batch that is a whole quarter-degree globe.
-    # Far past them, even a trial would take gigabytes.
-    window = math.prod(
-        2 * int(x) + int(by_dim(spec.align, dim)) for dim, x in spec.halo.items() if x is not None
-    )
-    rows = int(spec.fixed_batch or 1)
-    for role, value, most in (
-        ("fixed_batch", rows, 1 << 20),
-        ("With a halo, fixed_batch", rows * bool(spec.halo), 1 << 8),
-        ("A width in halo", max((x or 0 for x in spec.halo.values()), default=0), 1 << 10),
-        ("align", max(aligns, default=1), 1 << 8),
-        ("The number of cells that halo and align span in a batch", rows * window, 1 << 21),
-    ):
-        if value > most:
-            raise ValueError(f"{role} is {value:,}, and the limit is {most:,}.")
     if spec.halo and spec.missing == "skip":
         raise ValueError(
             "missing='skip' drops whole samples, and with a halo a sample is a whole field. "

@@ -55,9 +55,12 @@ def test_mixing_that_shows_only_on_large_values():
         {"halo": {"z": 99, "y": 99, "x": 99}},
     ],
 )
-def test_sizes_past_any_real_use(spec):
+def test_sizes_past_any_real_use(spec, tmp_path):
+    param = tied(nn.Identity(), **spec)
     with pytest.raises(ValueError, match="the limit is"):
-        tied(nn.Identity(), **spec)
+        param(X)
+    with pytest.raises(ValueError, match="the limit is"):
+        param.save(tmp_path / "m.pt")
 
 
 @pytest.mark.parametrize(

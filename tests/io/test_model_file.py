@@ -205,6 +205,19 @@ def test_a_failed_save_leaves_the_old_file(param, path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_file_past_the_limits_opens_and_can_be_mended(param, path, data):
+    def larger(text):
+        stored = json.loads(text)
+        stored["spec"]["fixed_batch"] = 2**24
+        return json.dumps(stored)
+
+    loaded = fd.load(rezipped(path, larger))
+    assert loaded.fixed_batch == 2**24
+    with pytest.raises(ValueError, match="the limit is"):
+        loaded(data)
+    xr.testing.assert_equal(loaded.replace(fixed_batch=None)(data), param(data))
+
+
 def test_a_newer_version_is_refused(path):
     newer = json.dumps({"version": model_file.VERSION + 1, "anything": "else"})
     with pytest.raises(ValueError, match="version 4.*Upgrade"):

@@ -136,6 +136,7 @@ class Plan:
 
 def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> Plan:
     """Make a plan that has no model, and whose job has no outputs yet."""
+    spec.check_limits()
     data, labels = inputs.as_dataset(data, spec), with_roms_dims(spec, data.coords.to_dataset())
     given = {name: inputs.find_input(data, name, spec.name) for name in spec.inputs.names}
     sizes = inputs.outer_sizes(spec, data)
