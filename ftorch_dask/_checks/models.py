@@ -14,7 +14,7 @@ import torch
 from dask.utils import format_bytes
 
 from ftorch_dask._checks.findings import CannotCheckError, Finding
-from ftorch_dask._engine.backend import backend_for, require_independent
+from ftorch_dask._engine.backend import backend_for, require_dropout_as_asked, require_independent
 from ftorch_dask._engine.graph.chunks import chunk_bytes, chunks_of, common_chunks
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.kernel.batches import batch_sizing, why_copied
@@ -41,8 +41,6 @@ from ftorch_dask._models.loaded import LoadedModel, call_module
 from ftorch_dask._models.program import Program, across_samples
 from ftorch_dask._models.recorder import record
 from ftorch_dask._spec.errors import LoadError, UnseedableError, first_line
-
-_DROPOUT = ("aten.bernoulli_.float", "aten.native_dropout.default")
 
 
 def require_inspection(plan: Plan) -> Inspection:
@@ -116,23 +114,11 @@ def check_mixing(plan: Plan) -> None:
 
 
 def check_dropout(plan: Plan) -> None:
-    """Refuse dropout that is on without `keep_dropout`, and `keep_dropout` with none to keep."""
+    """Refuse dropout that does not suit `keep_dropout`. Each worker looks for that too."""
     job, program = plan.job, _any_recording(plan) or require_inspection(plan).program
     if program is None:
         raise CannotCheckError("Its operations cannot be recorded.")
-    if job.keep_dropout and not program.draws:
-        raise ValueError(
-            f"keep_dropout finds no dropout in {job.name}. Freezing removes it, and tracing or "
-            "exporting removes any that is in an attention layer or behind `if self.training`. "
-            "Pass the nn.Module."
-        )
-    dropping = any(x.draws and str(x.operator) in _DROPOUT for x in program.operations)
-    if dropping and not job.keep_dropout:
-        raise ValueError(
-            f"{job.name} has dropout switched on, so its results are random. Call .eval() before "
-            "tracing or exporting it, and pass training= to F.dropout. If it is meant, as in Monte "
-            "Carlo dropout, pass keep_dropout=True."
-        )
+    require_dropout_as_asked(job, program)
 
 
 def _any_recording(plan: Plan) -> Program | None:

@@ -37,6 +37,7 @@ from ftorch_dask._spec.dtypes import torch_dtype
 from ftorch_dask._spec.errors import first_line
 
 _TRIAL_BYTES = 1 << 22  # in the widest layer
+_DROPOUT = ("aten.bernoulli_.float", "aten.native_dropout.default")
 
 
 def backend_for(job: Job, model: LoadedModel, on_cpu: LoadedModel | None = None) -> "Backend":
@@ -133,12 +134,28 @@ class Backend:
         return SeededDraws(job.options.seed, self._draws, job.grid)
 
     def verify(self, data: Tensors, windows: Sequence[Window]) -> None:
-        """Refuse a model that mixes these real rows, and drop a backend that is wrong on them."""
+        """Refuse mixing or stray dropout on these real rows, and drop a backend that is wrong."""
         data, saved = data[: len(self._job.reads)], functools.partial(self, tuned=False)
         forward = ForwardPass(self._job, self.model, data[0].device, "some real rows", saved)
+        if program := self.inspection.program or self._recorded_on(forward, data):
+            require_dropout_as_asked(self._job, program)
         require_independent(forward, self.inspection, data, windows)
         if self.fused or self._ops:
             self._why = self._compare([x.cpu() for x in data], windows, "real rows") or self._why
+
+    def _recorded_on(self, forward: ForwardPass, data: Tensors) -> Program | None:
+        """Record a model that refused dummy values on real rows."""
+        programs: list[Program] = []
+
+        def run(given: Tensors) -> Sequence[torch.Tensor]:
+            tensors = [x.to(self.model.device) for x in forward.packed(given)[0]]
+            program, results = record(lambda xs: self.model(xs, self._job.signature)[0], tensors)
+            programs.append(program)
+            return results
+
+        if self.inspection.failure:
+            attempt(run, data, self.inspection.draws)
+        return programs[0] if programs else None
 
     def _tune(self) -> str:
         """Build a tuned backend if one takes the model. Describe it, and why none faster did."""
@@ -218,6 +235,23 @@ class Backend:
         self.fused = self._ops = None
         self.fallbacks.add(fault := f"the tuned model differed from the saved one on {label}")
         return fault
+
+
+def require_dropout_as_asked(job: Job, program: Program) -> None:
+    """Refuse dropout that is on without `keep_dropout`, and `keep_dropout` with none to keep."""
+    if job.keep_dropout and not program.draws:
+        raise ValueError(
+            f"keep_dropout finds no dropout in {job.name}. Freezing removes it, and tracing or "
+            "exporting removes any that is in an attention layer or behind `if self.training`. "
+            "Pass the nn.Module."
+        )
+    dropping = any(x.draws and str(x.operator) in _DROPOUT for x in program.operations)
+    if dropping and not job.keep_dropout:
+        raise ValueError(
+            f"{job.name} has dropout switched on, so its results are random. Call .eval() before "
+            "tracing or exporting it, and pass training= to F.dropout. If it is meant, as in Monte "
+            "Carlo dropout, pass keep_dropout=True."
+        )
 
 
 def require_independent(

@@ -117,6 +117,34 @@ def test_a_model_that_only_the_workers_can_load(monkeypatch):
     np.testing.assert_allclose(lazy.y, np.tanh(data), rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*not checked")
+def test_workers_refuse_dropout_in_a_model_that_takes_no_dummy_values():
+    def salty_only(x):
+        assert ((x - 34.7).abs() < 0.01).all()
+        return nn.functional.dropout(x)
+
+    param = fd.Parameterization(Lambda(salty_only), "S", Var("y", dtype="float32"))
+    data = (34.7 + 0 * field(x=99)).chunk(x=33)
+    lazy = param(data)
+    with pytest.raises(ValueError, match="dropout switched on"):
+        lazy.compute()
+    kept = param.replace(keep_dropout=True)(data).y
+    np.testing.assert_allclose(np.unique(kept), [0, 69.4], rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*not checked")
+def test_workers_refuse_dropout_in_a_model_that_only_they_can_load(monkeypatch):
+    def refuse(*args):
+        raise LoadError("It has CUDA weights.")
+
+    model = fd.Model(trace(nn.Dropout(0.25), torch.ones(3)))
+    with monkeypatch.context() as patch:
+        patch.setattr(Archive, "open", refuse)
+        lazy = fd.Parameterization(model, "u", Var("y", dtype="float32"))(field(x=9).chunk())
+    with pytest.raises(ValueError, match="dropout switched on"):
+        lazy.compute()
+
+
 def test_a_report_goes_on_past_a_problem():
     param, boundary = faulty("halo of 1 is too short", None)
     report = repr(param.replace(keep_dropout=True).check(DATA, boundary=boundary))
