@@ -84,14 +84,14 @@ def test_batches_mix_chunks_from_all_over_the_data(lazy):
 def test_memory_is_bounded():
     x = da.random.default_rng(0).random((60, 50, 1000), "float32", chunks=(1, 50, 1000))
     data = xr.Dataset({"T": (("t", "lev", "x"), x), "y": (("t", "x"), x[:, 0])})
-    batches = fd.Parameterization(None, Var("T", "lev"), "y").batches(
-        data, 1000, shuffle=True, buffer="4 MB"
-    )
-    tracemalloc.start()  # which sees NumPy's chunks
-    assert sum(len(y) for _, (y,) in batches) == 60_000
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 2
+    spec, peaks = fd.Parameterization(None, Var("T", "lev"), "y"), []
+    for _ in range(2):  # tracemalloc also counts whatever the process sets up once
+        batches = spec.batches(data, 1000, shuffle=True, buffer="4 MB")
+        tracemalloc.start()  # which sees NumPy's chunks
+        assert sum(len(y) for _, (y,) in batches) == 60_000
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < x.nbytes / 2
 
 
 def test_missing():
