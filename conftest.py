@@ -1,4 +1,4 @@
-"""The imports that the examples in ftorch_dask.ftorch assume."""
+"""The imports that the examples in docstrings assume."""
 
 import pytest
 
@@ -7,7 +7,9 @@ import pytest
 def assumed_imports(doctest_namespace):
     import numpy as np
     import torch
+    import xarray as xr
 
-    from ftorch_dask import ftorch
+    import ftorch_dask as fd
 
-    doctest_namespace.update(np=np, torch=torch, ft=ftorch)
+    doctest_namespace.update({name: getattr(fd, name) for name in fd.__all__})
+    doctest_namespace.update(np=np, torch=torch, xr=xr, ft=fd.ftorch)

@@ -5,8 +5,6 @@ small network copies that LSTM on the last time step, which it was not trained o
 """
 
 import climsim
-import matplotlib.pyplot as plt
-import pandas as pd
 import torch
 from climsim import profile
 from torch import nn
@@ -53,20 +51,6 @@ def trained(batches, epochs=150):
     return net
 
 
-def scores(predicted, truth, weights):
-    """R2 is against the variance about each level's own mean."""
-    error = (predicted - truth).astype(float)
-    anomaly = truth.astype(float) - truth.weighted(weights).mean(["time", "ncol"])
-    square, variance = (float((x**2).weighted(weights).mean()) for x in (error, anomaly))
-    return {
-        "units": truth.units,
-        "MAE": float(abs(error).weighted(weights).mean()),
-        "RMSE": square**0.5,
-        "R2": 1 - square / variance,
-        "bias": float(error.weighted(weights).mean()),
-    }
-
-
 def main():
     torch.manual_seed(0)
     data = climsim.open_steps().load()
@@ -79,27 +63,12 @@ def main():
     )
     predicted = fd.load("climsim_mlp.fd.pt")(test)
 
-    interfaces = test.hyai * test.P0 + test.hybi * test.state_ps
-    mass = test.area * interfaces.diff("ilev").drop_vars("ilev").rename(ilev="lev")
-    table = {
-        name: scores(y, test[name], mass if "lev" in y.dims else test.area)
-        for name, y in predicted.items()
-    }
-    print("Against the published LSTM, weighted by mass and area:")
-    print(pd.DataFrame(table).T.to_string(float_format="{:.3g}".format))
+    table = fd.report({"mlp": predicted}, test, "climsim_training.html", weights="area")
+    print("Against the published LSTM, weighted by area:")
+    print(table.to_string(float_format="{:.3g}".format))
     outside = spec.out_of_range(test).state_t.mean()
     print(f"{float(outside):.2%} of its temperatures are outside the training range.")
-
-    figure, axes = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained", sharey=True)
-    for ax, name in zip(axes, ["ptend_t", "ptend_q0001"], strict=True):
-        truth, error = test[name].astype(float), (predicted[name] - test[name]).astype(float)
-        variance = climsim.zonal_mean(truth**2, test) - climsim.zonal_mean(truth, test) ** 2
-        r2 = 1 - climsim.zonal_mean(error**2, test) / variance.where(variance > 0)
-        r2.plot(ax=ax, y="lev", yincrease=False, vmin=0, vmax=1, cbar_kwargs={"label": "R²"})
-        ax.set(title=name, ylabel="pressure, hPa")
-    figure.suptitle("A small network against the published LSTM, within each band of latitude")
-    figure.savefig("climsim_training.png")
-    print("Saved climsim_training.png")
+    print("Saved climsim_training.html")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ _HOMES = {
     "model": ("Model",),
     "_io.archives.opening": ("open_archive",),
     "_io.results.writing": ("write",),
+    "_workflows.scoring.scores": ("score",),
+    "_io.report": ("report",),
     "parameterization": ("Parameterization", "load"),
     "_benchmark": ("benchmark",),
     "_engine.worker": ("worker_table",),
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from ftorch_dask._engine.worker import worker_table as worker_table
     from ftorch_dask._grids.boundaries import Faces as Faces
     from ftorch_dask._io.archives.opening import open_archive as open_archive
+    from ftorch_dask._io.report import report as report
     from ftorch_dask._io.results.writing import write as write
     from ftorch_dask._map_blocks import map_blocks as map_blocks
     from ftorch_dask._models.loaded import cache_info as cache_info, clear_cache as clear_cache
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
     from ftorch_dask._spec.entries import Concat as Concat, Stack as Stack
     from ftorch_dask._spec.errors import ModelError as ModelError
     from ftorch_dask._spec.variables import Derived as Derived, Noise as Noise, Var as Var
+    from ftorch_dask._workflows.scoring.scores import score as score
     from ftorch_dask.model import Model as Model
     from ftorch_dask.parameterization import Parameterization as Parameterization, load as load
     from ftorch_dask.tensors import from_array as from_array, from_blob as from_blob

@@ -9,18 +9,7 @@ import xarray as xr
 @xr.register_dataarray_accessor("ftorch")
 @xr.register_datatree_accessor("ftorch")
 class Accessor:
-    """The ``.ftorch`` attribute of a Dataset, DataArray or DataTree.
-
-    Parameters
-    ----------
-    data : Dataset, DataArray or DataTree
-        The object that it belongs to. xarray passes this.
-
-    Examples
-    --------
-    >>> hasattr(xr.Dataset().ftorch, "apply")
-    True
-    """
+    """The ``.ftorch`` attribute of a Dataset, DataArray or DataTree, which xarray makes."""
 
     def __init__(self, data: xr.Dataset | xr.DataArray | xr.DataTree) -> None:
         self._data = data
@@ -42,8 +31,6 @@ class Accessor:
 
         Examples
         --------
-        >>> import torch
-        >>> from ftorch_dask import Parameterization
         >>> rectify = Parameterization(torch.nn.ReLU(), "u", "y")
         >>> xr.Dataset({"u": ("x", [-1.0, 2.0])}).ftorch.apply(rectify).y.values
         array([0., 2.])

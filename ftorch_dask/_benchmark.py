@@ -26,7 +26,7 @@ from ftorch_dask._engine.worker import current_client
 from ftorch_dask._spec.errors import one_of, whole_number
 from ftorch_dask.parameterization import Data, Parameterization
 
-_WATCHES: dict[str, "_Watch"] = {}  # by worker, since several may share a process
+_MEMORY: dict[str, list[int]] = {}  # readings by worker, since several may share a process
 
 
 def benchmark(
@@ -78,7 +78,6 @@ def benchmark(
 
     Examples
     --------
-    >>> import torch
     >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y")
     >>> u = xr.DataArray(np.ones(1000), dims="x").chunk(250)
     >>> with distributed.LocalCluster(1, processes=False, dashboard_address=None) as cluster:
@@ -209,28 +208,21 @@ def _table(rows: dict[int, tuple[int, float, int]]) -> xr.Dataset:
     )
 
 
-class _Watch(threading.Thread):
-    """Tracks a process's peak memory. Dask's own monitor is too slow to catch most chunks."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.done, self.peak = threading.Event(), psutil.Process().memory_info().rss
-
-    def run(self) -> None:
-        process = psutil.Process()
-        while not self.done.wait(0.02):
-            self.peak = max(self.peak, process.memory_info().rss)
-
-
 def _start_watch(dask_worker: distributed.Worker) -> None:
-    _WATCHES[dask_worker.id] = _Watch()
-    _WATCHES[dask_worker.id].start()
+    """Read a worker's memory until it is stopped. Dask's own monitor would miss most chunks."""
+    readings, process = _MEMORY.setdefault(dask_worker.id, []), psutil.Process()
+
+    def watch() -> None:
+        while _MEMORY.get(dask_worker.id) is readings:
+            readings.append(process.memory_info().rss)
+            time.sleep(0.02)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _stop_watch(dask_worker: distributed.Worker) -> int:
-    watch = _WATCHES.pop(dask_worker.id, None) or _Watch()  # a restarted worker has none
-    watch.done.set()
-    return watch.peak
+    readings = _MEMORY.pop(dask_worker.id, [])  # a restarted worker has none
+    return max([psutil.Process().memory_info().rss, *readings])
 
 
 def _empty_figure(file: Path) -> Any:

@@ -37,7 +37,6 @@ def map_blocks(model: Any, *arrays: Any, **run_options: Any) -> da.Array | tuple
 
     Examples
     --------
-    >>> import torch
     >>> map_blocks(torch.nn.Linear(3, 2), da.ones((10, 3), chunks=(5, 3))).chunks
     ((5, 5), (2,))
     """

@@ -10,9 +10,8 @@ from dask.utils import format_bytes
 
 from ftorch_dask._engine.graph.layers import persist
 from ftorch_dask._io.model_file import has_spec
-from ftorch_dask._models.devices import arithmetic
-from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._models.loaded import deliver, load_model
+from ftorch_dask._models.formats.archive import ModelArchive
+from ftorch_dask._models.loaded import load_model
 
 
 class Model:
@@ -40,10 +39,10 @@ class Model:
     tensor([[0., 2.]])
     """
 
-    _archive: Archive
+    _archive: ModelArchive
 
     def __init__(self, source: Any) -> None:
-        if isinstance(source, Model | Archive):
+        if isinstance(source, Model | ModelArchive):
             self._archive = source._archive if isinstance(source, Model) else source
             return
         if isinstance(getattr(source, "model", None), Model):
@@ -51,7 +50,7 @@ class Model:
                 "A Parameterization is not a bare model. Call it on your data, or pass its .model "
                 "to run the network without the spec's packing and scaling."
             )
-        self._archive = Archive.read(source)
+        self._archive = ModelArchive.read(source)
         if has_spec(self._archive):
             raise ValueError(
                 f"{self.name} is a saved Parameterization, and as a bare model it would run "
@@ -110,15 +109,7 @@ class Model:
         """
         tensors = _tensors(inputs, "inputs")
         targets = None if outputs is None else _tensors(outputs, "outputs")
-        model = load_model(self._archive, tensors[0].device)
-        with (
-            torch.set_grad_enabled(requires_grad),
-            arithmetic("native", model.device),
-            model.kernels("native", requires_grad),
-        ):
-            results, _ = model([x.clone(memory_format=torch.contiguous_format) for x in tensors])
-        model.check_state()
-        return deliver(self.name, results, targets, requires_grad)
+        return load_model(self._archive, tensors[0].device).forward(tensors, targets, requires_grad)
 
     def persist(self) -> Model:
         """Send the model to the current cluster once, for any number of computes.
@@ -139,9 +130,6 @@ class Model:
         True
         """
         return Model(persist(self._archive))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._archive,)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self._archive == other._archive

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -21,13 +22,14 @@ from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._io import model_file
+from ftorch_dask._io.fortran.source import export_fortran
 from ftorch_dask._io.location import Location
-from ftorch_dask._io.model_file import fitting_arguments
 from ftorch_dask._io.torchscript_export import export_torchscript
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec import horizontal
 from ftorch_dask._spec.arguments import Entries, EntryList
 from ftorch_dask._spec.options import Options
+from ftorch_dask._spec.outputs import Outputs, linked
 from ftorch_dask._spec.spec import Spec, spec_as_html, spec_as_text
 from ftorch_dask._workflows import gradients
 from ftorch_dask._workflows.rollout.graph import run_rollout
@@ -53,8 +55,8 @@ class Parameterization:
         With None it is a spec to train with, and `replace` gives it its model later.
     inputs, outputs : Var, Concat, Stack or str, or a list or dict of them
         One entry for each argument of ``forward``, and one for each result. Dicts are for keyword
-        arguments and dict results. An input may also be a Derived, a Const, or a list of entries
-        for an argument that is a list of tensors.
+        arguments and dict results. An input may also be a Const, or a list of entries for an
+        argument that is a list of tensors. A Derived among the outputs takes no result.
     sizes : dict, optional
         Lengths of core dims. One unknown length in each output tensor is inferred.
     coords : dict, optional
@@ -89,10 +91,6 @@ class Parameterization:
     name : str, optional
         For errors, task names and the result's attrs. By default, the model's.
 
-    See Also
-    --------
-    Var, Concat, Stack, load
-
     Notes
     -----
     It is immutable. Each argument can be read back, as the attribute of its name, and `replace`
@@ -100,7 +98,6 @@ class Parameterization:
 
     Examples
     --------
-    >>> import torch
     >>> from ftorch_dask import Var
     >>> drag = Parameterization(torch.nn.Linear(3, 3), Var("u", "lev"), Var("drag", "lev"))
     >>> u = xr.DataArray(np.ones((2, 3, 5)), dims=("time", "lev", "x")).chunk(time=1)
@@ -141,10 +138,10 @@ class Parameterization:
                 "A halo of 'auto' needs a model to measure. It need not be trained yet."
             )
         self._given = {"name": name, "halo": widths, "align": copy.copy(align)}
+        sides = linked(EntryList.parse(inputs, "inputs"), Outputs.parse(outputs, "outputs"))
         self._spec = Spec(
-            name=name or (model.name if model else "parameterization"),
-            inputs=EntryList.parse(inputs, "inputs"),
-            outputs=EntryList.parse(outputs, "outputs"),
+            name or (model.name if model else "parameterization"),
+            *sides,
             sizes=dict(sizes or {}),
             coords={dim: np.array(labels) for dim, labels in dict(coords or {}).items()},
             missing=missing,
@@ -158,7 +155,7 @@ class Parameterization:
             keep_dropout=keep_dropout,
         )
         signature = self._spec.inputs.signature
-        self._model = model and Model(fitting_arguments(model._archive, signature))
+        self._model = model and Model(model_file.fitting_arguments(model._archive, signature))
         if auto:
             self._spec = model_file.with_measured_halo(self._spec, self._archive, auto)
 
@@ -204,26 +201,9 @@ class Parameterization:
         return Parameterization(**own | arguments)
 
     @overload
-    def __call__(
-        self,
-        data: Data,
-        *,
-        rename: Names = None,
-        boundary: Boundary = None,
-        mask: Mask = None,
-        **run_options: Any,
-    ) -> xr.Dataset: ...
-
+    def __call__(self, data: Data, **options: Any) -> xr.Dataset: ...
     @overload
-    def __call__(
-        self,
-        data: xr.DataTree,
-        *,
-        rename: Names = None,
-        boundary: Boundary = None,
-        mask: Mask = None,
-        **run_options: Any,
-    ) -> xr.DataTree: ...
+    def __call__(self, data: xr.DataTree, **options: Any) -> xr.DataTree: ...
 
     def __call__(
         self,
@@ -263,10 +243,6 @@ class Parameterization:
         Dataset or DataTree
             A variable for each output, with the data's coordinates. It is lazy if the data is.
 
-        See Also
-        --------
-        check, rollout
-
         Examples
         --------
         >>> rectify = Parameterization(torch.nn.ReLU(), "u", "y")
@@ -275,9 +251,7 @@ class Parameterization:
         array([0., 2.])
         """
         if isinstance(data, xr.DataTree):
-            call = functools.partial(
-                self, rename=rename, boundary=boundary, mask=mask, **run_options
-            )
+            call = partial(self, rename=rename, boundary=boundary, mask=mask, **run_options)
             return map_nodes(data, self._spec.renamed(rename).inputs.names, call)
         plan = _checks.enforce(self._plan(data, rename, boundary, mask, **run_options))
         return plan.labelled(compute(plan.job, plan.archive, plan.arrays, plan.sizes))
@@ -339,34 +313,14 @@ class Parameterization:
         """
         call = self._spec.renamed(rename), self._archive, data, boundary
         stepping = {"initial": initial, "steps": steps, "tendencies": tendencies, "dt": dt}
-        options = Options.read(**run_options)
-        rollout = plan_rollout(
-            *call, options, mask=mask, dim=dim, every=every, final=final, **stepping
-        )
-        return run_rollout(rollout)
+        stepping |= {"mask": mask, "dim": dim, "every": every, "final": final}
+        return run_rollout(plan_rollout(*call, Options.read(**run_options), **stepping))
 
     @overload
-    def jacobian(
-        self,
-        data: Data,
-        of: str,
-        wrt: str,
-        *,
-        rename: Names = None,
-        mask: Mask = None,
-        **run_options: Any,
-    ) -> xr.DataArray: ...
-
+    def jacobian(self, data: Data, of: str, wrt: str, **options: Any) -> xr.DataArray: ...
     @overload
     def jacobian(
-        self,
-        data: Data,
-        of: Sequence[str],
-        wrt: Sequence[str],
-        *,
-        rename: Names = None,
-        mask: Mask = None,
-        **run_options: Any,
+        self, data: Data, of: Sequence[str], wrt: Sequence[str], **options: Any
     ) -> xr.Dataset: ...
 
     def jacobian(
@@ -396,10 +350,6 @@ class Parameterization:
             A block lies over the batch dims, the core dims of its output, and those of its input
             with the suffix ``_in``. Two names give that block. A list gives a Dataset of them, with
             names like ``heating_by_T``.
-
-        See Also
-        --------
-        vjp
 
         Examples
         --------
@@ -440,19 +390,14 @@ class Parameterization:
         Dataset
             A gradient for each of `wrt`, with that input's name and dims.
 
-        See Also
-        --------
-        jacobian
-
         Examples
         --------
         >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y")
         >>> scheme.vjp(xr.DataArray([0.0], dims="x"), xr.Dataset({"y": 3.0})).u.values
         array([3.])
         """
-        return gradients.vjp(
-            self._plan(data, rename, boundary, mask, **run_options), cotangents, wrt
-        )
+        plan = self._plan(data, rename, boundary, mask, **run_options)
+        return gradients.vjp(plan, cotangents, wrt)
 
     def check(
         self,
@@ -475,13 +420,8 @@ class Parameterization:
         Report
             Print it to read its `findings`. It is `ok` unless one of those is a problem.
 
-        See Also
-        --------
-        out_of_range
-
         Examples
         --------
-        >>> import torch
         >>> Parameterization(torch.nn.Tanh(), "u", "y").check(xr.DataArray([0.0], dims="x")).ok
         True
         """
@@ -501,10 +441,6 @@ class Parameterization:
         Dataset
             Booleans for each input with a range, over the batch dims and its core dims, and lazy
             if the data is. NaN, and levels that the model does not see, are False.
-
-        See Also
-        --------
-        fit_scaling, check
 
         Examples
         --------
@@ -539,10 +475,6 @@ class Parameterization:
             Each variable that had neither `mean` nor `std` has both, of its values after any
             transform, unless its `dtype` is an integer. Each input has a `training_range`.
 
-        See Also
-        --------
-        batches, out_of_range
-
         Examples
         --------
         >>> Parameterization(None, "T", "y").fit_scaling(xr.DataArray([280, 290], dims="x")).inputs
@@ -568,7 +500,7 @@ class Parameterization:
         Parameters
         ----------
         data : Dataset
-            With every input and output. It may be larger than memory.
+            With the model's own inputs and outputs. It may be larger than memory.
         batch_size : int
             Samples in a batch. The last, of each DataLoader worker, may have fewer.
         shuffle : bool, default False
@@ -585,10 +517,6 @@ class Parameterization:
         IterableDataset
             Of ``(inputs, targets)``, two tuples. Each pass over it has every sample once, or in a
             process group this rank's share. Give a DataLoader ``batch_size=None``.
-
-        See Also
-        --------
-        fit_scaling, replace
 
         Examples
         --------
@@ -612,19 +540,58 @@ class Parameterization:
         storage_options : dict, optional
             For the URL's filesystem.
 
+        Examples
+        --------
+        >>> Parameterization(torch.nn.Tanh(), "u", "y").save("memory://scheme.fd.pt")
+        """
+        Location.of(path, storage_options).replace(model_file.write(self._archive, self._spec))
+
+    def to_fortran(
+        self,
+        folder: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        dtype: str = "float64",
+        ccpp: bool = False,
+        draw_dims: tuple[str, str] = ("time", "ncol"),
+    ) -> list[Path]:
+        """Write a column model as source for a Fortran host, which then needs no libtorch.
+
+        The module has ``<name>_run`` and ``<name>_self_test``, and its first comment lists the
+        arguments. A column gets the same bits as in a call on data of this `dtype`.
+
+        Parameters
+        ----------
+        folder : str or path
+            Where to write ``<name>.f90``, ``<name>_kernel.c`` and ``<name>_kernel.h``.
+        name : str, optional
+            The module's name. By default it is made from the Parameterization's.
+        dtype : {"float64", "float32"}
+            Of the host's arrays. The model keeps its own.
+        ccpp : bool, default False
+            Also write ``<name>.meta``. Each variable then needs `units`, and a "standard_name" in
+            its `attrs`.
+        draw_dims : (str, str), default ("time", "ncol")
+            For a model that draws: the offline data's dims that `step` and `column` are labels of.
+
+        Returns
+        -------
+        list of Path
+            The files.
+
         See Also
         --------
-        load, to_torchscript
+        to_torchscript : For a model that has a halo, or is not fused.
 
         Examples
         --------
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     Parameterization(torch.nn.Tanh(), "u", "y").save(f"{folder}/scheme.fd.pt")
-        ...     load(f"{folder}/scheme.fd.pt").inputs
-        Var('u')
+        ...     files = Parameterization(torch.nn.Tanh(), "u", "y").to_fortran(folder, "drag")
+        >>> [file.name for file in files]
+        ['drag.f90', 'drag_kernel.h', 'drag_kernel.c']
         """
-        Location.of(path, storage_options).replace(model_file.write(self._archive, self._spec))
+        return export_fortran(self._archive, self._spec, folder, name, dtype, ccpp, draw_dims)
 
     def to_torchscript(
         self,
@@ -649,27 +616,19 @@ class Parameterization:
         storage_options : dict, optional
             For the URL's filesystem.
 
-        See Also
-        --------
-        save
-
         Examples
         --------
-        >>> import tempfile
         >>> from ftorch_dask import Var
         >>> scheme = Parameterization(torch.nn.ReLU(), Var("T", mean=250, std=20), "y")
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     scheme.to_torchscript(f"{folder}/scheme.ftorch.pt")
-        ...     (y,) = Model(f"{folder}/scheme.ftorch.pt").forward([torch.tensor([290.0])])
-        >>> y.tolist()
+        >>> scheme.to_torchscript("memory://scheme.ftorch.pt")
+        >>> Model("memory://scheme.ftorch.pt").forward([torch.tensor([290.0])])[0].tolist()
         [2.0]
         """
-        Location.of(path, storage_options).replace(
-            export_torchscript(self._archive, self._spec, packed)
-        )
+        data = export_torchscript(self._archive, self._spec, packed)
+        Location.of(path, storage_options).replace(data)
 
     @property
-    def _archive(self) -> Archive:
+    def _archive(self) -> ModelArchive:
         if self.model is None:
             raise ValueError(
                 "This Parameterization has no model. Give it one with .replace(model=...)."
@@ -715,17 +674,13 @@ def load(
 
     See Also
     --------
-    Parameterization.save
     Model : For a plain TorchScript or ``.pt2`` file, which has no spec.
 
     Examples
     --------
-    >>> import tempfile
-    >>> scheme = Parameterization(torch.nn.Tanh(), "u", "y", name="drag")
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     scheme.save(f"{folder}/drag.fd.pt")
-    ...     load(f"{folder}/drag.fd.pt").name
+    >>> Parameterization(torch.nn.Tanh(), "u", "y", name="drag").save("memory://drag.fd.pt")
+    >>> load("memory://drag.fd.pt").name
     'drag'
     """
-    archive, arguments = model_file.read(Archive.read(path, storage_options))
+    archive, arguments = model_file.read(ModelArchive.read(path, storage_options))
     return Parameterization(archive, **arguments)

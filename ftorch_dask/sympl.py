@@ -45,12 +45,16 @@ class TendencyComponent(sympl.TendencyComponent):
 
     Examples
     --------
-    >>> import torch
-    >>> from ftorch_dask import Parameterization, Var
     >>> scheme = Parameterization(torch.nn.ReLU(), Var("T", units="K"), Var("dT", units="K s-1"))
     >>> component = TendencyComponent(scheme, {"dT": "air_temperature"}, {"T": "air_temperature"})
     >>> component.tendency_properties
     {'air_temperature': {'dims': ['*'], 'units': 'K s^-1'}}
+    >>> T = sympl.DataArray([2.0], dims="x", attrs={"units": "K"})
+    >>> tendencies, diagnostics = component({"time": None, "air_temperature": T})
+    >>> tendencies["air_temperature"].values
+    array([2.])
+    >>> component.array_call({"air_temperature": np.array([2.0])})
+    ({'air_temperature': array([2.])}, {})
     """
 
     input_properties: Any = None
@@ -104,51 +108,14 @@ class TendencyComponent(sympl.TendencyComponent):
         super().__init__(name=param.name)
 
     def __call__(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Run the model on a state, and move any memory on by one step.
-
-        Parameters
-        ----------
-        state : dict
-            A sympl state, with "time" and a DataArray for each input.
-
-        Returns
-        -------
-        tendencies, diagnostics : dict
-            DataArrays, by the state's names.
-
-        Examples
-        --------
-        >>> import torch
-        >>> T, rate = Var("T", units="K"), Var("rate", units="K s-1")
-        >>> component = TendencyComponent(Parameterization(torch.nn.ReLU(), T, rate), {"rate": "T"})
-        >>> state = {"time": None, "T": sympl.DataArray([2.0], dims="x", attrs={"units": "K"})}
-        >>> tendencies, diagnostics = component(state)
-        >>> tendencies["T"].values
-        array([2.])
-        """
+        """Give a state's tendencies and diagnostics, and move any memory on by one step."""
         self._labels = self._find_labels(state)  # sympl gives array_call bare arrays
         return super().__call__(state)
 
     def array_call(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Run the model on bare arrays. sympl calls this, after converting the state.
+        """Do the same with bare arrays. sympl calls this, after converting the state.
 
-        Parameters
-        ----------
-        state : dict
-            An array for each input, (column, *core dims, *halo dims), in the spec's units.
-
-        Returns
-        -------
-        tendencies, diagnostics : dict
-            Arrays with their axes in that order. Tendencies are float64.
-
-        Examples
-        --------
-        >>> import torch
-        >>> T, rate = Var("T", units="K"), Var("rate", units="K s-1")
-        >>> component = TendencyComponent(Parameterization(torch.nn.ReLU(), T, rate), {"rate": "T"})
-        >>> component.array_call({"T": np.array([2.0])})
-        ({'T': array([2.])}, {})
+        They are (column, *core dims, *halo dims), in the spec's units. Tendencies are float64.
         """
         given = {name: np.asarray(state[name]) for name in self.input_properties}
         given |= {name: self._remembered(name, given) for name in self._memory}

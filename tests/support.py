@@ -80,6 +80,20 @@ def export(module, *examples, **keywords):
 FORMS = {"module": lambda net, x: net, "traced": trace, "exported": export}
 
 
+class Layers(nn.Module):
+    """Has dropout only inside an attention layer, or else inside a recurrent one."""
+
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+        self.lstm = nn.LSTM(2, 2, 2, batch_first=True, dropout=0.5)
+        self.encoder = nn.TransformerEncoderLayer(2, 1, 8, 0.5, batch_first=True)
+
+    def forward(self, x):
+        x = x.reshape(-1, 2, 2)
+        return (self.encoder(x) if self.attention else self.lstm(x)[0]).flatten(1)
+
+
 def run(model, x, halo=None, **options):
     """Apply a model of one tensor, and give its result as (sample, feature, ...)."""
     param = fd.Parameterization(model, fd.Var("in", "lev"), fd.Var("out", "k"), halo=halo)

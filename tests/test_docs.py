@@ -1,6 +1,7 @@
 """The manual's code and the examples run as written."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
+from fortran_host import needs_compilers, shell
 
 from ftorch_dask._cli import arguments
 
@@ -48,11 +50,15 @@ def test_the_tutorial_with_its_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names, text = run_page(TUTORIAL), TUTORIAL.read_text()
     shown = re.search(r"^```text\n(.*?)  \.\.\.\n", text, re.S | re.M)[1]
-    assert shown in capsys.readouterr().out
+    assert shown in (printed := capsys.readouterr().out)
     assert all(Path(picture).exists() for picture in re.findall(r"\((\w+\.png)\)", text))
     for command in re.findall(r"^\$ ftorch-dask (.*)", text, re.M):
         assert arguments.main(command.split()) == 0
     xr.testing.assert_equal(xr.open_zarr("convection.zarr"), names["out"])
+    if shutil.which("gfortran"):
+        Path("host.f90").write_text(re.search(r"^```fortran\n(.*?)^```", text, re.S | re.M)[1])
+        shell(re.search(r"^\$ (gfortran .*)", text, re.M)[1], tmp_path)
+        assert re.search(r"^\S+ mm a day\n", printed, re.M)[0] == shell("./host", tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -73,6 +79,15 @@ def test_quickstart(tmp_path):
     ).groups()
     assert float(error) < 0.1 * float(signal)
     assert (tmp_path / "quickstart.png").exists()
+
+
+@needs_compilers
+@pytest.mark.slow
+def test_the_fortran_column_model_ends_where_a_rollout_does(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    __import__("column_model").main()
+    moved, apart = map(float, re.findall(r"(\S+) K\.", capsys.readouterr().out))
+    assert moved > 5 and apart == 0
 
 
 @pytest.mark.parametrize(
@@ -120,6 +135,12 @@ def test_the_ensemble_example(published_data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     __import__("climsim_ensemble").main()
     assert float(re.search(r"by (\S+) K a day", capsys.readouterr().out)[1]) < 1e-2
+
+
+def test_the_water_example(capsys):
+    __import__("conserve_water").main()
+    free, _, least, lost = map(float, re.findall(r"\S+e[-+]\d+", capsys.readouterr().out))
+    assert free < -1e-3 and abs(least) < 1e-18 and lost < 1e-14
 
 
 def test_the_fold_example(published_data, tmp_path, monkeypatch, capsys):

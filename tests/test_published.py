@@ -134,7 +134,7 @@ def test_climsims_recurrent_models_match_torch_with_the_same_draws(name, publish
     param, module = fd.Parameterization(file, inputs, outputs), jit_load(file)
     torch.manual_seed(1)
     got = param(data, batch_size=48, threads=1).y.values  # one batch, so one order of draws
-    assert ("fused kernel" in path()) != physical
+    assert "fused kernel" in path()
     torch.manual_seed(1)
     with torch.no_grad():
         expected = (module(*tensors)[0] if physical else module(*tensors)).numpy()

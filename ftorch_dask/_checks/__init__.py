@@ -9,14 +9,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ftorch_dask._checks import grids, halos, labels, models, values
+from ftorch_dask._checks import grids, labels, models, values
 from ftorch_dask._checks.findings import CannotCheckError, Finding, Report
 from ftorch_dask._engine.planning.ensembles import plan_members
 from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_outputs
 from ftorch_dask._engine.trials import unobserved
 from ftorch_dask._grids.boundaries import Boundary
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec.errors import warn
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
@@ -50,9 +50,9 @@ _CHECKS = (
     _Check("dropout that is wrongly on or off", "model", models.check_dropout),
     _Check("draws that do not suit the seed or members", "model", models.check_draws),
     _Check("gradients that are incomplete", "model", models.check_gradients),
-    _Check("a halo that is too short", "model", halos.check_reach),
+    _Check("a halo that is too short", "model", models.check_reach),
     _Check("faults on real rows", "model values", models.check_real_rows),
-    _Check("seams between tiles", "model values", halos.check_seams),
+    _Check("seams between tiles", "model values", models.check_seams),
     _Check("outputs that are not finite", "model values", values.check_outputs),
     _Check("copies", "model values", models.check_copies),
     _Check("rechunking and memory", "model values", models.check_memory),
@@ -70,7 +70,7 @@ def enforce(plan: Plan) -> Plan:
 
 
 def report(
-    spec: Spec, archive: Archive, data: Any, boundary: Boundary, mask: Mask, options: Options
+    spec: Spec, archive: ModelArchive, data: Any, boundary: Boundary, mask: Mask, options: Options
 ) -> Report:
     """Run every check on a small sample of the data."""
     # On the CPU, since the caller may be a login node that must leave its GPUs alone.

@@ -27,8 +27,6 @@ class Report:
 
     Examples
     --------
-    >>> import torch, xarray as xr
-    >>> from ftorch_dask import Parameterization
     >>> report = Parameterization(torch.nn.Tanh(), "u", "y").check(xr.Dataset({"v": ("x", [0.0])}))
     >>> report.ok, [finding.level for finding in report.findings]
     (False, ['problem'])

@@ -61,27 +61,22 @@ def check_positions(plan: Plan) -> Iterator[Finding]:
 
 
 def check_periodic(plan: Plan, sample: Plan | None = None) -> Iterator[Finding]:
-    for halo in plan.job.halos:
-        if halo.width and "periodic" in halo.rules and halo.size >= len(_ENDS):
-            yield from _check_ends(plan, halo.dim)
-
-
-def _check_ends(plan: Plan, dim: str) -> Iterator[Finding]:
-    """Look for ghost cells along a periodic dim, and for ends that do not meet."""
-    for name, x in _read_ends(plan, dim):
-        x = x.reshape(len(x), -1, x.shape[-1])
-        if ghosts := _count_ghosts(x):
-            yield ghosts_found(name, dim, ghosts)
-            return
-        steps = [np.ma.masked_invalid(abs(x[i] - x[i - 1])).mean() for i in (-1, 0, 1)]
-        if any(step is np.ma.masked for step in steps) or not (steps[0] and steps[2]):
-            continue
-        if steps[1] > 5 * max(steps[0], steps[2]):
-            yield Finding(
-                "warning",
-                f"The ends of {name!r} along {dim!r} do not meet: the step across them is "
-                f"{steps[1] / max(steps[0], steps[2]):.0f} times those beside it. Is it periodic?",
-            )
+    """Look for ghost cells along each periodic dim, and for ends that do not meet."""
+    halos = (x for x in plan.job.halos if x.width and "periodic" in x.rules)
+    for dim in (halo.dim for halo in halos if halo.size >= len(_ENDS)):
+        for name, x in _read_ends(plan, dim):
+            x = x.reshape(len(x), -1, x.shape[-1])
+            if ghosts := _count_ghosts(x):
+                yield ghosts_found(name, dim, ghosts)
+                break
+            steps = [np.ma.masked_invalid(abs(x[i] - x[i - 1])).mean() for i in (-1, 0, 1)]
+            before, across, after = (np.ma.filled(step, np.nan) for step in steps)
+            if before > 0 and after > 0 and across > 5 * max(before, after):
+                yield Finding(
+                    "warning",
+                    f"The ends of {name!r} along {dim!r} do not meet: the step across them is "
+                    f"{across / max(before, after):.0f} times those beside it. Is it periodic?",
+                )
 
 
 def _read_ends(plan: Plan, dim: str) -> Iterator[tuple[object, np.ndarray]]:
@@ -242,7 +237,8 @@ def _check_fold(plan: Plan, y: str, x: str, rule: Rule) -> Iterator[Finding]:
         yield Finding(
             "problem",
             f"{name!r} shows a tripolar fold at the end of {y!r}, whose boundary is "
-            f"{fold.pivot!r}, and not {rule!r}. If you mean that, drop {name!r} from the data.",
+            f"{fold.pivot!r}, and not {rule!r}. If you mean that, drop {name!r} from the data, "
+            "with drop_vars or --drop.",
         )
     else:
         yield Finding("ok", f"{name!r} shows the {rule!r} at the end of {y!r}.")

@@ -129,7 +129,7 @@ def jump_found(name: object, dim: str, cell: int) -> Finding:
         "problem",
         f"{name!r} jumps, repeats or turns back after index {cell} of {dim!r}, so the model would "
         "take cells for neighbours that are not. Put the cells in order, or run each piece on its "
-        f"own. If they are neighbours, drop {name!r} from the data.",
+        f"own. If they are neighbours, drop {name!r} from the data, with drop_vars or --drop.",
     )
 
 

@@ -8,45 +8,40 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 import torch
 from dask.utils import format_bytes
 
 from ftorch_dask._checks.findings import CannotCheckError, Finding
+from ftorch_dask._engine import trials
 from ftorch_dask._engine.backend import backend_for, require_dropout_as_asked, require_independent
 from ftorch_dask._engine.graph.chunks import chunk_bytes, chunks_of, common_chunks
+from ftorch_dask._engine.graph.layers import compute
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.kernel.batches import batch_sizing, why_copied
 from ftorch_dask._engine.kernel.chunk import Chunk
 from ftorch_dask._engine.kernel.run import verify_on_real_rows, why_packed
 from ftorch_dask._engine.passes import GradientPass, Tape, Tensors
 from ftorch_dask._engine.planning.plan import Plan
-from ftorch_dask._engine.trials import (
-    ORDINARY,
-    PHYSICAL,
-    Inspection,
-    dummy_tensors,
-    dummy_variables,
-    dummy_windows,
-    inspect,
-    inspect_here,
-    saved_pass,
-    trial_key,
-)
-from ftorch_dask._grids.geometry import Window
-from ftorch_dask._models.compare import agree, attempt, differing
+from ftorch_dask._engine.reach import Reach, measure, misfit
+from ftorch_dask._engine.trials import ORDINARY, PHYSICAL, Inspection, dummy_variables, inspect
+from ftorch_dask._grids.geometry import Halo, Window
+from ftorch_dask._models.compare import agree, attempt, close, differing
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.loaded import LoadedModel, call_module
 from ftorch_dask._models.program import Program, across_samples
 from ftorch_dask._models.recorder import record
 from ftorch_dask._spec.errors import LoadError, UnseedableError, first_line
 
+_OR_ACCEPT = "Or accept the risk of seams, with allow_seams=True."
+
 
 def require_inspection(plan: Plan) -> Inspection:
     """Give the model's inspection, or skip the check if it cannot run on dummy values here."""
     assert plan.archive
-    inspection = inspect_here(plan.job, plan.archive)
+    inspection = trials.inspect_here(plan.job, plan.archive)
     if not inspection.trials:
         raise CannotCheckError(inspection.why_not_tried(plan.job))
     return inspection
@@ -65,7 +60,7 @@ def check_compiled(plan: Plan) -> None:
             raise CannotCheckError(f"Its Python cannot be copied: {first_line(error)}.") from error
         return gives_the_same(job, model, python, trial.rows, trial.windows)
 
-    if not model.remember(("faithful", original.sha256, *trial_key(job)), is_faithful):
+    if not model.remember(("faithful", original.sha256, *trials.trial_key(job)), is_faithful):
         raise ValueError(
             f"{job.name} gives other results once TorchScript has compiled it, as a decorator, a "
             "global hook, torch.jit.is_scripting() or **= can cause. For Python's results, pass "
@@ -77,19 +72,19 @@ def gives_the_same(
     job: Job, model: LoadedModel, other: Any, rows: int, windows: Sequence[Window]
 ) -> bool:
     """Tell whether the module `other` gives what `model` does, on dummy values that both take."""
-    tensors, draws = dummy_tensors(job, model, rows, windows), inspect(job, model).draws
+    draws = inspect(job, model).draws
     ours, theirs = (
         lambda given, each=each: call_module(each, given, job.signature)[0]
         for each in (model.module, other)
     )
-    spans = [(0.0, 1.0), (1.0, -2.0), (150.0, 240.0)]
-    scaled = ([a + b * x if x.is_floating_point() else x for x in tensors] for a, b in spans)
+    spans = (ORDINARY, (-0.5, 0.5), (210.0, 330.0))
+    dummies = (trials.dummy_tensors(job, model, rows, windows, span) for span in spans)
     # The tolerance is wide because some layers, such as attention, take other kernels in Python.
     share = max(1e-3, 8 * torch.finfo(model.dtype or torch.float32).eps)
     return all(
         agree(ours, theirs, given, draws=draws, share=share)
         or not (attempt(ours, given, draws) and attempt(theirs, given, draws))
-        for given in scaled
+        for given in dummies
     )
 
 
@@ -115,34 +110,27 @@ def check_mixing(plan: Plan) -> None:
 
 def check_dropout(plan: Plan) -> None:
     """Refuse dropout that does not suit `keep_dropout`. Each worker looks for that too."""
-    job, program = plan.job, _any_recording(plan) or require_inspection(plan).program
-    if program is None:
-        raise CannotCheckError("Its operations cannot be recorded.")
-    require_dropout_as_asked(job, program)
-
-
-def _any_recording(plan: Plan) -> Program | None:
-    """Record a model that refused its trial, on values of each physical size until it takes one."""
     assert plan.archive
-    job = plan.job
-    if not isinstance(inspect_here(job, plan.archive).failure, tuple):
-        return None
+    job, program = plan.job, None
 
-    def find() -> Program | None:
-        tensors = dummy_tensors(job, plan.model, job.fixed_batch or 3, dummy_windows(job, 32))
-        for low, high in PHYSICAL:
-            given = [low + x * (high - low) if x.is_floating_point() else x for x in tensors]
+    def record_physical_values() -> Program | None:
+        rows, windows = job.fixed_batch or 3, trials.dummy_windows(job, 32)
+        for given in (trials.dummy_tensors(job, plan.model, rows, windows, x) for x in PHYSICAL):
             with contextlib.suppress(Exception):
                 return record(lambda xs: plan.model(xs, job.signature)[0], given)[0]
         return None
 
-    return plan.model.remember(("any recording", *trial_key(job)), find)
+    if isinstance(trials.inspect_here(job, plan.archive).failure, tuple):  # it refused its trial
+        program = plan.model.remember(("recording", *trials.trial_key(job)), record_physical_values)
+    if not (program := program or require_inspection(plan).program):
+        raise CannotCheckError("Its operations cannot be recorded.")
+    require_dropout_as_asked(job, program)
 
 
 def check_draws(plan: Plan) -> Iterator[Finding]:
     """Refuse members that would all be the same, and draws that cannot follow the seed."""
     assert plan.archive
-    job, inspection = plan.job, inspect_here(plan.job, plan.archive)
+    job, inspection = plan.job, trials.inspect_here(plan.job, plan.archive)
     # A model that cannot be recorded gets the benefit of the doubt.
     if job.options.members and inspection.random in ("no", inspection.program and "maybe"):
         raise ValueError(
@@ -165,12 +153,79 @@ def check_draws(plan: Plan) -> Iterator[Finding]:
             yield Finding("ok", f"The model's {count:,} draws in each pass follow the seed.")
 
 
+def check_reach(plan: Plan) -> Iterator[Finding]:
+    """Refuse a model whose result could depend on how the field is cut into tiles."""
+    job = plan.job
+    if plan.spec.allow_seams or not (tiled := [x for x in job.halos if x.width is not None]):
+        return
+    try:
+        reaches = measure(job, plan.model)
+    except LoadError as error:
+        fault = f"could not be measured, since it cannot be loaded here ({first_line(error)})"
+        reaches = dict.fromkeys(job.halo_dims, Reach(fault=fault))
+    if advice := misfit(job, reaches):
+        yield Finding("problem", advice)
+        return
+    for halo in tiled:
+        reach = reaches[halo.dim]
+        if problem := _halo_problem(plan, halo, reach):
+            yield Finding("problem", f"Along {halo.dim!r} the model {problem}")
+        else:
+            reads = f"reads {reach.width(halo.width)} neighbours, within its halo of {halo.width}."
+            yield Finding("ok", f"Along {halo.dim!r} the model {reads}")
+
+
+def _halo_problem(plan: Plan, halo: Halo, reach: Reach) -> str | None:
+    assert halo.width is not None
+    whole = f"halo={{{halo.dim!r}: None}}, which keeps that dim whole. {_OR_ACCEPT}"
+    if reach.fault:
+        return f"{reach.fault}. So it needs {whole}"
+    # A roll is only a way to write a stencil, and what it brings round stays within the halo.
+    joined = plan.job.grid.faces or {"periodic", "valid"} & set(halo.rules) or reach.rolls
+    if reach.wraps and ("none" in halo.rules or not joined):
+        return f"wraps round, as circular padding does. It needs a periodic boundary, or {whole}"
+    if (needed := reach.width(halo.width)) > halo.width:
+        short = f"the halo of {halo.width} is too short"
+        return f"reads {needed} neighbours, so {short}. It needs {needed}."
+    # With no trial, a worker cannot tell where the blocks start unless both places are the same.
+    block = reach.scale.denominator if inspect(plan.job, plan.model).trials else halo.stride
+    if reach.keeps_size and halo.padding % block:
+        wider = halo.width + -halo.width % block
+        return f"works in blocks of {block} cells, so it needs a halo of {wider}, not {halo.width}."
+    return None
+
+
+def check_seams(plan: Plan, sample: Plan) -> Iterator[Finding]:
+    """Compare the sample whole and in tiles, which confirms the measured reach on real data."""
+    job = sample.job
+    if {finding.level for finding in check_reach(plan)} != {"ok"}:
+        return  # it has no tiles, or is known to leave seams
+    if inspect(job, plan.model).random == "yes" and job.options.seed is None:
+        raise CannotCheckError("It is random, and has no seed.")
+    job = replace(job, options=replace(job.options, tile_size=max(x.size for x in job.halos)))
+    # The cut is at an odd cell, which no pooling lines up with.
+    sides: dict[Any, int] = {halo.dim: halo.size // 2 | 1 for halo in job.halos}
+    cut = [
+        da.from_array(array, tuple(sides.get(dim, -1) for dim in source.dims))
+        for source, array in zip(job.sources, sample.arrays, strict=True)
+    ]
+    whole, lazy = (compute(job, plan.archive, x, sample.sizes) for x in (sample.arrays, cut))
+    tiled = dask.compute(*lazy, scheduler="synchronous")
+    for output, a, b in zip(job.output_variables, whole, tiled, strict=True):
+        if not close(torch.as_tensor(a), torch.as_tensor(b), 1e-4):
+            raise ValueError(
+                f"{output.name!r} has seams when the sample is cut into tiles. If the model pools, "
+                "set align. If it wraps round or uses position, use a halo of None."
+            )
+    yield Finding("ok", "The sample gives the same result whole and in tiles.")
+
+
 def check_real_rows(plan: Plan, sample: Plan) -> Iterator[Finding]:
     """Run the model on the sample as a worker would, and describe what it does."""
     backend = backend_for(plan.job, plan.model)
     backend.tune()
     chunk = Chunk(sample.job, sample.arrays, sample.place)
-    saved = saved_pass(sample.job, plan.model, "the sample")
+    saved = trials.saved_pass(sample.job, plan.model, "the sample")
     verify_on_real_rows(chunk, backend, saved, again=True)
     yield Finding("warning" if backend.fallbacks else "ok", f"On a CPU the model runs {backend}.")
     program = backend.inspection.program
@@ -198,7 +253,7 @@ def check_gradients(plan: Plan) -> None:
     if not (asked := plan.job.derivative):
         return
     job, inspection, model = plan.job, require_inspection(plan), plan.model
-    gradient, trial = saved_pass(job, model), inspection.trials[-1]
+    gradient, trial = trials.saved_pass(job, model), inspection.trials[-1]
     assert isinstance(gradient, GradientPass)
     gradient(dummy_variables(gradient, trial.rows, trial.windows), trial.windows)
     wanted = *gradient.varied, asked.of, bool(asked.cotangents)
@@ -248,10 +303,13 @@ def _share_missed(
     wide, narrow = _row_sums((far - back) * weights), 4 * _row_sums((near - near_back) * weights)
     rounding = 8 * torch.finfo(torch.float32).eps * _row_sums(far.abs())
     smooth = ~differing(wide, narrow, 0.05) & (wide > 10 * rounding)
-    for slope in attempt(slopes, data, draws) or ():
-        wrong = slope.isfinite() & differing(narrow, slope, 0, 0.2 * wide)
-        return float((smooth & wrong).double().mean())
-    return 0
+    nudged = [x + moves[i] / 64 if i in moves else x for i, x in enumerate(data)]
+    here, beside = (attempt(slopes, given, draws) for given in (data, nudged))
+    if not (here and beside):
+        return 0
+    # Where attention is saturated, autograd's own answer is rounding noise, which is not steady.
+    steady = here[0].isfinite() & ~differing(here[0], beside[0], 0.02, 0.02 * wide)
+    return float((smooth & steady & differing(narrow, here[0], 0, 0.2 * wide)).double().mean())
 
 
 def _row_sums(x: torch.Tensor) -> torch.Tensor:
@@ -268,7 +326,7 @@ def check_copies(plan: Plan, sample: Plan) -> Iterator[Finding]:
         arrays.append(np.empty(cut.shape, cut.dtype) if isinstance(cut, da.Array) else cut)
     for index, layout in enumerate(job.inputs):
         names = ", ".join(repr(variable.name) for variable in layout.variables)
-        if not (reason := why_packed(saved_pass(job, plan.model), backend, index)):
+        if not (reason := why_packed(trials.saved_pass(job, plan.model), backend, index)):
             chunk = Chunk(replace(job, outputs=()), arrays, place)
             reason = why_copied(chunk, layout.variables[0], size)
         how = f"copied a batch at a time, because {reason}" if reason else "zero-copy"

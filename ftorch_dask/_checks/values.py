@@ -94,7 +94,8 @@ def check_inputs(plan: Plan, sample: Plan) -> Iterator[Finding]:
     for var in plan.spec.inputs.all_variables:
         if isinstance(var, Noise):
             continue
-        seen, physical = var in plan.spec.inputs.members, features.physical(var)
+        seen, var = var in plan.spec.inputs.members, plan.spec.inputs.with_units(var)
+        physical = features.physical(var)
         if isinstance(var, Derived):
             values, *given = _packed([physical, *map(features.physical, var.of)], cells)
             whole = np.all([np.isfinite(x).reshape(len(x), -1).all(1) for x in given], 0)
@@ -204,7 +205,7 @@ def _missing(var: Var, values: np.ndarray, missing: str) -> Iterator[Finding]:
 def _fill_values(var: Var, raw: np.ndarray, values: np.ndarray, sample: Plan) -> Iterator[Finding]:
     """Look for fill values in the `raw` data, except where its `values` are in a training range."""
     known = np.zeros(values.shape, bool)
-    for x in (x for x in sample.spec.inputs.variables if x.training_range):
+    for x in sample.spec.inputs.ranged:
         if (x.name, x.dims, x.levels, x.units) == (var.name, var.dims, var.levels, var.units):
             low, high = training_limits(x, sample)
             known |= (values >= low) & (values <= high)

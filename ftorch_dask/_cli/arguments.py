@@ -30,6 +30,7 @@ _FLAGS = {
     "seed": "--seed N",
     "mask": "--mask NAME, or INPUT=NAME",
     "weights": "--weights NAME, or --weights none",
+    "over": "--over DIM,DIM",
     "chunks": "--chunks DIM=N",
     "group": "--group NAME",
     "concat_dim": "--concat-dim DIM",
@@ -37,12 +38,15 @@ _FLAGS = {
     "resume": "--resume",
     "append": "--append DIM",
     "zarr_format": "--zarr-format N",
+    "name": "--name NAME",
+    "sizes": "--sizes DIM=N",
+    "draw_dims": "--draw-dims DIM,DIM",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    if args.command == "apply" and args.workers and CAN_FORK:
+    if args.command in ("apply", "score") and args.workers and CAN_FORK:
         # The fork server imports torch once for all workers, while this process does the same.
         multiprocessing.set_forkserver_preload([_COMMANDS])
         multiprocessing.forkserver.ensure_running()
@@ -72,7 +76,8 @@ def _one_line(error: Exception) -> str:
         parts.append(f"Here, that is {_FLAGS[error.option]}.")
     elif isinstance(error, ImportError):
         parts.append("The command needs its extra: pip install 'ftorch-dask[cli]'.")
-    return " ".join(" ".join(dict.fromkeys(parts)).splitlines())
+    *earlier, last = dict.fromkeys(parts)
+    return " ".join(" ".join([*(x + "." * x[-1:].isalnum() for x in earlier), last]).splitlines())
 
 
 class _Parser(argparse.ArgumentParser):
@@ -132,9 +137,15 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a file that Parameterization.save wrote")
     add("inputs", metavar="INPUT", nargs="+", help="NetCDF files, Zarr stores, globs or URLs")
+    _add_call(parser)
+
+
+def _add_call(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--group", metavar="NAME", help="read this NetCDF or Zarr group")
     add("--sel", type=_pairs, metavar="DIM=LABELS", help="as time=2000-01:2000-12,lev=500", **_MANY)
     add("--isel", type=_pairs, metavar="DIM=CELLS", help="by position, as y=0:-1,x=1:-1", **_MANY)
+    add("--drop", type=_names, metavar="NAME,NAME", help="leave out these coordinates", **_MANY)
     land = "a variable that is 0 where there is no data; or INPUT=NAME for each input"
     add("--mask", type=_for_all_or_some, metavar="NAME", help=land, **_MANY)
     add("--units", type=_pairs, metavar="NAME=UNITS", help="override a wrong label", **_MANY)
@@ -173,6 +184,23 @@ def _add_apply(parser: argparse.ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--overwrite", action="store_true", help="replace the output, once the new one is whole")
     add("--resume", action="store_true", help="compute only the chunks or files that are missing")
+    _add_running(parser)
+
+
+def _add_score(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="+", help="files that Parameterization.save wrote")
+    both = "files, stores or globs, with the inputs and with the truth under the outputs' names"
+    add("--data", dest="inputs", metavar="INPUT", nargs="+", required=True, help=both)
+    add("-o", "--output", help="a .html file for the report, or a .nc or .zarr for the numbers")
+    add("--overwrite", action="store_true", help="replace numbers that are there")
+    add("--over", type=_names, metavar="DIM,DIM", help="default: all but levels and leads", **_MANY)
+    add("--weights", type=_names, metavar="NAME", help="the cells' sizes, or none", **_MANY)
+    _add_call(parser)
+    _add_running(parser)
+
+
+def _add_running(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rollout options").add_argument
     add("--along", metavar="DIM", help="step along this dim, carrying the model's state")
     starts = "a file, or NAME=NUMBER (default: the inputs' first step)"
@@ -199,14 +227,28 @@ def _add_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a TorchScript or .pt2 file")
 
 
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a file that Parameterization.save wrote")
+    add("-o", "--output", required=True, metavar="FOLDER", help="where to write the source")
+    add("--name", help="the Fortran module's (default: the model's)")
+    add("--dtype", choices=("float64", "float32"), default="float64", help="of the host's arrays")
+    add("--ccpp", action="store_true", help="also write CCPP's metadata")
+    add("--sizes", type=_valued_pairs, metavar="DIM=N", help="lengths of core dims", **_MANY)
+    dims = "the offline dims that a random model's step and column count (default: time,ncol)"
+    add("--draw-dims", type=_names, default=["time", "ncol"], metavar="DIM,DIM", help=dims)
+
+
 def _parser() -> argparse.ArgumentParser:
     purpose = "Run a PyTorch parameterization over model output."
     top = _Parser(prog="ftorch-dask", description=purpose)
     commands = top.add_subparsers(dest="command", required=True)
     for name, add_own, summary in (
         ("apply", _add_apply, "Run a model over data, and write the result."),
+        ("score", _add_score, "Score models against the truth, and write a report."),
         ("check", _add_data, "Try a model on a small sample of the data."),
         ("inspect", _add_inspect, "Describe a model file."),
+        ("export", _add_export, "Write a column model as Fortran and C source."),
         ("bench", _add_bench, "Time a model at several local worker counts."),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

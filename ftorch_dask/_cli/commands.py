@@ -10,27 +10,29 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import dask.config
+import xarray as xr
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from distributed import Client
 
 from ftorch_dask._benchmark import benchmark
 from ftorch_dask._cli.arguments import CAN_FORK
-from ftorch_dask._cli.request import Request, request_for
+from ftorch_dask._cli.request import Request, compared, request_for
 from ftorch_dask._engine.worker import local_threads
 from ftorch_dask._io import model_file
 from ftorch_dask._io.archives.joining import Files
 from ftorch_dask._io.location import Location
+from ftorch_dask._io.report import assess
 from ftorch_dask._io.results.destination import Destination
 from ftorch_dask._io.results.record import digest
 from ftorch_dask._io.results.writing import Output
 from ftorch_dask._io.torchscript_export import describe_interface
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.formats.description import describe
 from ftorch_dask._spec.errors import whole_number
 from ftorch_dask._spec.spec import spec_as_text
 from ftorch_dask.model import Model
-from ftorch_dask.parameterization import Parameterization
+from ftorch_dask.parameterization import Parameterization, load
 
 _QUIET_CLUSTER: dict[str, Any] = {
     "dashboard_address": "127.0.0.1:0",  # None would still warn if port 8787 is taken
@@ -43,10 +45,7 @@ _METHOD = ("boundary", "group", "keep", "mean", "members", "precision", "rename"
 
 
 def apply(args: Namespace) -> int:
-    request = request_for(args)
-    output = Location.of(args.output, request.storage)
-    if output.is_local and not output.parent.is_dir():
-        raise FileNotFoundError(f"There is no local folder {output.parent} to write in.")
+    request, output = request_for(args), _output(args)
     if args.each:
         parts = _for_each(request, output)
     else:
@@ -55,9 +54,28 @@ def apply(args: Namespace) -> int:
     with _client(args) as client, dask.config.set(scheduler=client or "threads"):
         if args.each:
             output.make_folder()
-        threads = (sum(client.nthreads().values()) if client else 0) or local_threads()
+        threads = _threads(client)
         for part in parts:
             print(part.write(threads), flush=True)
+    return 0
+
+
+def score(args: Namespace) -> int:
+    names = [PurePosixPath(x).stem.removesuffix(".fd") for x in args.models]
+    pairs = zip(names if len(set(names)) == len(names) else args.models, args.models, strict=True)
+    requests = {name: request_for(Namespace(**vars(args), model=path)) for name, path in pairs}
+    path = args.output and _output(args)
+    page = path if path and path.suffix == ".html" else None
+    if path and path.suffix not in (".html", ".zarr", ".nc", ".nc4"):
+        raise ValueError(f"The output must end in .html, .nc or .zarr, and {path.name} does not.")
+    if output := path and not page and Output(path, args.overwrite, False, None, 2, False):
+        output.check(xr.Dataset(), next(iter(requests.values())).locations)
+    with _client(args) as client, dask.config.set(scheduler=client or "threads"):
+        given = *compared(requests, _threads(client)), page, args.weights or None, args.over or None
+        table, scores = assess(*given)
+    print(table.to_string(float_format="{:.4g}".format), flush=True)
+    if output:
+        output.write(scores)
     return 0
 
 
@@ -78,9 +96,18 @@ def bench(args: Namespace) -> int:
     return 0
 
 
+def export(args: Namespace) -> int:
+    storage = dict(args.storage_options) if "://" in args.model else None
+    param = load(args.model, storage_options=storage)
+    param = param.replace(sizes=param.sizes | dict(args.sizes))
+    how = {"dtype": args.dtype, "ccpp": args.ccpp, "draw_dims": tuple(args.draw_dims)}
+    print(*param.to_fortran(args.output, args.name, **how), sep="\n")
+    return 0
+
+
 def inspect(args: Namespace) -> int:
     storage = dict(args.storage_options) if "://" in args.model else None
-    archive = Archive.read(args.model, storage)
+    archive = ModelArchive.read(args.model, storage)
     if model_file.find_spec(archive):
         bare, arguments = model_file.read(archive)
         # With no model, so that nothing in the spec can have it loaded.
@@ -127,7 +154,8 @@ class _Part:
         # No label in the store need show which cells these chose, or which levels the model saw.
         levels = [x for x in args.sel if x[0] in self._request.spec.inputs.dims and ":" in x[1]]
         cuts = sorted(x for x in args.isel + levels if x[0] != args.append)
-        method |= {key: x for key, x in {"mask": args.mask, "cuts": cuts}.items() if x}
+        used = {"mask": args.mask, "cuts": cuts, "drop": args.drop}
+        method |= {key: x for key, x in used.items() if x}
         method |= {"weights": args.weights} if args.mean and args.weights != ["none"] else {}
         return {"method": digest(method), "settings": digest(options)}
 
@@ -151,6 +179,17 @@ def _for_each(request: Request, folder: Location) -> list[_Part]:
             error.add_note(f"That is for {file.name}.")
             raise
     return list(parts.values())
+
+
+def _output(args: Namespace) -> Location:
+    output = Location.of(args.output, dict(args.storage_options))
+    if output.is_local and not output.parent.is_dir():
+        raise FileNotFoundError(f"There is no local folder {output.parent} to write in.")
+    return output
+
+
+def _threads(client: Client | None) -> int:
+    return (sum(client.nthreads().values()) if client else 0) or local_threads()
 
 
 @contextlib.contextmanager

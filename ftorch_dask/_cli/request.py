@@ -16,7 +16,7 @@ import xarray as xr
 from ftorch_dask._checks import enforce
 from ftorch_dask._engine.graph.chunks import choose_lengths, given_lengths
 from ftorch_dask._engine.graph.layers import compute
-from ftorch_dask._engine.planning import inputs, metadata
+from ftorch_dask._engine.planning import inputs, masks, metadata
 from ftorch_dask._engine.planning.ensembles import MEMBER
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary, Faces
@@ -29,6 +29,7 @@ from ftorch_dask._io.location import Location
 from ftorch_dask._spec.arguments import EntryList
 from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.options import Options
+from ftorch_dask._spec.outputs import Outputs
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._workflows.rollout.graph import run_rollout
 from ftorch_dask._workflows.rollout.planning import Rollout, plan_rollout
@@ -37,11 +38,11 @@ from ftorch_dask.parameterization import load
 
 Lengths = Mapping[Hashable, int]
 _ROLLOUT_OPTIONS = ("initial", "steps", "every", "tendencies", "dt")
-_READING_OPTIONS = ("group", "concat_dim", "units", "isel", "sel")
+_READING_OPTIONS = ("group", "concat_dim", "units", "isel", "sel", "drop")
 
 
 class Request:
-    """What `apply`, `check` and `bench` share. `options` are those of a call.
+    """What the subcommands that run a model share. `options` are those of a call.
 
     `spec` has the inputs that are read from the files, and `results` names what is computed.
     `samples` counts those of the last result that was `finished`.
@@ -54,7 +55,7 @@ class Request:
         for flag in ("sel", "isel", "mask", "boundary"):
             if len(dict(pairs := getattr(args, flag))) < len(pairs):
                 raise ValueError(f"--{flag} names the same thing twice. Give each one value.")
-        if args.weights and not args.mean:
+        if args.weights and not args.mean and args.command == "apply":
             raise ValueError("--weights is for a mean. Name its dims, with --mean.")
         given = {field.name: getattr(args, field.name) for field in fields(Options)}
         self.run_options = {name: value for name, value in given.items() if value is not None}
@@ -67,6 +68,7 @@ class Request:
         self.options |= {"mask": self.mask}
         self.results, self.steps, self.samples = self.spec.outputs.names, 1, 0
         self.other_files: list[Location] = []  # files that are read besides the inputs
+        self.optional: list[str] = []  # variables that are opened too, if the files have them
         self._weights = [name for name in args.weights if args.weights != ["none"]]
         self._kept = [*args.keep, *self._weights]
         self._grid_variables = [*(name for _, name in args.mask), *self._weights]
@@ -87,8 +89,10 @@ class Request:
     def files(self) -> Files:
         """Open the inputs, with one name for each of their dims."""
         args, spec = self.args, self.spec
-        names = [*spec.inputs.names, *self._kept, *self._grid_variables]
-        files = opening.open_all(self.locations, names, args.group, dict(args.units))
+        names = list(dict.fromkeys([*spec.inputs.names, *self._kept, *self._grid_variables]))
+        files = opening.open_all(
+            self.locations, names + self.optional, args.group, dict(args.units)
+        )
         opening.require_variables(files, spec.inputs.names, spec.name)
         labelled = [name for name, _ in args.units if name not in self._started]
         opening.require_variables(files, [*names, *labelled])
@@ -97,7 +101,7 @@ class Request:
                 given = self._input_sel.items()
                 self._input_sel = {"Time" if key == name else key: x for key, x in given}
                 args.append = "Time" if args.append == name else args.append
-        files = self._with_nemo_names(files, names)
+        files = self._with_nemo_names(files, names + self.optional)
         return conventions.on_the_inputs_grid(files, spec.inputs.names, self._grid_variables)
 
     def _with_nemo_names(self, files: Files, names: list[str]) -> Files:
@@ -138,6 +142,8 @@ class Request:
         names += _roundings(self.spec.inputs.names, files) if self.args.along else []
         opening.require_variables(files, self.spec.inputs.names, self.spec.name)
         data = opening.combined(files, names, self.args.concat_dim)
+        if unknown := [name for name in self.args.drop if name not in data.variables]:
+            raise ValueError(f"--drop has {unknown}, but what is read is {list(data.variables)}.")
         timed = [*self._input_sel, *(self.args.mean if self.args.weights != ["none"] else ())]
         for name in (x for x in timed if x in data.variables and is_dated(data.variables[x])):
             given = (times.bounds(x, name) for x in files.values() if name in x.variables)
@@ -152,11 +158,16 @@ class Request:
         return with_roms_dims(self.spec, self._selected(data, self._start_dims - set(data.dims)))
 
     def _selected(self, data: xr.Dataset, passed_over: set[Any]) -> xr.Dataset:
-        """Apply ``--isel`` and then ``--sel``, except along the dims that are `passed_over`."""
+        """Apply ``--isel``, ``--sel`` and ``--drop``, but select along no dim `passed_over`."""
         cells = {dim: text for dim, text in self.args.isel if dim not in passed_over}
         labels = {dim: text for dim, text in self._input_sel.items() if dim not in passed_over}
         data = times.decoded(selecting.by_position(data, cells, self._whole_dims))
-        return selecting.taken(data, selecting.positions(data, labels, self._whole_dims))
+        # Only the model's inputs say whether a step is a mean, or --keep would change the steps.
+        leading = data.copy()
+        for name in data.data_vars.keys() - set(self.spec.inputs.names):
+            leading.variables[name].attrs.pop("cell_methods", None)
+        data = selecting.taken(data, selecting.positions(leading, labels, self._whole_dims))
+        return data.drop_vars(self.args.drop, errors="ignore")
 
     def _chunked(self, data: xr.Dataset, lengths: Lengths) -> xr.Dataset:
         options = [getattr(self.args, name) for name in _READING_OPTIONS]
@@ -183,7 +194,7 @@ class Request:
         """Add to a result's history the flags that change what its numbers mean."""
         pairs = {name: getattr(self.args, name) for name in ("units", "isel", "sel", "mask")}
         flags = {name: ["=".join(filter(None, x)) for x in each] for name, each in pairs.items()}
-        flags |= {"mean": self.args.mean, "weights": self.args.weights}
+        flags |= {name: getattr(self.args, name) for name in ("drop", "mean", "weights")}
         words = [x for key, each in flags.items() if each for x in (f"--{key}", ",".join(each))]
         line = f"ftorch-dask: {shlex.join(words)}"
         return metadata.with_line(attrs, line) if words else attrs["history"]
@@ -235,11 +246,37 @@ class Request:
     def recorded_options(self) -> dict[str, Any]:
         """Give `apply`'s options with Dask's config filled in, since that can change too."""
         args = self.args
-        pairs = {name: dict(getattr(args, name)) for name in ("chunks", "sel", "isel", "units")}
-        plain = ("concat_dim", "group", "keep", "mean", "weights", "zarr_format")
+        pairs: Any = {x: dict(getattr(args, x)) for x in ("chunks", "sel", "isel", "units")}
+        plain = ("concat_dim", "drop", "group", "keep", "mean", "weights", "zarr_format")
         run = asdict(Options.read(**self.run_options))
         faces = {"boundary": vars(self.boundary)} if isinstance(self.boundary, Faces) else {}
+        pairs |= {"order": [*map(str, self.locations)]} if args.concat_dim else {}
         return self.options | faces | run | pairs | {name: getattr(args, name) for name in plain}
+
+
+def compared(requests: Mapping[str, Request], threads: int) -> tuple[dict[str, Any], xr.Dataset]:
+    """Give each model's lazy result and the truth, which share one read of each chunk."""
+    # A model with a halo needs the cells beyond --sel, so its choice of what to read serves all.
+    first = max(requests.values(), key=lambda x: (len(x.spec.halo), len(x.result_sel)))
+    first.optional = [n for x in requests.values() for n in (*x.spec.inputs.names, *x.results)]
+    files, predicted = first.files(), {}
+    data = first.data(files, [n for n in first.optional if any(n in x for x in files.values())])
+    lengths = first.lengths(data, first.outline(data), threads)
+    truth = first._chunked(data, lengths)
+    for model, request in requests.items():
+        request.result_sel = first.result_sel
+        if first.spec.halo and not request.spec.halo:  # --boundary is for the others
+            request.boundary = request.options["boundary"] = None
+        plan, out = request._computed(data, lengths)
+        for name in (x for x in request.results if request.mask and x in truth):
+            # Only the mask may leave cells out, or one model's missing input would hide its NaN.
+            whole = plan.data.fillna(dict.fromkeys({*plan.spec.inputs.names} & {*plan.data}, 0))
+            land = replace(plan, data=masks.masked(plan.spec, whole, request.mask))
+            gaps = means.masked_cells(land, out, name)
+            truth[name] = truth[name].where(~gaps.any([*{*gaps.dims} - {*truth[name].dims}]))
+        predicted[model] = out.isel(selecting.positions(out, first.result_sel, []))[request.results]
+    own = {d: x for d, x in first.result_sel.items() if d in truth.dims and d != first.args.along}
+    return predicted, truth.isel(selecting.positions(truth, own, []))
 
 
 def _roundings(names: Sequence[str], files: Files) -> list[str]:
@@ -296,10 +333,12 @@ class RolloutRequest(Request):
         self._started = {name for start in self._starts for name in start if name in self._carried}
         listed = self.spec.inputs.variables
         read = tuple(x.changed(permute_dims=None) for x in listed if x.name not in self._started)
+        if not read and args.command == "score":  # whose files have them too, as the truth
+            read = tuple(x.changed(permute_dims=None) for x in listed)
         if not read:
             raise ValueError("--initial gives every input. Give that file as INPUT instead.")
         blank: Any = {"state": {}, "vectors": None, "sizes": {}, "coords": {}}
-        self.spec = replace(self.spec, inputs=EntryList(read), outputs=EntryList(()), **blank)
+        self.spec = replace(self.spec, inputs=EntryList(read), outputs=Outputs(()), **blank)
 
     def _start(self, text: str) -> dict[str, float] | xr.Dataset:
         """Read one ``--initial``: numbers by name, or files that are selected as the inputs are."""

@@ -10,7 +10,7 @@ import torch
 
 from ftorch_dask._grids.geometry import Grid, Halo, Placement
 from ftorch_dask._models.devices import CPU
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.loaded import LoadedModel, load_model
 from ftorch_dask._spec.arguments import Signature
 from ftorch_dask._spec.functions import FrozenFunction
@@ -39,7 +39,7 @@ class Variable(Placement):
     """
 
     name: str
-    # Its array's number among the job's sources or results. -1 if it is computed or drawn.
+    # Its array's number among the job's sources or results. -1 if it has none.
     array: int = -1
     dtype: np.dtype = np.dtype("float64")  # noqa: RUF009 (a dtype is immutable)
     core_dims: tuple[str, ...] = ()
@@ -53,9 +53,11 @@ class Variable(Placement):
     scale: tuple[np.ndarray, np.ndarray] | None = None
     maps: "tuple[Variable, ...]" = ()  # a mean and std that are read as the data is
     clip: tuple[float, ...] = ()
-    # A transform, or a Derived's function. On an input it takes the variables that it is `of`.
+    # A transform, or a Derived's function. It takes the variables that it is `of`, or else the
+    # model's result.
     function: FrozenFunction | None = None
     of: "tuple[Variable, ...]" = ()
+    output: int | None = None  # for an argument that is an output, its number in `Job.made`
     narrowed: bool = True  # whether the function gives only the selected levels
     argument_dtype: np.dtype | None = None  # in which a function takes it, if not float64
     distribution: str | None = None  # of a Noise
@@ -77,7 +79,7 @@ class Variable(Placement):
         scale = tuple((each.shape, each.tobytes()) for each in self.scale or ())
         steps = self.levels, self.orders, self.clip, self.function, self.narrowed, self.masks
         kind = self.core_dims, self.shape, self.extent, self.distribution, str(self.argument_dtype)
-        return kind, steps, scale, *(each.key for each in self.of + self.maps)
+        return kind, steps, scale, self.output, *(each.key for each in self.of + self.maps)
 
     def walk(self) -> "Iterator[Variable]":
         """Yield the variables that this one is computed from, and then itself."""
@@ -94,7 +96,8 @@ class Variable(Placement):
 class Layout:
     """How variables make up one tensor, which is (sample, *shape, *halo dims) before `permute`.
 
-    `kind` is "var", "concat" or "stack". A `dtype` of None stands for the model's.
+    `kind` is "var", "concat" or "stack". A `dtype` of None stands for the model's. A Concat may be
+    scaled as a `whole`, in place of its variables.
     """
 
     kind: str
@@ -102,6 +105,7 @@ class Layout:
     shape: tuple[int, ...]
     permute: tuple[int, ...] | None = None
     dtype: np.dtype | None = None
+    whole: Variable | None = None
 
     @property
     def scaled(self) -> bool:
@@ -158,7 +162,9 @@ class Job:
     options: Options
     signature: Signature
     inputs: tuple[Layout, ...]
+    extras: tuple[Variable, ...] = ()  # the inputs that derived outputs take
     outputs: tuple[Layout, ...] = ()
+    derived: tuple[Variable, ...] = ()
     output_keys: tuple[str, ...] | None = None
     derivative: Derivative | None = None
     members: tuple[Variable, ...] = ()  # an array that gives an ensemble its dim, if there is one
@@ -168,8 +174,10 @@ class Job:
     at: tuple[tuple[str, int], ...] = ()
     # Tells two calls of a random model apart, which Dask would otherwise compute as one.
     call_id: str | None = None
+    # Of the core dims' labels that the spec does not state. Appended steps must have the same.
+    level_hashes: tuple[tuple[str, str], ...] = ()
 
-    def load(self, archive: Archive, device: torch.device = CPU) -> LoadedModel:
+    def load(self, archive: ModelArchive, device: torch.device = CPU) -> LoadedModel:
         """Give the model as this job runs it."""
         return load_model(archive, device, self.keep_dropout)
 
@@ -183,11 +191,22 @@ class Job:
 
     @cached_property
     def input_variables(self) -> tuple[Variable, ...]:
-        return tuple(x for layout in self.inputs for x in layout.reads)
+        return tuple(x for x in self.all_inputs if x.array >= 0)
+
+    @cached_property
+    def all_inputs(self) -> tuple[Variable, ...]:
+        """The variables of the model's tensors and the extras, with all that they are made from."""
+        given = (*(x for layout in self.inputs for x in layout.variables), *self.extras)
+        return tuple(each for x in given for each in x.walk())
+
+    @cached_property
+    def made(self) -> tuple[Variable, ...]:
+        """The model's outputs and then the derived ones. One that is replaced has no array."""
+        return (*(x for layout in self.outputs for x in layout.variables), *self.derived)
 
     @cached_property
     def output_variables(self) -> tuple[Variable, ...]:
-        return tuple(x for layout in self.outputs for x in layout.variables)
+        return tuple(sorted((x for x in self.made if x.array >= 0), key=lambda x: x.array))
 
     @cached_property
     def maps(self) -> tuple[Variable, ...]:
@@ -214,17 +233,31 @@ class Job:
 
     @property
     def has_functions(self) -> bool:
-        return any(x.function for layout in self.inputs + self.outputs for x in layout.variables)
+        return any(x.function for x in self.all_inputs + self.made)
 
     @property
     def has_noise(self) -> bool:
-        return any(layout.has_noise for layout in self.inputs)
+        return any(x.distribution for x in self.all_inputs)
 
     @cached_property
     def core_sizes(self) -> dict[Hashable, int]:
-        inputs = [x for layout in self.inputs for each in layout.variables for x in each.walk()]
-        every = (*inputs, *self.reads, *self.output_variables, *self.results)
+        every = (*self.all_inputs, *self.reads, *self.made, *self.results)
         return {dim: n for x in every for dim, n in zip(x.core_dims, x.whole_shape, strict=True)}
+
+    @property
+    def packing_key(self) -> Hashable:
+        """A value that is equal for jobs that are packed alike."""
+        layouts = [(x.kind, x.permute, len(x.variables)) for x in self.inputs + self.outputs]
+        results = [(x.key, x.array, str(x.dtype)) for x in self.made]
+        return *layouts, *(x.key for x in self.all_inputs), *results
+
+    def with_inputs(self, change: Callable[[Variable], Variable]) -> "Job":
+        extras = tuple(x.mapped(change) for x in self.extras)
+        return replace(self, inputs=tuple(x.mapped(change) for x in self.inputs), extras=extras)
+
+    def with_outputs(self, change: Callable[[Variable], Variable]) -> "Job":
+        derived = tuple(map(change, self.derived))
+        return replace(self, outputs=tuple(x.mapped(change) for x in self.outputs), derived=derived)
 
     @property
     def adds_overlaps(self) -> bool:

@@ -1,361 +1,361 @@
 """From physical variables to a model's tensors, and back.
 
-Calls, gradients, training, the fused kernel and the file for FTorch all run these modules, so they
-keep to what TorchScript can compile. Each is built from a job's Variable or Layout.
+Calls, gradients, training and the fused kernel all run this code on tensors. The file for FTorch
+runs it once on `torch.fx` proxies, and keeps the calls that it made. So a length may be a proxy
+too, and only a function that is marked `one_step` may branch on a tensor, its shape or its dtype.
 
 A variable's values are (sample, *core dims, *halo dims), and `halo` counts the last of those. One
 that is not spatial has length 1 along them. `sizes` has the whole length of each core dim, whatever
 levels are selected.
 """
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx
 
-from ftorch_dask._engine.job import Layout, Variable
+from ftorch_dask._engine.job import Job, Layout, Variable
 from ftorch_dask._spec.dtypes import torch_dtype
 
 _Tensors = list[Tensor]
-_Sizes = dict[str, int]
+_Sizes = dict[str, Any]
+_Masker = Callable[[Variable, Tensor], Tensor]
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class PackingContext(NamedTuple):
-    """What the modules of one packing share. `runnable` gives what to call for a function."""
-
     halo: int
     device: torch.device
     fill: bool = False
-    runnable: Callable[[Any], Any] = lambda function: function
 
 
-class Pack(nn.Module):
-    """Makes the model's tensors, of these `dtypes`, from a job's input variables and their maps."""
+class Pack:
+    """Makes the model's tensors, of these `dtypes`, and the extras that derived outputs take."""
 
-    def __init__(
-        self, layouts: Sequence[Layout], dtypes: Sequence[Any], context: PackingContext
-    ) -> None:
-        super().__init__()
-        pairs = zip(layouts, dtypes, strict=True)
-        self.tensors = nn.ModuleList(_Join(layout, dtype, context) for layout, dtype in pairs)
-        self.halo = context.halo
+    def __init__(self, job: Job, dtypes: Sequence[Any], context: PackingContext) -> None:
+        self.inputs, self.halo = [], context.halo
+        self.extras = [_Input.argument(x, context) for x in job.extras]
+        for layout, dtype in zip(job.inputs, dtypes, strict=True):
+            whole = layout.whole and _Input(layout.whole, dtype, context)
+            own = torch.float64 if whole else dtype
+            self.inputs.append((layout, [_Input(x, own, context) for x in layout.variables], whole))
 
-    def forward(self, data: _Tensors, maps: _Tensors, sizes: _Sizes) -> _Tensors:
-        """Make the tensors. Each variable pops its values from the front of `data` and `maps`."""
-        like, cells = data[0], cells_of(data, self.halo)
-        return [join.forward(data, maps, sizes, like, cells) for join in self.tensors]
+    def __call__(self, data: _Tensors, maps: _Tensors, sizes: _Sizes) -> tuple[_Tensors, _Tensors]:
+        """Pack a batch. Each variable pops its values from the front of `data` and `maps`."""
+        cells, tensors = cells_of(data, self.halo), []
+        batch = data, maps, sizes, data[0], cells, dict[str, Tensor]()
+        for layout, inputs, whole in self.inputs:
+            parts = [each(*batch)[0] for each in inputs]
+            parts = [_broadcast(x, cells) for x in parts] if cells and layout.spatial else parts
+            x = _joined(layout, parts, sizes, self.halo)
+            x = whole.scaled(x, None, []) if whole else x
+            x = x.squeeze(list(range(-self.halo, 0))) if cells and not layout.spatial else x
+            tensors.append(x.permute(layout.permute) if layout.permute else x)
+        return tensors, [each(*batch)[0] for each in self.extras]
 
 
-class Unpack(nn.Module):
-    """Makes the output variables from the model's results, whose batch axis is first.
+class Unpack:
+    """Makes the output variables from the model's results, which are (sample, *shape, *halo dims).
 
-    `dtypes` has one for each variable. None keeps the model's.
+    `dtypes` has one for each of the job's `made`. None keeps the model's.
     """
 
-    def __init__(
-        self, layouts: Sequence[Layout], dtypes: Sequence[Any], context: PackingContext
-    ) -> None:
-        super().__init__()
-        pairs = zip((x for layout in layouts for x in layout.variables), dtypes, strict=True)
-        self.outputs = nn.ModuleList(_Output(x, dtype, context) for x, dtype in pairs)
-        self.tensors = nn.ModuleList(Split(x.variables, context.halo) for x in layouts)
+    def __init__(self, job: Job, dtypes: Sequence[Any], context: PackingContext) -> None:
+        self.outputs = [_Output(x, y, context) for x, y in zip(job.made, dtypes, strict=True)]
+        self.tensors: Any = [(x, x.whole and _Output(x.whole, None, context)) for x in job.outputs]
 
-    def forward(self, results: _Tensors, maps: _Tensors, sizes: _Sizes) -> _Tensors:
-        parts: _Tensors = []
-        for i, split in enumerate(self.tensors):
-            parts += split.forward(results[i], sizes)
-        return [output.forward(parts.pop(0), maps, sizes) for output in self.outputs]
+    def __call__(
+        self, results: _Tensors, extras: _Tensors, maps: _Tensors, sizes: _Sizes, masked: _Masker
+    ) -> _Tensors:
+        """Give the outputs that have arrays, in order. Functions take them as they are `masked`."""
+        made: _Tensors = []
+        for (layout, whole), y in zip(self.tensors, results, strict=True):
+            for part in split(layout, whole([y], y, [], sizes) if whole else y, sizes):
+                made.append(self.outputs[len(made)]([part], part, maps, sizes))
 
+        def argument(x: Variable) -> Tensor:
+            if x.output is None:
+                return extras.pop(0)
+            source = self.outputs[x.output]
+            y = _ordered(masked(source.variable, made[x.output]), source.model_orders)
+            return on_levels(y, x).to(torch.float64)
 
-class _Join(nn.Module):
-    """Makes one of the model's tensors. Noise has the rows of `like`, and these `cells`."""
-
-    dims: list[list[str]]
-    stack_dims: list[str]
-    permute: list[int]
-
-    def __init__(self, layout: Layout, dtype: torch.dtype | None, context: PackingContext) -> None:
-        super().__init__()
-        self.inputs = nn.ModuleList(_Input(x, dtype, context) for x in layout.variables)
-        self.kind, self.spatial = layout.kind, layout.spatial
-        self.dims = [list(x.core_dims) for x in layout.variables]
-        self.stack_dims, self.permute = max(self.dims, key=len), list(layout.permute or ())
-
-    def forward(
-        self, data: _Tensors, maps: _Tensors, sizes: _Sizes, like: Tensor, cells: list[int]
-    ) -> Tensor:
-        parts = [each.forward(data, maps, sizes, like, cells)[0] for each in self.inputs]
-        parts = _broadcast(parts, cells) if self.spatial else parts
-        x = parts[0]
-        if self.kind == "concat":
-            x = join_features(parts, len(cells))
-        elif self.kind == "stack":
-            parts = [align(part, self.dims[i], self.stack_dims) for i, part in enumerate(parts)]
-            shape = [max([part.size(axis) for part in parts]) for axis in range(parts[0].dim())]
-            x = torch.stack([part.expand(shape) for part in parts], 1)
-        x = x if self.spatial else x.reshape(x.shape[: x.dim() - len(cells)])
-        return x.permute(self.permute) if len(self.permute) > 0 else x
+        for output in self.outputs[len(made) :]:
+            like = next((made[x.output] for x in output.variable.of if x.output is not None), None)
+            made.append(output(list(map(argument, output.variable.of)), like, maps, sizes))
+        arrays = {each.variable.array: y for each, y in zip(self.outputs, made, strict=True)}
+        return [arrays[number] for number in sorted(arrays) if number >= 0]
 
 
-class Split(nn.Module):
-    """Cuts a tensor, whose batch axis is first, into these variables."""
-
-    dims: list[list[str]]
-    levels: list[list[int]]
-
-    def __init__(self, variables: Sequence[Variable], halo: int) -> None:
-        super().__init__()
-        self.dims, self.halo = [list(x.core_dims) for x in variables], halo
-        self.levels = [level_span(x) for x in variables]
-
-    def forward(self, y: Tensor, sizes: _Sizes) -> _Tensors:
-        shapes = core_shapes(self.dims, self.levels, sizes)
-        features = product(list(y.shape[1 : y.dim() - self.halo]))  # -1 fails with no rows
-        flat = y.reshape(shape_of(y.size(0), [features], y, self.halo))
-        parts: _Tensors = []
-        start = 0
-        for shape in shapes:
-            part = flat.narrow(1, start, product(shape))
-            parts.append(part.reshape(shape_of(y.size(0), shape, y, self.halo)))
-            start += part.size(1)
-        return parts
+def _joined(layout: Layout, parts: _Tensors, sizes: _Sizes, halo: int) -> Tensor:
+    if layout.kind == "concat":
+        return join_features(parts, layout.variables)
+    if layout.kind == "var":
+        return parts[0]
+    widest = max(layout.variables, key=lambda x: len(x.core_dims))
+    shape, pairs = core_shape(widest, sizes), zip(parts, layout.variables, strict=True)
+    parts = [align(part, x.core_dims, widest.core_dims) for part, x in pairs]
+    return torch.stack([part.expand([-1, *shape, *[-1] * halo]) for part in parts], 1)
 
 
-class _Conversion(nn.Module):
+def join_features(values: _Tensors, variables: Sequence[Variable]) -> Tensor:
+    """Flatten each variable's core dims, and join them along that axis."""
+    pairs = zip(values, (len(x.core_dims) for x in variables), strict=True)
+    parts = [x if n == 1 else x.flatten(1, n) if n else x.unsqueeze(1) for x, n in pairs]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def split(layout: Layout, y: Tensor, sizes: _Sizes) -> _Tensors:
+    """Cut a tensor into its variables."""
+    if layout.kind != "concat":
+        return [y] if layout.kind == "var" else [y[:, i] for i in range(len(layout.variables))]
+    parts, start = [], 0
+    for shape in (core_shape(x, sizes) for x in layout.variables):
+        part = y.narrow(1, start, math.prod(shape)) if shape else y.select(1, start)
+        parts.append(part.unflatten(1, shape) if len(shape) > 1 else part)
+        start += math.prod(shape)
+    return parts
+
+
+class _Conversion:
     """Holds the constants with which an input or an output is converted."""
 
-    dims: list[str]
-    levels: list[int]
-    clip: list[float]
-    dtype: torch.dtype | None
-    scale: tuple[Tensor, Tensor] | None
-    constant: Tensor | None  # where an input's std is 0
-    orders: list[tuple[int, Tensor]]
-    map_orders: list[tuple[int, Tensor]]
-
-    def __init__(
-        self, variable: Variable, dtype: torch.dtype | None, context: PackingContext, output: bool
-    ) -> None:
-        def constant(values: np.ndarray) -> Tensor:
-            # With every axis, since torch does not promote a tensor's dtype to a 0-d tensor's.
-            shape = (1, *(values.shape or (1,) * len(self.dims)), *(1,) * context.halo)
-            return torch.tensor(np.reshape(values, shape), device=context.device)
-
-        def indices(orders: Any, inverse: bool) -> list[tuple[int, Tensor]]:
-            found = ((1 + axis, np.argsort(x) if inverse else x) for axis, x in orders)
-            return [(axis, torch.tensor(x, device=context.device)) for axis, x in found]
-
-        super().__init__()
-        self.dims, self.levels = list(variable.core_dims), level_span(variable)
-        self.dtype, self.clip, self.has_maps = dtype, list(variable.clip), bool(variable.maps)
-        self.orders = indices(variable.orders, output)
-        self.map_orders = indices(variable.maps[0].orders if variable.maps else (), False)
-        self.function = _Function(variable, context) if variable.function else None
-        self.scale, self.constant, self.fits_float32 = None, None, True
-        if variable.scale:
-            mean, std = variable.scale
-            sizes = abs(np.append(mean, std))
-            self.fits_float32 = bool(((sizes == 0) | ((sizes > 1e-30) & (sizes < 1e30))).all())
-            if not output:
-                # Rounding the mean would show in x - mean.
-                self.fits_float32 &= bool((mean.astype("float32") == mean).all())
-                self.constant, std = None if std.all() else constant(std == 0), std + (std == 0)
-            self.scale = constant(mean), constant(std)
+    def __init__(self, variable: Variable, dtype: Any, context: PackingContext) -> None:
+        self.variable, self.dtype, self.context = variable, dtype, context
         self.overflow = (
             f"{variable.name!r} has NaN, fractions or other values that {dtype} cannot hold."
         )
+        self.model_orders = self.indices(variable.orders)
+        self.map_orders = self.indices(variable.maps[0].orders if variable.maps else ())
+        sizes = abs(np.append(*variable.scale or (0, 1)))
+        self.fits_float32 = bool(((sizes == 0) | ((sizes > 1e-30) & (sizes < 1e30))).all())
 
-    def working_dtype(self, x: Tensor, result: torch.dtype) -> torch.dtype:
-        """Choose the narrowest dtype in which scaling loses nothing."""
-        small = [torch.float32, torch.float16, torch.bfloat16]
-        narrow = self.fits_float32 and x.dtype in small and result in small
-        return torch.float32 if narrow else torch.float64
+    def indices(self, orders: Any) -> list[tuple[int, Tensor]]:
+        return [(1 + axis, torch.tensor(x, device=self.context.device)) for axis, x in orders]
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        # With every axis, since torch does not promote a tensor's dtype to a 0-d tensor's.
+        core = values.shape or (1,) * len(self.variable.core_dims)
+        shape = (1, *core, *(1,) * self.context.halo)
+        return torch.tensor(np.reshape(values, shape), device=self.context.device)
+
+    def own_maps(self, maps: _Tensors) -> _Tensors:
+        return [_ordered(maps.pop(0), self.map_orders) for _ in self.variable.maps]
+
+    def applied(self, given: _Tensors, sizes: _Sizes) -> Tensor:
+        """Call a transform or a Derived's function, which sees each horizontal cell as a sample."""
+        variable, halo = self.variable, self.context.halo
+        dims, cells = variable.core_dims, cells_of(given, halo)
+        last, first = list(range(-halo, 0)), list(range(1, 1 + halo))
+        copies = [_broadcast(x, cells).movedim(last, first) for x in given] if halo else given
+        # The function may write to them.
+        copies = [x.clone(memory_format=torch.contiguous_format).flatten(0, halo) for x in copies]
+        misfit = f"The function of {variable.name!r} must give a tensor of (batch, *{list(dims)})"
+        y = _of_rank(variable.function(copies), 1 + len(dims), misfit)  # type: ignore[misc]
+        whole = [sizes.setdefault(dim, y.size(axis)) for axis, dim in enumerate(dims, 1)]
+        for axis, n in enumerate(core_shape(variable, sizes) if variable.narrowed else whole, 1):
+            require(y.size(axis) == n, misfit)
+        y = (y if variable.narrowed else on_levels(y, variable)).to(torch.float64)
+        return y.unflatten(0, [given[0].size(0), *cells]).movedim(first, last) if halo else y
 
     def finished(self, x: Tensor, dtype: torch.dtype, truncate: bool) -> Tensor:
-        """Clip and cast. Raise where torch would make up an integer for NaN or an overflow."""
-        if len(self.clip) > 0:
-            x = (x if x.is_floating_point() else x.double()).clamp(self.clip[0], self.clip[1])
-        cast = x.to(dtype)
-        if x.dtype != dtype and not _is_inexact(cast):
-            whole = x.trunc() if truncate and x.is_floating_point() else x
-            if not torch.equal(cast.to(x.dtype), whole):
-                raise ValueError(self.overflow)
-        return cast
+        """Clip and cast."""
+        if clip := self.variable.clip:
+            x = _clipped(x, *clip)
+        return _cast(x, dtype, truncate, self.overflow)
 
 
 class _Input(_Conversion):
     """Reads, draws or computes one variable, and scales it. It gives that, and its gaps.
 
     The gaps are where its data was NaN, and are found only with ``missing="fill"``. They become 0,
-    unless the variable is a function's `argument`.
+    unless the variable is a function's argument.
     """
 
     def __init__(
-        self, variable: Variable, dtype: Any, context: PackingContext, argument: bool = False
+        self, variable: Variable, dtype: Any, context: PackingContext, fills: bool = True
     ) -> None:
-        super().__init__(variable, dtype, context, output=False)
-        self.distribution = variable.distribution or ""
-        self.finds_gaps, self.fills = context.fill, context.fill and not argument
-        self.arguments = nn.ModuleList(
-            _Input(x, torch_dtype(x.argument_dtype or np.dtype("f8")), context, argument=True)
-            for x in variable.of
-        )
+        super().__init__(variable, dtype, context)
+        self.arguments, self.fills = [self.argument(x, context) for x in variable.of], fills
+        self.scale = self.unvarying = None
+        if variable.scale:
+            mean, std = variable.scale
+            # Rounding the mean would show in x - mean.
+            self.fits_float32 &= bool((mean.astype("float32") == mean).all())
+            self.scale = self.constant(mean), self.constant(std + (std == 0))
+            self.unvarying = None if std.all() else self.constant(std == 0)
 
-    def forward(
-        self, data: _Tensors, maps: _Tensors, sizes: _Sizes, like: Tensor, cells: list[int]
-    ) -> tuple[Tensor, Tensor | None]:
-        gaps: Tensor | None = None
-        if self.function is not None:
-            given = [each.forward(data, maps, sizes, like, cells) for each in self.arguments]
-            x = self.function.forward([values for values, _ in given], sizes)
-            if self.finds_gaps:
-                gaps = self.function.inherited_gaps([each for _, each in given], x)
+    @classmethod
+    def argument(cls, variable: Variable, context: PackingContext) -> "_Input":
+        return cls(variable, torch_dtype(variable.argument_dtype or "f8"), context, fills=False)
+
+    def __call__(
+        self, data: _Tensors, maps: _Tensors, sizes: _Sizes, like: Tensor, cells: Any, drawn: dict
+    ) -> tuple[Tensor, Any]:
+        """Noise has the rows of `like` and these `cells`, and is `drawn` once for each name."""
+        variable = self.variable
+        given = [each(data, maps, sizes, like, cells, drawn) for each in self.arguments]
+        if given:
+            x = self.applied([values for values, _ in given], sizes)
+        elif variable.distribution:
+            if variable.name not in drawn:
+                shape = [like.size(0), *core_shape(variable, sizes), *cells]
+                x = like.new_empty(shape, dtype=torch.float32)
+                normal = variable.distribution == "normal"
+                drawn[variable.name] = x.normal_() if normal else x.uniform_()
+            x = drawn[variable.name]
         else:
-            if self.distribution:
-                shape = [like.size(0)] + [sizes[dim] for dim in self.dims] + cells
-                x = torch.empty(shape, dtype=torch.float32, device=like.device)
-                x = x.normal_() if self.distribution == "normal" else x.uniform_()
-            else:
-                x = _ordered(data.pop(0), self.orders)
-            if self.finds_gaps:
-                gaps = x.isnan()
+            x = _ordered(data.pop(0), self.model_orders)
+        gaps = x.isnan() if self.context.fill else None
+        if given and gaps is not None:  # Filling must not hide NaN that the function made.
+            inherited = map(self.inherited, variable.of, (each for _, each in given))
+            gaps = gaps & functools.reduce(operator.or_, inherited)
         return self.scaled(x, gaps if self.fills else None, maps), gaps
 
+    def inherited(self, argument: Variable, gap: Tensor) -> Tensor:
+        """Find the places in a function's result that the gaps in an argument can reach."""
+        own, dims = self.variable, self.variable.core_dims
+        if argument.core_dims == dims and not own.narrowed and not argument.levels:
+            return on_levels(gap, own)
+        if argument.core_dims == dims and argument.levels == own.levels:
+            return gap
+        kept = () if argument.levels or own.levels else dims
+        return _reduced(gap, argument.core_dims, kept, dims, torch.any)
+
     def scaled(self, x: Tensor, gaps: Tensor | None, maps: _Tensors) -> Tensor:
-        scale, constant, dtype = self.scale, self.constant, self.dtype
+        dtype = self.dtype
         if dtype is None:
-            changed = scale is not None or len(self.clip) > 0
-            dtype = torch.float32 if changed and not _is_inexact(x) else x.dtype
-        if scale is not None:
-            working = self.working_dtype(x, dtype)
-            x = x if _is_inexact(x) else x.to(working)
-            x = (x - scale[0].to(x.device, working)).div_(scale[1].to(x.device, working))
-        if constant is not None:
-            x = x.masked_fill(constant.to(x.device), 0)
-        if self.has_maps:
-            mean, std = [_ordered(maps.pop(0), self.map_orders) for _ in range(2)]
+            dtype = (
+                _inexact_dtype(x, torch.float32) if self.scale or self.variable.clip else x.dtype
+            )
+        if self.scale:
+            x = _scaled(x, *self.scale, self.fits_float32, dtype)
+        if self.unvarying is not None:
+            x = x.masked_fill(self.unvarying, 0)
+        if self.variable.maps:
+            mean, std = self.own_maps(maps)
             # An infinite divisor gives 0, with a gradient of 0.
-            x = (x - mean) / std.masked_fill((std == 0) | std.isnan(), float("inf"))
-            x = x.masked_fill(mean.isnan() | std.isnan(), float("nan") if gaps is None else 0.0)
-        if gaps is not None:
-            x = x.masked_fill(gaps, 0)
-        return self.finished(x, dtype, False)
+            x = (x - mean) / std.masked_fill((std == 0) | std.isnan(), math.inf)
+            x = x.masked_fill(mean.isnan() | std.isnan(), math.nan if gaps is None else 0.0)
+        return self.finished(x if gaps is None else x.masked_fill(gaps, 0), dtype, False)
 
 
 class _Output(_Conversion):
-    """Unscales and transforms one variable, and puts it on the data's levels."""
+    """Unscales, transforms or derives one variable, and puts it on the data's levels."""
 
     def __init__(self, variable: Variable, dtype: Any, context: PackingContext) -> None:
-        super().__init__(variable, dtype, context, output=True)
-        self.changes = bool(variable.scale or variable.function or variable.clip)
+        super().__init__(variable, dtype, context)
+        self.data_orders = self.indices((axis, np.argsort(x)) for axis, x in variable.orders)
+        self.scale = (x := variable.scale) and (self.constant(x[0]), self.constant(x[1]))
 
-    def forward(self, y: Tensor, maps: _Tensors, sizes: _Sizes) -> Tensor:
-        if self.has_maps:
-            mean, std = [_ordered(maps.pop(0), self.map_orders) for _ in range(2)]
+    def __call__(
+        self, given: _Tensors, like: Tensor | None, maps: _Tensors, sizes: _Sizes
+    ) -> Tensor:
+        """Unless it has a dtype of its own, it takes that of `like`."""
+        variable, y, dtype = self.variable, given[0], self.dtype
+        if variable.maps:
+            mean, std = self.own_maps(maps)
             y = y * std + mean
-        scale, dtype = self.scale, self.dtype
-        if dtype is None:
-            dtype = torch.float64 if self.changes and not _is_inexact(y) else y.dtype
-        if scale is not None:
-            working = self.working_dtype(y, dtype if self.function is None else torch.float64)
-            y = (y * scale[1].to(y.device, working)).add_(scale[0].to(y.device, working))
-        if self.function is not None:
-            y = self.function.forward([y.to(torch.float64)], sizes)
-        y = self.finished(y, dtype, True)
-        if len(self.levels) > 0:
-            y = widen(y, widening_index(self.levels, sizes[self.dims[0]]))
-        return _ordered(y, self.orders)
-
-
-class _Function(nn.Module):
-    """Calls a transform or a Derived's function, which sees each horizontal cell as a sample."""
-
-    dims: list[str]
-    levels: list[int]
-    argument_dims: list[list[str]]
-    argument_levels: list[list[int]]
-
-    def __init__(self, variable: Variable, context: PackingContext) -> None:
-        super().__init__()
-        self.call, self.halo = context.runnable(variable.function), context.halo
-        self.dims, self.levels = list(variable.core_dims), level_span(variable)
-        self.argument_dims = [list(x.core_dims) for x in variable.of]
-        self.argument_levels = [level_span(x) for x in variable.of]
-        self.narrowed = variable.narrowed
-        self.misfit = (
-            f"The function of {variable.name!r} must give a tensor of (batch, *{self.dims})"
-        )
-
-    def forward(self, given: _Tensors, sizes: _Sizes) -> Tensor:
-        cells = cells_of(given, self.halo)
-        y = self.call([self.cells_as_samples(x) for x in _broadcast(given, cells)])
-        y = y.squeeze(-1) if y.dim() == 2 + len(self.dims) else y
-        if y.dim() != 1 + len(self.dims):
-            raise ValueError(self.misfit)
-        for axis, dim in enumerate(self.dims):
-            whole = sizes.setdefault(dim, y.size(1 + axis))
-            if y.size(1 + axis) != (_level_count(self.levels, whole) if self.narrowed else whole):
-                raise ValueError(self.misfit)
-        y = y if self.narrowed else on_levels(y, self.levels)
-        y = y.to(torch.float64).reshape([given[0].size(0)] + cells + list(y.shape[1:]))
-        return y.movedim(list(range(1, 1 + self.halo)), list(range(-self.halo, 0)))
-
-    def cells_as_samples(self, x: Tensor) -> Tensor:
-        """Join the halo dims to the batch, in a copy that the function may write to."""
-        x = x.movedim(list(range(-self.halo, 0)), list(range(1, 1 + self.halo)))
-        return x.clone(memory_format=torch.contiguous_format).flatten(0, self.halo)
-
-    def inherited_gaps(self, gaps: list[Tensor | None], y: Tensor) -> Tensor:
-        """Find the NaN in `y` that its arguments' gaps explain. Filling must not hide any other."""
-        found = torch.zeros_like(y, dtype=torch.bool)
-        for i, gap in enumerate(gaps):
-            assert gap is not None
-            dims, levels = self.argument_dims[i], self.argument_levels[i]
-            if dims == self.dims and not self.narrowed and len(levels) == 0:
-                gap = on_levels(gap, self.levels)
-            elif dims != self.dims or levels != self.levels:
-                kept: list[str] = []
-                for axis in range(len(dims), 0, -1):
-                    if dims[axis - 1] in self.dims and len(levels + self.levels) == 0:
-                        kept.insert(0, dims[axis - 1])
-                    else:
-                        gap = gap.any(axis)
-                gap = align(gap, kept, self.dims)
-            found = found | gap
-        return found & y.isnan()
+        if dtype is None and (self.scale or variable.function or variable.clip):
+            dtype = torch.float64 if like is None else _inexact_dtype(like, torch.float64)
+        if self.scale:
+            wanted = torch.float64 if variable.function else dtype
+            y = _unscaled(y, *self.scale, self.fits_float32, wanted)
+        if variable.function:
+            y = self.applied(given if variable.of else [y.to(torch.float64)], sizes)
+        y = y if dtype is None else self.finished(y, dtype, True)
+        if variable.levels:
+            y = widen(y, widening_index(sizes[variable.core_dims[0]], list(variable.levels.span)))
+        return _ordered(y, self.data_orders)
 
 
 def output_mask(
-    values: _Tensors,
-    dims: list[list[str]],
-    indices: list[Tensor | None],
-    onto: list[str],
-    fill: bool,
+    data: Sequence[Tensor], job: Job, output: Variable, widening: Callable[[int], Any]
 ) -> Tensor:
-    """Find where the inputs' NaN masks an output that has the core dims `onto`.
+    """Find where NaN masks an output, in the `data` of the reads that its `masks` number.
 
-    With `fill`, an input must be NaN all along a dim that the output lacks. Without, one NaN masks
-    its whole sample. An input with selected levels has the index that would `widen` it.
+    With "fill", a read must be NaN all along a dim that the output lacks. Otherwise one NaN masks
+    its whole sample. `widening` gives the index that would `widen` a read with selected levels.
     """
-    found: _Tensors = []
-    for i, x in enumerate(values):
-        gap, index = x.isnan(), indices[i]
-        kept: list[str] = []
-        for axis in range(len(dims[i]), 0, -1):
-            if not fill:
-                gap = gap.any(axis)
-            elif dims[i][axis - 1] not in onto:
-                gap = gap.all(axis)
-            else:
-                gap = gap if index is None else widen(gap, index)
-                kept.insert(0, dims[i][axis - 1])
-        gap = align(gap, kept, onto)
-        found = [gap if i == 0 else found[0] | gap]
-    return found[0]
+    kept, reduce = (output.core_dims, torch.all) if job.missing == "fill" else ((), torch.any)
+    gaps = []
+    for i, x in zip(output.masks, data, strict=True):
+        dims, gap = job.reads[i].core_dims, x.isnan()
+        gap = widen(gap, widening(i)) if job.reads[i].levels and dims[0] in kept else gap
+        gaps.append(_reduced(gap, dims, kept, output.core_dims, reduce))
+    return functools.reduce(operator.or_, gaps)
 
 
+def _reduced(
+    gap: Tensor, dims: Sequence[str], kept: Sequence[str], onto: Sequence[str], reduce: Any
+) -> Tensor:
+    """Reduce all core dims but those that are `kept`, and line the rest up with `onto`."""
+    for axis in range(len(dims), 0, -1):
+        gap = gap if dims[axis - 1] in kept else reduce(gap, axis)
+    return align(gap, [dim for dim in dims if dim in kept], onto)
+
+
+def align(x: Tensor, dims: Sequence[str], wanted: Sequence[str]) -> Tensor:
+    """Put a variable's core dims in the `wanted` order, with length 1 along those it lacks."""
+    order = [1 + dims.index(dim) for dim in wanted if dim in dims]
+    x = x if order == sorted(order) else x.movedim(order, sorted(order))
+    for axis, dim in enumerate(wanted, 1):
+        x = x if dim in dims else x.unsqueeze(axis)
+    return x
+
+
+def on_levels(x: Tensor, variable: Variable) -> Tensor:
+    return x[:, slice(*variable.levels.span)] if variable.levels else x
+
+
+def core_shape(variable: Variable, sizes: _Sizes) -> list[int]:
+    """Give the lengths that the model has of a variable's core dims."""
+    whole = [sizes[dim] for dim in variable.core_dims]
+    return [_level_count(whole[0], list(variable.levels.span))] if variable.levels else whole
+
+
+def cells_of(values: _Tensors, halo: int) -> list[int]:
+    """Give the lengths of the halo axes, in those of these variables that are spatial."""
+    return [functools.reduce(_larger, (x.size(axis) for x in values)) for axis in range(-halo, 0)]
+
+
+def _ordered(x: Tensor, orders: list[tuple[int, Tensor]]) -> Tensor:
+    for axis, order in orders:
+        x = x.index_select(axis, order)
+    return x
+
+
+def one_step(function: _F) -> _F:
+    """Record a function that is given a proxy as one call. It must be valid TorchScript."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        for x in args:
+            if isinstance(x, fx.Proxy):
+                return x.tracer.create_proxy("call_function", function, args, {})
+        return function(*args)
+
+    return call  # type: ignore[return-value]
+
+
+@one_step
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
+@one_step
+def widen(x: Tensor, index: Tensor) -> Tensor:
+    """Pick levels by `index`, where one past the last gives 0."""
+    return torch.cat([x, torch.zeros_like(x[:, :1])], 1).index_select(1, index.to(x.device))
+
+
+@one_step
 def rescaled(mask: Tensor, cells: list[int]) -> Tensor:
     """Take a mask to a finer or coarser grid. A coarse cell is masked if all of it is."""
     for i, wanted in enumerate(cells):
@@ -367,87 +367,77 @@ def rescaled(mask: Tensor, cells: list[int]) -> Tensor:
     return mask
 
 
-def join_features(values: _Tensors, halo: int) -> Tensor:
-    """Flatten each variable's core dims, and join them along that axis."""
-    parts = [x.flatten(1, -1 - halo) if x.dim() > 1 + halo else x.unsqueeze(1) for x in values]
-    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+@one_step
+def _scaled(x: Tensor, mean: Tensor, std: Tensor, fits: bool, result: torch.dtype) -> Tensor:
+    working = _working_dtype(x, fits, result)
+    x = x if _is_inexact(x) else x.to(working)
+    return (x - mean.to(working)).div_(std.to(working))
 
 
-def align(x: Tensor, dims: list[str], wanted: list[str]) -> Tensor:
-    """Put a variable's core dims in the `wanted` order, with length 1 along those it lacks."""
-    order = [0]
-    for dim in wanted:
-        if dim in dims:
-            order.append(1 + dims.index(dim))
-    x = x.permute(order + list(range(len(order), x.dim())))
-    for axis, dim in enumerate(wanted):
-        if dim not in dims:
-            x = x.unsqueeze(1 + axis)
-    return x
+@one_step
+def _unscaled(y: Tensor, mean: Tensor, std: Tensor, fits: bool, result: torch.dtype) -> Tensor:
+    working = _working_dtype(y, fits, result)
+    return (y * std.to(working)).add_(mean.to(working))
 
 
-def level_span(variable: Variable) -> list[int]:
-    """Give the start, stop and step of a variable's levels, or an empty list for all of them."""
-    return list(variable.levels.span if variable.levels else ())
+@one_step
+def _clipped(x: Tensor, low: float, high: float) -> Tensor:
+    return (x if x.is_floating_point() else x.double()).clamp(low, high)
 
 
-def on_levels(x: Tensor, levels: list[int]) -> Tensor:
-    return x[:, levels[0] : levels[1] : levels[2]] if len(levels) > 0 else x
+@one_step
+def _cast(x: Tensor, dtype: torch.dtype, truncate: bool, message: str) -> Tensor:
+    """Cast, and raise where torch would make up an integer for NaN or an overflow."""
+    if x.dtype == dtype:
+        return x
+    cast = x.to(dtype)
+    whole = x.trunc() if truncate and x.is_floating_point() and not _is_inexact(cast) else x
+    if not (_is_inexact(cast) or torch.equal(cast.to(x.dtype), whole)):
+        raise ValueError(message)
+    return cast
 
 
-def widening_index(levels: list[int], whole: int) -> Tensor:
+@one_step
+def _of_rank(y: Tensor, rank: int, message: str) -> Tensor:
+    """Drop a last axis of length 1 that a function's result has to spare."""
+    y = y.squeeze(-1) if y.dim() == rank + 1 else y
+    if y.dim() != rank:
+        raise ValueError(message)
+    return y
+
+
+@one_step
+def _inexact_dtype(x: Tensor, otherwise: torch.dtype) -> torch.dtype:
+    return x.dtype if _is_inexact(x) else otherwise
+
+
+@one_step
+def _broadcast(x: Tensor, cells: list[int]) -> Tensor:
+    return x.expand([-1] * (x.dim() - len(cells)) + cells)
+
+
+@one_step
+def _larger(a: int, b: int) -> int:
+    return max(a, b)
+
+
+@one_step
+def _level_count(whole: int, span: list[int]) -> int:
+    return len(list(range(whole))[span[0] : span[1] : span[2]])
+
+
+@one_step
+def widening_index(whole: int, span: list[int]) -> Tensor:
     """Give the index with which `widen` puts the selected levels back on the whole dim."""
-    index = [_level_count(levels, whole)] * whole
-    for i, level in enumerate(list(range(whole))[levels[0] : levels[1] : levels[2]]):
-        index[level] = i
-    return torch.tensor(index)
+    levels = list(range(whole))[span[0] : span[1] : span[2]]
+    return torch.tensor([levels.index(i) if i in levels else len(levels) for i in range(whole)])
 
 
-def widen(x: Tensor, index: Tensor) -> Tensor:
-    """Pick levels by `index`, where one past the last gives 0."""
-    return torch.cat([x, torch.zeros_like(x[:, :1])], 1).index_select(1, index.to(x.device))
-
-
-def cells_of(values: _Tensors, halo: int) -> list[int]:
-    """Give the lengths of the halo axes, in those of these variables that are spatial."""
-    return [max([x.size(axis) for x in values]) for axis in range(-halo, 0)]
-
-
-def shape_of(rows: int, core: list[int], like: Tensor, halo: int) -> list[int]:
-    """Give the shape (rows, *core, *the halo's lengths in `like`)."""
-    return [rows] + core + list(like.shape[like.dim() - halo :])
-
-
-def core_shapes(dims: list[list[str]], levels: list[list[int]], sizes: _Sizes) -> list[list[int]]:
-    """Give the lengths that the model has of each variable. An unknown length counts as 1."""
-    return [
-        [_level_count(levels[i], sizes[dim]) if dim in sizes else 1 for dim in own]
-        for i, own in enumerate(dims)
-    ]
-
-
-def product(shape: list[int]) -> int:
-    total = 1
-    for length in shape:
-        total *= length
-    return total
-
-
-def _level_count(levels: list[int], whole: int) -> int:
-    """Count the selected levels of a dim that is `whole` long."""
-    return len(list(range(whole))[levels[0] : levels[1] : levels[2]]) if len(levels) > 0 else whole
-
-
-def _broadcast(values: _Tensors, cells: list[int]) -> _Tensors:
-    if len(cells) == 0:
-        return values
-    return [x.expand(list(x.shape[: x.dim() - len(cells)]) + cells) for x in values]
-
-
-def _ordered(x: Tensor, orders: list[tuple[int, Tensor]]) -> Tensor:
-    for axis, order in orders:
-        x = x.index_select(axis, order.to(x.device))
-    return x
+def _working_dtype(x: Tensor, fits_float32: bool, result: torch.dtype) -> torch.dtype:
+    """Choose the narrowest dtype in which scaling loses nothing."""
+    small = [torch.float32, torch.float16, torch.bfloat16]
+    narrow = fits_float32 and x.dtype in small and result in small
+    return torch.float32 if narrow else torch.float64
 
 
 def _is_inexact(x: Tensor) -> bool:

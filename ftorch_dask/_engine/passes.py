@@ -1,11 +1,16 @@
 """One batch through the model, forward or backward: physical variables in, and a batch out."""
 
+import copy
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ftorch_dask._engine import packing, shapes
 from ftorch_dask._engine.job import Derivative, Job, LevelSelection, Variable
@@ -59,17 +64,19 @@ class Packer:
             for layout, dtype in zip(job.inputs, model_dtypes, strict=True)
             for variable in layout.reads
         ]
+        extras = job.input_variables[len(self.dtypes) :]
+        self.dtypes += [self._read_as(x, np.dtype("f8")) for x in extras]
         self.dtypes += [each.dtype for each in job.maps]
 
     @cached_property
     def pack(self) -> packing.Pack:
-        return packing.Pack(self.job.inputs, self.model_dtypes, self.context)
+        return packing.Pack(self.job, self.model_dtypes, self.context)
 
-    def packed(self, data: Tensors) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Give the model's tensors, and the outputs' maps. An unscaled variable is not copied."""
+    def packed(self, data: Tensors) -> tuple[list[torch.Tensor], ...]:
+        """Give the model's tensors, the extras and the outputs' maps. Only scaling makes a copy."""
         count = len(self.job.input_variables)
         maps = list(data[count:])
-        return self.pack.forward(list(data[:count]), maps, self.sizes), maps
+        return *self.pack(list(data[:count]), maps, self.sizes), maps
 
     def _read_as(self, variable: Variable, model: np.dtype) -> np.dtype:
         """Choose a dtype that holds the data, a constant boundary and a gradient without loss."""
@@ -100,7 +107,7 @@ class ForwardPass(Packer):
 
     def __call__(self, data: Tensors, windows: Sequence[Window] = (), mask: bool = True) -> Tensors:
         """Run the model on tiles with these `windows`. With `mask`, land is NaN in the results."""
-        job, (tensors, maps) = self.job, self.packed(data)
+        job, (tensors, extras, maps) = self.job, self.packed(data)
         tensors = [x.to(self.model.device) for x in tensors]
         try:
             found = self._call(tensors)
@@ -108,7 +115,14 @@ class ForwardPass(Packer):
             message = shapes.failure(job, [x.shape for x in tensors], error, str(self._where))
             raise ModelError(message) from error
         results = [y.to(self.home) for y in shapes.conformed(job, found, len(data[0]), windows)]
-        results = self.unpack.forward(results, maps, self.sizes)
+        pairs, inner = zip(job.extras, extras, strict=True), inner_cells(windows)
+        extras = [y[inner] if windows and x.extent == "window" else y for x, y in pairs]
+
+        def masked(output: Variable, y: torch.Tensor) -> torch.Tensor:
+            masks = self.masks(data, windows, [output])
+            return y.masked_fill(masks[0], math.nan) if masks else y
+
+        results = self.unpack(results, extras, maps, self.sizes, masked)
         if mask and (masks := self.masks(data, windows)):
             return [y.masked_fill(m, math.nan) for y, m in zip(results, masks, strict=True)]
         return results
@@ -119,8 +133,8 @@ class ForwardPass(Packer):
 
     @cached_property
     def unpack(self) -> packing.Unpack:
-        dtypes = [torch_dtype(each.dtype) for each in self.job.output_variables]
-        return packing.Unpack(self.job.outputs, dtypes, self.context)
+        dtypes = [torch_dtype(each.dtype) for each in self.job.made]
+        return packing.Unpack(self.job, dtypes, self.context)
 
     @cached_property
     def widening(self) -> list[torch.Tensor | None]:
@@ -131,17 +145,17 @@ class ForwardPass(Packer):
         """Make packing's constants now, and not on whichever CUDA stream needs them first."""
         return self.pack, self.unpack, self.widening
 
-    def masks(self, data: Tensors, windows: Sequence[Window]) -> list[torch.Tensor]:
-        """For missing="fill", find where each output variable is to be NaN."""
+    def masks(
+        self, data: Tensors, windows: Sequence[Window], outputs: Sequence[Variable] = ()
+    ) -> list[torch.Tensor]:
+        """For missing="fill", find where each of these outputs, or of all, is to be NaN."""
         if self.job.missing != "fill":
             return []
-        reads, found, outputs = self.job.reads, {}, self.job.output_variables
+        reads, found, outputs = self.job.reads, {}, outputs or self.job.output_variables
         for output in outputs:
             if (key := (output.core_dims, output.masks, output.extent)) not in found:
                 inner = [self._own_cells(data[i], reads[i], windows) for i in output.masks]
-                dims = [list(reads[i].core_dims) for i in output.masks]
-                indices = [self.widening[i] for i in output.masks]
-                mask = packing.output_mask(inner, dims, indices, list(output.core_dims), True)
+                mask = packing.output_mask(inner, self.job, output, self.widening.__getitem__)
                 found[key] = packing.rescaled(mask, list(output.cells(windows)))
         return [found[x.core_dims, x.masks, x.extent] for x in outputs]
 
@@ -174,13 +188,17 @@ def _widening_index(levels: LevelSelection) -> torch.Tensor:
 class GradientPass(ForwardPass):
     """A forward pass and the backward passes that `job.derivative` asks for."""
 
+    checks_constants = True  # whether it tests each input that autograd finds no path to
+
     def __init__(
         self, job: Job, model: LoadedModel, home: torch.device, where: object, call: Call
     ) -> None:
         super().__init__(job, model, home, where, call)
         assert job.derivative is not None
         self._asked: Derivative = job.derivative
-        wrt = job.derivative.wrt
+        wrt, self._forward_mode = job.derivative.wrt, False
+        rows = sum(math.prod(job.output_variables[n].whole_shape) for n in job.derivative.of)
+        self.passes = 1 if job.derivative.cotangents else rows
         self.varied = [i for i, x in enumerate(job.input_variables) if x.array in wrt]
         for layout, dtype in zip(job.inputs, self.model_dtypes, strict=True):
             if not dtype.is_floating_point and any(x.array in wrt for x in layout.reads):
@@ -190,7 +208,12 @@ class GradientPass(ForwardPass):
 
     def __call__(self, data: Tensors, windows: Sequence[Window] = (), mask: bool = True) -> Tensors:
         masks = self.masks(data, windows) if mask else []
-        tape = Tape(self, data, windows, self.varied)
+        hooks = _HookWatcher()
+        with hooks if self._forward_mode else nullcontext():
+            tape = Tape(self, data, windows, self.varied)
+        # Columns need a backward pass that is linear, and that autograd can follow in its turn.
+        if self._forward_mode and not (hooks.seen or tape.has_custom_function()):
+            return self._jacobians_by_column(tape, masks)
         if not self._asked.cotangents:
             return [block for n in self._asked.of for block in self._jacobians(tape, n, masks)]
         cotangents = dict(zip(self._asked.of, data[-len(self._asked.of) :], strict=True))
@@ -217,6 +240,31 @@ class GradientPass(ForwardPass):
             table.masked_fill_(masks[of].expand_as(y).reshape(len(y), -1, 1), math.nan)
         return blocks
 
+    def in_fewest_passes(self) -> "GradientPass":
+        """Give a pass that finds a Jacobian by columns, if it has fewer of those than of rows."""
+        other = copy.copy(self)
+        other.passes = sum(x.size for x in self._asked.results) // self.passes
+        other._forward_mode = True
+        return other if other.passes < self.passes else self
+
+    def _jacobians_by_column(self, tape: "Tape", masks: Tensors) -> list[torch.Tensor]:
+        """Differentiate the backward pass by its cotangents, which gives a column at a time."""
+        asked, blocks = self._asked, {}
+        seeds = [torch.zeros_like(tape.results[n]).requires_grad_() for n in asked.of]
+        with torch.enable_grad():
+            gradients = tape.backward(dict(zip(asked.of, seeds, strict=True)))
+            gradients = {n: self._for_source(gradients, n) for n in asked.wrt}
+        for source, x in gradients.items():
+            units = torch.eye(x[0].numel(), dtype=x.dtype).view(-1, *x.shape[1:])
+            grad = partial(torch.autograd.grad, x, seeds, retain_graph=True, materialize_grads=True)
+            for n, *columns in zip(asked.of, *(grad(u.expand_as(x)) for u in units), strict=True):
+                block = torch.stack(columns, -1)
+                blocks[n, source] = (
+                    block.masked_fill(masks[n][..., None], math.nan) if masks else block
+                )
+        pairs = zip(itertools.product(asked.of, asked.wrt), asked.results, strict=True)
+        return [blocks[key].view(-1, *x.shape).to(torch_dtype(x.dtype)) for key, x in pairs]
+
     def _for_source(self, gradients: dict[int, torch.Tensor], source: int) -> torch.Tensor:
         """Sum a variable's gradients over its listings, with its core dims in the data's order."""
         variables, core = self.job.input_variables, list(map(str, self.job.sources[source].dims))
@@ -227,6 +275,16 @@ class GradientPass(ForwardPass):
                 x = x if index is None else packing.widen(x, index)
                 parts.append(packing.align(x, dims, [dim for dim in core if dim in dims]))
         return sum(parts[1:], parts[0])
+
+
+class _HookWatcher(TorchFunctionMode):
+    """Notices whether any tensor is given a hook on its gradient."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= func is torch.Tensor.register_hook
+        return func(*args, **(kwargs or {}))
 
 
 class Tape:
@@ -242,6 +300,14 @@ class Tape:
             # Copies, since a model that writes to its input may not write to a leaf.
             copies = [self._leaves.get(index, x).clone() for index, x in enumerate(data)]
             self.results = forward.unmasked(copies, windows)
+
+    def has_custom_function(self) -> bool:
+        """Whether the backward pass goes through a torch.autograd.Function."""
+        nodes, last = set[Any](), {y.grad_fn for y in self.results}
+        while last := last - nodes - {None}:
+            nodes |= last
+            last = {before for node in last if node for before, _ in node.next_functions}
+        return any(isinstance(node, torch.autograd.function.FunctionCtx) for node in nodes)
 
     def backward(self, cotangents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         """Give the gradient of each varied input, from those of some output variables."""
@@ -264,7 +330,8 @@ class Tape:
         outputs, leaves = [self.results[n] for n in live], list(self._leaves.values())
         given = [cotangents[n] for n in live]
         try:
-            return torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True)
+            again = given[0].requires_grad  # if the gradients are to be differentiated in turn
+            return torch.autograd.grad(outputs, leaves, given, True, again, allow_unused=True)
         except RuntimeError as error:
             name = self._forward.job.name
             raise ModelError(f"{name} cannot be differentiated: {error}") from error
@@ -274,6 +341,8 @@ class Tape:
     ) -> None:
         """Check that moving these inputs leaves these outputs alone, as autograd says it does."""
         forward, job = self._forward, self._forward.job
+        if not forward.checks_constants:
+            return
         moved = [move(x) if index in inputs else x.clone() for index, x in enumerate(self._data)]
         after = forward.unmasked(moved, self._windows)
         if not repeats_itself(partial(forward.unmasked, windows=self._windows), self._data):

@@ -215,7 +215,7 @@ class _Search:
             return None
         whole = self._record(self._strip(axis, length))
         pairs = list(zip(whole.outputs, self._small.outputs, strict=True))
-        axes = [_changed_axes(a.shape, b.shape) for a, b in pairs]
+        axes = [changed_axes(a.shape, b.shape) for a, b in pairs]
         if any(len(each) != 1 for each in axes):
             return Reach(fault=_EVERYWHERE)
         if _is_cramped(whole, self._small, step):
@@ -330,7 +330,7 @@ def _differing(expected: Tensor, got: Tensor) -> list[int]:
     return (expected != got).reshape(len(got), -1).any(1).nonzero()[:, 0].tolist()
 
 
-def _changed_axes(shape: Sequence[int], other: Sequence[int]) -> list[int]:
+def changed_axes(shape: Sequence[int], other: Sequence[int]) -> list[int]:
     return [axis for axis, (n, m) in enumerate(zip(shape, other, strict=False)) if n != m]
 
 
@@ -350,7 +350,7 @@ def _is_cramped(strip: Program, small: Program, step: int) -> bool:
     """Whether the model moves cells so far that they could fall off the strip's end unseen."""
     shares = [0.0]
     for a, b in zip(strip.operations, small.operations, strict=False):
-        axes = _changed_axes(a.reads[0].shape, b.reads[0].shape) if a.reads and b.reads else []
+        axes = changed_axes(a.reads[0].shape, b.reads[0].shape) if a.reads and b.reads else []
         if axes and (a.name != "slice" or a.args["dim"] % len(a.reads[0].shape) in axes):
             fixed = (a.args.get(key) for key in _SHIFTS if a.args.get(key) == b.args.get(key))
             shift = max((abs(n) for n in flattened(fixed, int) if n < 1 << 31), default=0)
@@ -364,7 +364,7 @@ def _global_operation(strip: Program, small: Program) -> str | None:
     for a, b in zip(*used, strict=False):
         if a.name != b.name or not (a.reads and a.results) or a.is_view or a.writes:
             continue
-        axes, last = _changed_axes(a.reads[0].shape, b.reads[0].shape), a.results[-1]
+        axes, last = changed_axes(a.reads[0].shape, b.reads[0].shape), a.results[-1]
         transforms = a.name.startswith("_fft") and set(axes) & set(a.args["dim"])
         reduces = axes and last.nbytes and last.shape == b.results[-1].shape
         if transforms or (reduces and not a.name.startswith("index")):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ftorch_dask._engine.passes import ForwardPass, Tensors
+from ftorch_dask._engine.reach import changed_axes
 from ftorch_dask._engine.trials import Inspection, Trial, dummy_variables
 from ftorch_dask._grids.geometry import Grid, Points, Window
 from ftorch_dask._models.backends.fused.philox import generate
@@ -153,7 +154,7 @@ def _draw_axes(forward: ForwardPass, inspection: Inspection) -> tuple[DrawAxes, 
         raise UnseedableError("its draws change with the size of a batch")
     draws = []
     for shape, shorter, *longer in zip(first, second, *wider, strict=True):
-        axes = _changed_axes(shape, shorter)
+        axes = changed_axes(shape, shorter)
         if rows == other:  # a fixed batch, whose axis only its length tells
             multiples = [i for i, n in enumerate(shape) if not n % rows]
             axes = ([i for i in multiples if shape[i] == rows] or multiples)[:1]
@@ -162,7 +163,7 @@ def _draw_axes(forward: ForwardPass, inspection: Inspection) -> tuple[DrawAxes, 
             raise UnseedableError(f"{its_draw}, for {rows} samples, is not one for each")
         cells: list[tuple[int, int, Fraction]] = []
         for index, each in zip(strides, longer, strict=True):
-            halo, found = forward.job.halos[index], _changed_axes(shape, each)
+            halo, found = forward.job.halos[index], changed_axes(shape, each)
             gained = each[found[0]] - shape[found[0]] if found else 1
             taken = [axes[0], *(axis for _, axis, _ in cells)]
             uneven = gained < 1 or (halo.stride % gained and gained % halo.stride)
@@ -194,10 +195,6 @@ def _halves(shape: Sequence[int], normal: bool) -> torch.Tensor:
 def _with_longer(windows: Sequence[Window], index: int, by: int) -> list[Window]:
     longer = windows[index]._replace(stop=windows[index].stop + by, high=windows[index].high + by)
     return [*windows[:index], longer, *windows[index + 1 :]]
-
-
-def _changed_axes(shape: _Shape, other: _Shape) -> list[int]:
-    return [axis for axis, (n, m) in enumerate(zip(shape, other, strict=True)) if n != m]
 
 
 def _verify_samples(forward: ForwardPass, draws: tuple[DrawAxes, ...], trial: Trial) -> None:

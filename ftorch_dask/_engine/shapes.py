@@ -40,8 +40,7 @@ def conformed(
 ) -> list[torch.Tensor]:
     """Turn what a call of the model `found` into one tensor for each of the job's outputs."""
     results = in_order(job.name, *found, job.output_keys, len(job.outputs))
-    pairs = zip(job.outputs, results, strict=True)
-    return [conform(job, layout, y, rows, windows) for layout, y in pairs]
+    return [conform(job, x, y, rows, windows) for x, y in zip(job.outputs, results, strict=True)]
 
 
 def conform(
@@ -51,7 +50,7 @@ def conform(
     shrunk = shrinkage(job, layout, y.shape, rows, windows)
     pairs = list(zip(windows, shrunk, strict=True))
     y = y.reshape(layout.tensor_shape(rows, [int((x.size - 2 * by) * x.scale) for x, by in pairs]))
-    y = y.permute(_inverse(layout.permute)) if layout.permute else y
+    y = y.permute(inverse(layout.permute)) if layout.permute else y
     if not layout.spatial:
         return y.reshape(*y.shape, *[1] * len(windows))
     starts = ((int((x.start - x.low - by) * x.scale), x.cells) for x, by in pairs)
@@ -67,8 +66,7 @@ def shrinkage(
     choices = (possible_shrinkage(*x, shape) if layout.spatial else [0] for x in pairs)
     for shrunk in itertools.product(*choices):
         cells = [int((x.size - 2 * by) * x.scale) for x, by in zip(windows, shrunk, strict=True)]
-        wanted = layout.tensor_shape(rows, cells)
-        if shape == wanted or _squeezed(shape) == _squeezed(wanted):
+        if [n for n in shape if n != 1] == [n for n in layout.tensor_shape(rows, cells) if n != 1]:
             return shrunk
     raise ValueError(_misfit(job, layout, tuple(shape), rows, windows))
 
@@ -92,7 +90,7 @@ def possible_shrinkage(halo: Halo, window: Window, shape: Sequence[int]) -> list
 def unpermuted(shape: tuple[int, ...], permute: tuple[int, ...] | None) -> tuple[int, ...]:
     """Undo `permute` on a shape, unless the shape has another number of axes."""
     fits = permute is not None and len(permute) == len(shape)
-    return tuple(shape[axis] for axis in _inverse(permute or ())) if fits else shape
+    return tuple(shape[axis] for axis in inverse(permute or ())) if fits else shape
 
 
 def check_rows(
@@ -106,12 +104,8 @@ def check_rows(
         )
 
 
-def _inverse(permute: tuple[int, ...]) -> list[int]:
+def inverse(permute: tuple[int, ...]) -> list[int]:
     return sorted(range(len(permute)), key=permute.__getitem__)
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [n for n in shape if n != 1]
 
 
 def _contents(layout: Layout) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
 from ftorch_dask._engine import reach, shapes
 from ftorch_dask._engine.job import Job
@@ -17,15 +18,10 @@ from ftorch_dask._engine.passes import ForwardPass, GradientPass, Tensors, model
 from ftorch_dask._grids.geometry import Window
 from ftorch_dask._models.compare import attempt, mixes_samples, repeats_itself
 from ftorch_dask._models.devices import CPU, arithmetic
+from ftorch_dask._models.dispatch import BiasWatcher
 from ftorch_dask._models.formats import exported
-from ftorch_dask._models.formats.archive import Archive
-from ftorch_dask._models.loaded import (
-    Keys,
-    LoadedModel,
-    attributes,
-    stateful_error,
-    without_gradients,
-)
+from ftorch_dask._models.formats.archive import ModelArchive
+from ftorch_dask._models.loaded import Keys, LoadedModel, attributes, without_gradients
 from ftorch_dask._models.program import Program, attention_rows, widest_inside
 from ftorch_dask._models.recorder import record, with_batch_axes
 from ftorch_dask._models.shadow import is_elementwise
@@ -35,6 +31,7 @@ from ftorch_dask._spec.functions import FrozenFunction
 
 # The core shape and the dtype of each of a function's arguments.
 ArgumentShapes = Sequence[tuple[tuple[int, ...], np.dtype | None]]
+_Span = tuple[float, float]
 IN_A_TRIAL = "a trial with dummy values"
 ORDINARY = (0.25, 0.75)  # which roots and logarithms accept
 # What a model that does its own scaling meets: winds, temperatures, pressures and trace gases.
@@ -71,26 +68,27 @@ def dummy_windows(job: Job, cells: int, whole: bool = True) -> tuple[Window, ...
 
 
 def dummy_tensors(
-    job: Job, model: LoadedModel, rows: int, over: Sequence[Window]
+    job: Job, model: LoadedModel, rows: int, over: Sequence[Window], span: _Span = ORDINARY
 ) -> list[torch.Tensor]:
-    """Make the model's arguments, of ordinary values."""
+    """Make the model's arguments, of values in `span`."""
     random, made = np.random.default_rng(rows), []
     for index, layout in enumerate(job.inputs):
         shape = layout.tensor_shape(rows, [window.size for window in over])
         dtype = model_dtype(job, model, index)
-        made.append(torch.tensor(_values(random, shape, ORDINARY, dtype)).to(model.device, dtype))
+        made.append(torch.tensor(_values(random, shape, span, dtype)).to(model.device, dtype))
     return made
 
 
 def dummy_variables(
-    forward: ForwardPass, rows: int, over: Sequence[Window], span: tuple[float, float] = ORDINARY
+    forward: ForwardPass, rows: int, over: Sequence[Window], span: _Span = ORDINARY
 ) -> list[torch.Tensor]:
     """Make a batch of data that packing takes to values in `span`."""
     job, random, made = forward.job, np.random.default_rng(rows), []
     pairs = zip(job.inputs, forward.model_dtypes, strict=True)
     dtypes = [dtype for layout, dtype in pairs for _ in layout.reads]
-    dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # maps and cotangents
+    dtypes += [torch.float64] * (len(job.reads) - len(dtypes))  # extras, maps and cotangents
     for variable, seen, dtype in zip(job.reads, dtypes, forward.dtypes, strict=True):
+        seen = torch_dtype(variable.argument_dtype or seen)
         x = _values(random, (rows, *variable.shape, *variable.cells(over)), span, seen)
         if variable.scale:
             mean, std = (np.reshape(each, each.shape + (1,) * len(over)) for each in variable.scale)
@@ -101,9 +99,7 @@ def dummy_variables(
     return made
 
 
-def _values(
-    random: np.random.Generator, shape: Sequence[int], span: tuple[float, float], dtype: torch.dtype
-) -> np.ndarray:
+def _values(random: Generator, shape: Sequence[int], span: _Span, dtype: torch.dtype) -> np.ndarray:
     """Draw values in `span`. Integers are 1, which suits an index that counts from 0 or 1."""
     return random.uniform(*span, shape) if dtype.is_floating_point else np.ones(shape)
 
@@ -126,19 +122,15 @@ def try_function(
         shapes = {_result_shape(function, title, given) for given in examples}
         if len(shapes) > 1:
             raise ValueError(f"{title} gives a shape that depends on the number of samples.")
-        trials = [*function_examples(arguments, 5), *_awkward(arguments)]
+        trials, row = list(function_examples(arguments, 5)), torch.tensor(2)
+        for value in (torch.nan, 0.0):  # a function may treat such a sample apart
+            given = (x.index_fill(0, row, value) if x.is_floating_point() else x for x in trials[0])
+            trials.append(list(given))
         results = [_independent(function, title, given) for given in trials]
     try:
         return FrozenFunction.of(function, b"".join(results)), shapes.pop()
     except Exception as error:
         raise TypeError(f"{title} cannot be sent to workers: {error}") from error
-
-
-def _awkward(arguments: ArgumentShapes) -> Iterator[list[torch.Tensor]]:
-    """Make arguments whose middle sample is NaN, and then 0, which a function may treat apart."""
-    for value in (torch.nan, 0.0):
-        given, row = next(function_examples(arguments, 5)), torch.tensor(2)
-        yield [x.index_fill(0, row, value) if x.is_floating_point() else x for x in given]
 
 
 def _result_shape(function: Callable, title: str, given: list[torch.Tensor]) -> tuple[int, ...]:
@@ -271,7 +263,7 @@ def inspect(job: Job, model: LoadedModel) -> Inspection:
     return model.remember(key, functools.partial(_inspect, job, model))
 
 
-def inspect_here(job: Job, archive: Archive) -> Inspection:
+def inspect_here(job: Job, archive: ModelArchive) -> Inspection:
     """Inspect the model on this process's CPU, which may be unable to load it."""
     try:
         model = job.load(archive)
@@ -330,8 +322,14 @@ def _inspect(job: Job, model: LoadedModel) -> Inspection:
     if not (other.program and last.program):
         return replace(unknown, trials=trials, obstacle="its operations cannot be recorded")
     program = with_batch_axes(last.program, other.program)
+    if attention_rows(program):
+        _refuse_lost_bias(job, model, dummy_tensors(job, model, last.rows, last.windows))
     if model.source and model.source.escapes:
         program = replace(program, obstacle="it takes values out of torch, or forks")
+    # While it is recorded, such an encoder leaves its fast path, which gives 0 for padding.
+    encoders = (x for x in model.module.modules() if isinstance(x, torch.nn.TransformerEncoder))
+    if any(x.use_nested_tensor and not x.mask_check for x in encoders):
+        program = replace(program, obstacle="it has a TransformerEncoder with mask_check=False")
     # A recording shows only the branches that were taken, and another may write to an input.
     hidden = model.format == "pickle" or (model.source and model.source.may_write_in_a_branch)
     views = (each for each in program.operations if each.name in ("view", "as_strided"))
@@ -364,12 +362,10 @@ def _on_any_window(job: Job, model: LoadedModel, rows: int) -> Trial:
     if small != whole:
         pairs = zip(small, job.halos, strict=True)
         sizes = {window.size * halo.scale for window, halo in pairs if halo.width is None}
-        try:
+        with contextlib.suppress(_RefusedError):
             trial = _trial(job, model, rows, small)
-        except _RefusedError:
-            return _trial(job, model, rows, whole)
-        if all(sizes <= set(result.shape) for result in trial.results):
-            return trial
+            if all(sizes <= set(result.shape) for result in trial.results):
+                return trial
     return _trial(job, model, rows, whole)
 
 
@@ -403,7 +399,20 @@ def _refuse_writes(model: LoadedModel, program: Program) -> None:
     if found := [_address(x) for value, x in program.constants.items() if value.storage in written]:
         own = attributes(model.module).items()
         names = (name for name, x in own if isinstance(x, torch.Tensor) and _address(x) in found)
-        raise stateful_error(model.name, next(names, "a constant"))
+        raise model.stateful_error(next(names, "a constant"))
+
+
+def _refuse_lost_bias(job: Job, model: LoadedModel, tensors: Tensors) -> None:
+    """Run the model once more, since a live module leaves its fast path while it is recorded."""
+    with BiasWatcher() as watcher:
+        attempt(lambda xs: model(xs, job.signature)[0], tensors, draws=False)
+    if watcher.found:
+        raise ValueError(
+            f"{job.name} gives a TransformerEncoderLayer an additive mask, such as ALiBi. Without "
+            "gradients, torch's fast path takes that as a boolean mask, so results would differ "
+            "from those in training. Set `activation_relu_or_gelu = 0` on each such layer, which "
+            "keeps it off that path."
+        )
 
 
 def _written_first(changed: dict[str, torch.Tensor], first: Program, second: Program) -> set[str]:

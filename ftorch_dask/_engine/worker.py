@@ -23,7 +23,7 @@ from ftorch_dask._engine.kernel.chunk import Place
 from ftorch_dask._engine.kernel.run import Runner, current_threads
 from ftorch_dask._engine.kernel.transfer import Tally
 from ftorch_dask._models import devices
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.loaded import cache_info
 
 
@@ -42,7 +42,7 @@ _LOCK = threading.Lock()
 
 def run_chunk(
     job: Job,
-    archive: Archive,
+    archive: ModelArchive,
     arrays: Sequence[Any],
     place: Place,
     tasks: int = 1,
@@ -61,10 +61,18 @@ def run_chunk(
 
 def device_and_threads(job: Job, tasks: int) -> tuple[torch.device, int]:
     """Choose where one of a job's `tasks` runs in this process, and on how many threads."""
-    worker = _current_worker()
-    if job.call_id and (worker or multiprocessing.parent_process()):
+    worker, child, options = _current_worker(), multiprocessing.parent_process(), job.options
+    if job.call_id and (worker or child):
         _reseed()
-    return _device(job.options.device, worker), job.options.threads or _threads(worker, tasks)
+    if worker:  # which has one core for each of its threads
+        _free_closed_slots(worker)
+        dask_cuda = any("dask_cuda" in str(preload.name) for preload in worker.preloads)
+        return devices.resolve(options.device, worker.id, dask_cuda=dask_cuda), options.threads or 1
+    # The processes of Dask's multiprocessing scheduler share out the GPUs and cores as workers do.
+    device = devices.resolve(options.device, "process" if child else None)
+    alone = threading.current_thread() is threading.main_thread()
+    share = 1 if child and tasks > 1 else CPU_COUNT // (1 if alone else min(tasks, local_threads()))
+    return device, options.threads or max(1, min(current_threads(), share))
 
 
 def record_work(runner: Runner) -> None:
@@ -153,15 +161,6 @@ def _current_worker() -> distributed.Worker | None:
         return None
 
 
-def _device(request: str, worker: distributed.Worker | None) -> torch.device:
-    if worker is None:
-        # The processes of Dask's multiprocessing scheduler share out the GPUs as workers do.
-        return devices.resolve(request, "process" if multiprocessing.parent_process() else None)
-    _free_closed_slots(worker)
-    dask_cuda = any("dask_cuda" in str(preload.name) for preload in worker.preloads)
-    return devices.resolve(request, worker.id, dask_cuda=dask_cuda)
-
-
 def _free_closed_slots(newcomer: distributed.Worker) -> None:
     """Release the GPUs of closed workers. With processes=False, their locks outlive them."""
     with _LOCK:
@@ -174,12 +173,3 @@ def _free_closed_slots(newcomer: distributed.Worker) -> None:
 
 def local_threads() -> int:
     return dask.config.get("num_workers", None) or CPU_COUNT
-
-
-def _threads(worker: distributed.Worker | None, tasks: int) -> int:
-    """Give this task's share of the cores. A worker has one core for each of its threads."""
-    if worker or (tasks > 1 and multiprocessing.parent_process()):
-        return 1
-    alone = threading.current_thread() is threading.main_thread()
-    sharing = 1 if alone else min(tasks, local_threads())
-    return max(1, min(current_threads(), CPU_COUNT // sharing))

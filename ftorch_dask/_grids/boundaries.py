@@ -8,17 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._grids.geometry import (
-    FOLDS,
-    MIRRORS,
-    RULES,
-    WALLS,
-    Grid,
-    Halo,
-    Link,
-    Rule,
-    Topology,
-)
+from ftorch_dask._grids import geometry
+from ftorch_dask._grids.geometry import FOLDS, MIRRORS, RULES, Grid, Halo, Link, Rule, Topology
 from ftorch_dask._grids.labels import goes_round, pole_at
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.horizontal import by_dim, ratio
@@ -201,8 +192,8 @@ def _topology(spec: Spec, faces: Faces, data: xr.Dataset, plane: tuple[int, ...]
     labels = data.indexes.get(faces.dim)
     if labels is not None and labels.dtype.kind in "iuf" and not labels.is_monotonic_increasing:
         raise ValueError(f"Faces are counted by position, so sort the data by {faces.dim!r}.")
-    if isinstance(faces.outside, str) and faces.outside not in WALLS:
-        raise ValueError(f"Past an edge that meets no face lies a number, or one of {WALLS}.")
+    if isinstance(faces.outside, str) and faces.outside not in (walls := tuple(geometry.WALLS)):
+        raise ValueError(f"Past an edge that meets no face lies a number, or one of {walls}.")
     count = data.sizes[faces.dim]
     links = faces.links("YX" if plane == (0, 1) else "XY", count)
     turns = any(x and x.axis != i for face in links for i, ends in enumerate(face) for x in ends)

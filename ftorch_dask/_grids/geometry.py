@@ -16,36 +16,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Rule = str | float  # a name from the table below, or a constant
-
-
-class _NamedRule(NamedTuple):
-    """A boundary rule. `source` takes indices along `n` cells to those that numpy.pad repeats.
-
-    A fold or pole mirrors the grid instead, and then moves it by a `shift` in columns and rows.
-    """
-
-    kind: Literal["periodic", "wall", "fold", "pole", "unpadded"]
-    source: Callable[[np.ndarray, int], np.ndarray] = lambda i, n: i.clip(0, n - 1)
-    shift: tuple[int, int] | None = None
-
-
-_TABLE = {
-    "periodic": _NamedRule("periodic", lambda i, n: i % n),
-    "edge": _NamedRule("wall"),
-    "reflect": _NamedRule("wall", lambda i, n: n - 1 - abs(i % max(2 * n - 2, 1) - (n - 1))),
-    "symmetric": _NamedRule("wall", lambda i, n: np.minimum(i % (2 * n), (-1 - i) % (2 * n))),
-    "fold-T": _NamedRule("fold", shift=(1, 1)),
-    "fold-F": _NamedRule("fold", shift=(0, 0)),
-    "pole": _NamedRule("pole", shift=(0, 0)),
-    "row on the pole": _NamedRule("pole", shift=(0, 1)),  # what the latitudes may make of "pole"
-    "valid": _NamedRule("unpadded"),
-    "none": _NamedRule("unpadded"),
+Rule = str | float  # one of RULES, or a constant
+# Each of these takes indices along `n` cells to those that numpy.pad repeats.
+WALLS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+    "edge": lambda i, n: i.clip(0, n - 1),
+    "reflect": lambda i, n: n - 1 - abs(i % max(2 * n - 2, 1) - (n - 1)),
+    "symmetric": lambda i, n: np.minimum(i % (2 * n), (-1 - i) % (2 * n)),
 }
-RULES = tuple(name for name in _TABLE if name != "row on the pole")  # those that users may give
-WALLS = tuple(name for name, rule in _TABLE.items() if rule.kind == "wall")
-FOLDS = tuple(name for name, rule in _TABLE.items() if rule.kind == "fold")
-MIRRORS = {name: rule.shift for name, rule in _TABLE.items() if rule.shift}
+# Each of these mirrors the grid, and then moves it by so many columns and rows.
+FOLDS = {"fold-T": (1, 1), "fold-F": (0, 0)}
+MIRRORS = FOLDS | {"pole": (0, 0), "row on the pole": (0, 1)}  # the latitudes tell which pole
+RULES = ("periodic", *WALLS, *FOLDS, "pole", "valid", "none")  # those that users may give
 
 
 class Window(NamedTuple):
@@ -307,8 +288,9 @@ class Grid:
         if rule in MIRRORS:
             return self._mirrored(points, region, axis, end, rule)
         low, high = self._stored_span(points, self.source_axis(region, axis))
-        cells = low + _TABLE[rule].source(region.cells[axis] - low, high - low)
-        lacking = region.lacking or _TABLE[rule].kind == "unpadded"
+        source = np.mod if rule == "periodic" else WALLS.get(rule, WALLS["edge"])
+        cells = low + source(region.cells[axis] - low, high - low)
+        lacking = region.lacking or rule in ("valid", "none")
         return region._replace(cells=_with(region.cells, axis, cells), lacking=lacking)
 
     def _mirrored(

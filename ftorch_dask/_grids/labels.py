@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis
+from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis, in_radians
 from ftorch_dask._spec.spec import Spec
 
 
@@ -48,7 +48,7 @@ def on_sphere(lat: np.ndarray, lon: np.ndarray, attrs: Mapping[Any, Any]) -> np.
     angles = np.nan_to_num(np.array([lat, lon], float))
     # Where land is left out, both are NaN, 0 or -1. Elsewhere a 0 is the equator or Greenwich.
     angles = np.where((angles == 0).all(0) | (angles == -1).all(0), np.nan, angles)
-    lat, lon = angles if "rad" in str(attrs.get("units")) else np.radians(angles)
+    lat, lon = angles if in_radians(attrs) else np.radians(angles)
     return np.concatenate([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
 
 

@@ -109,8 +109,7 @@ class HorizontalDims:
     def to_model(self, variable: xr.Variable) -> xr.Variable:
         """Rename a variable's dims of faces, and put its halo dims in the model's order."""
         variable = centred(self.spec, variable)
-        picks = {dim: order for dim, order in self.orders.items() if dim in variable.dims}
-        return variable.isel(picks) if picks else variable
+        return variable.isel(self.orders, missing_dims="ignore") if self.orders else variable
 
     def to_data(
         self, placement: Placement, values: Any, attrs: Any = None, *first: str
@@ -118,8 +117,7 @@ class HorizontalDims:
         """Undo `to_model` for a result, whose `values` may have extra dims that come `first`."""
         variable = xr.Variable((*first, *self.dims(placement)), values, attrs)
         back = {dim: x if isinstance(x, slice) else x.argsort() for dim, x in self.orders.items()}
-        picks = {dim: order for dim, order in back.items() if dim in variable.dims}
-        return variable.isel(picks) if picks else variable
+        return variable.isel(back, missing_dims="ignore") if back else variable
 
     def dims(self, placement: Placement) -> tuple[Hashable, ...]:
         """Give the data's names for an array's dims."""

@@ -1,6 +1,7 @@
 """The model file: a model's own archive, with the spec as one more extra file."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -17,23 +18,16 @@ import xarray as xr
 
 from ftorch_dask._checks.findings import CannotCheckError
 from ftorch_dask._checks.models import check_compiled, gives_the_same
-from ftorch_dask._engine import reach
+from ftorch_dask._engine import reach, trials
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.planning.inputs import Levels, match_levels
 from ftorch_dask._engine.planning.plan import Plan, plan_inputs
 from ftorch_dask._engine.planning.variables import argument_shapes, with_derived
-from ftorch_dask._engine.trials import (
-    ArgumentShapes,
-    dummy_tensors,
-    function_examples,
-    inspect,
-    try_function,
-    unobserved,
-)
+from ftorch_dask._engine.trials import ArgumentShapes, inspect, unobserved
 from ftorch_dask._models.compare import agree, attempt
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.formats import dropout, exported, torchscript
-from ftorch_dask._models.formats.archive import SPEC_MEMBER, Archive
+from ftorch_dask._models.formats.archive import SPEC_MEMBER, ModelArchive
 from ftorch_dask._models.loaded import LoadedModel, call_module, load_model
 from ftorch_dask._spec import spec_json
 from ftorch_dask._spec.arguments import Signature, dims_of
@@ -44,13 +38,13 @@ from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Derived, Var
 
-VERSION = 3
+VERSION = 4
 _END, _END_BYTES = b"PK\x05\x06", 22  # the record that ends a zip file
 _PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _TRIAL_LENGTH = 16  # how far a dim of unknown length is tried beyond its shortest
 
 
-def write(archive: Archive, spec: Spec) -> bytes:
+def write(archive: ModelArchive, spec: Spec) -> bytes:
     """Give the bytes of a model file that holds this model and its spec."""
     archive = storable_model(archive, spec)
     spec = with_stored_functions(spec, ("function", "transform", "inverse"))
@@ -67,7 +61,7 @@ def write(archive: Archive, spec: Spec) -> bytes:
     return buffer.getvalue()
 
 
-def read(whole: Archive) -> tuple[Archive, dict[str, Any]]:
+def read(whole: ModelArchive) -> tuple[ModelArchive, dict[str, Any]]:
     """Split a model file into the model and the other arguments of its Parameterization."""
     if (found := find_spec(whole)) is None:
         raise ValueError(
@@ -89,7 +83,7 @@ def read(whole: Archive) -> tuple[Archive, dict[str, Any]]:
     )
 
 
-def find_spec(archive: Archive) -> tuple[bytes, int] | None:
+def find_spec(archive: ModelArchive) -> tuple[bytes, int] | None:
     """Give the spec's text and its offset in the archive, or None for a plain model."""
     with zipfile.ZipFile(io.BytesIO(archive.data)) as file:
         # A truncated file still opens, at the model's own zip directory, with any older spec.
@@ -99,7 +93,7 @@ def find_spec(archive: Archive) -> tuple[bytes, int] | None:
         return (file.read(info), info.header_offset) if info else None
 
 
-def has_spec(archive: Archive) -> bool:
+def has_spec(archive: ModelArchive) -> bool:
     if archive.format == "pickle":
         return False
     with zipfile.ZipFile(io.BytesIO(archive.data)) as file:
@@ -110,15 +104,15 @@ def _is_spec(info: zipfile.ZipInfo) -> bool:
     return info.filename.partition("/")[2] == SPEC_MEMBER
 
 
-def _bare_model(whole: Archive, offset: int, name: str, sha256: str) -> Archive:
+def _bare_model(whole: ModelArchive, offset: int, name: str, sha256: str) -> ModelArchive:
     """Recover the model as it was before `write`, so that it keeps its hash."""
     original = whole.data[:offset]
     if hashlib.sha256(original).hexdigest() == sha256:
-        return Archive(sha256, original, whole.format, name)
+        return ModelArchive(sha256, original, whole.format, name)
     return whole  # Another tool has zipped it again. Its checksums have passed.
 
 
-def fitting_arguments(archive: Archive, signature: Signature) -> Archive:
+def fitting_arguments(archive: ModelArchive, signature: Signature) -> ModelArchive:
     """Fall back to the live module, if its compiled form would refuse these arguments.
 
     TorchScript takes an argument with no annotation for a tensor.
@@ -133,7 +127,7 @@ def fitting_arguments(archive: Archive, signature: Signature) -> Archive:
     return archive if fits else archive.original
 
 
-def storable_model(archive: Archive, spec: Spec) -> Archive:
+def storable_model(archive: ModelArchive, spec: Spec) -> ModelArchive:
     """Give a model that a file can hold.
 
     A live module that compiled is checked against its Python original. Any other is exported.
@@ -162,7 +156,9 @@ def storable_model(archive: Archive, spec: Spec) -> Archive:
                     "scriptable, or call F.dropout(x, p, self.training) outside any `if`."
                 )
         try:
-            return Archive.of(exported.write(_export(jobs, archive, model)), archive.name, "pt2")
+            return ModelArchive.of(
+                exported.write(_export(jobs, archive, model)), archive.name, "pt2"
+            )
         except Exception as error:
             raise ValueError(
                 f"{archive.name} cannot be saved: TorchScript cannot compile it, nor torch.export "
@@ -191,6 +187,7 @@ def dummy_plans(
     """
     spec.check_limits()
     known = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
+    spec = spec.without_derived_outputs()
     known |= {dim: len(spec.coords[dim]) for dim in spec.halo if dim in spec.coords}
     known = {dim: 96 * ratio(by_dim(spec.scale, dim)).denominator for dim in spec.halo} | known
     all_known = known.keys() >= set(spec.inputs.dims)
@@ -228,7 +225,7 @@ def dummy_plans(
     yield accepted(*sorted(lengths))
 
 
-def with_measured_halo(spec: Spec, archive: Archive, dims: Collection[str]) -> Spec:
+def with_measured_halo(spec: Spec, archive: ModelArchive, dims: Collection[str]) -> Spec:
     """Give the spec the least halo and `align` that the model needs along these dims."""
     model = load_model(archive, CPU, spec.keep_dropout)
     with unobserved():
@@ -251,10 +248,12 @@ def with_measured_halo(spec: Spec, archive: Archive, dims: Collection[str]) -> S
     return replace(spec, halo=halo, align=reach.least_align(reaches, aligns))
 
 
-def _export(jobs: list[Job], archive: Archive, model: LoadedModel) -> torch.export.ExportedProgram:
+def _export(
+    jobs: list[Job], archive: ModelArchive, model: LoadedModel
+) -> torch.export.ExportedProgram:
     """Export the model for the first job, and check that it gives the same results for all."""
     job, trial = jobs[0], inspect(jobs[0], model).trials[0]
-    tensors = dummy_tensors(job, model, trial.rows, trial.windows)
+    tensors = trials.dummy_tensors(job, model, trial.rows, trial.windows)
     batch = torch.export.Dim.STATIC if job.fixed_batch else torch.export.Dim.DYNAMIC
     shapes: Any = torch.export.ShapesCollection()
     for x, layout in zip(tensors, job.inputs, strict=True):
@@ -271,7 +270,7 @@ def _export(jobs: list[Job], archive: Archive, model: LoadedModel) -> torch.expo
         windows = [
             w if h.width is None else replace(h, edges=(0, 999)).window(0, 40) for h, w in pairs
         ]
-        call_module(module, dummy_tensors(each, model, trial.rows, windows), each.signature)
+        call_module(module, trials.dummy_tensors(each, model, trial.rows, windows), each.signature)
         if not gives_the_same(each, model, module, trial.rows, windows):
             raise ValueError("The exported program gives other results than the module.")
     return program
@@ -291,8 +290,10 @@ def trial_levels(spec: Spec) -> tuple[Levels, list[str]]:
     matched = replace(matched, sizes=dict.fromkeys(guessed, guess) | matched.sizes)
     with suggesting_sizes(guessed):
         matched = with_derived(matched, spec.inputs)
-    new = [dim for dim in spec.outputs.dims if dim not in matched.sizes]
-    return replace(matched, sizes=dict.fromkeys(new, guess) | matched.sizes), guessed + new
+    new = [dim for dim in spec.outputs.tensors.dims if dim not in matched.sizes]
+    matched = replace(matched, sizes=dict.fromkeys(new, guess) | matched.sizes)
+    with suggesting_sizes(guessed + new):
+        return with_derived(matched, spec.outputs), guessed + new
 
 
 @contextlib.contextmanager
@@ -308,13 +309,14 @@ def suggesting_sizes(guessed: list[str]) -> Iterator[None]:
 
 def with_stored_functions(spec: Spec, roles: Collection[str]) -> Spec:
     """Replace the spec's Python functions in these `roles` by their exported programs."""
-    if not any(_python_functions(var, roles) for var in spec.variables):
-        return spec
-    matched, guessed = trial_levels(spec)
+    levels = functools.cache(lambda: trial_levels(spec))  # which only a Python function needs
 
     def stored(var: Var) -> Var:
         found = {}
-        for role, function in _python_functions(var, roles).items():
+        for role in roles:
+            if isinstance(function := getattr(var, role, None), StoredFunction | None):
+                continue
+            matched, guessed = levels()
             given: Any = (var.changed(dtype=None),)
             if isinstance(var, Derived) and role == "function":
                 given = var.of
@@ -324,13 +326,7 @@ def with_stored_functions(spec: Spec, roles: Collection[str]) -> Spec:
                 found[role] = _store(function, f"The {role} of {var.name!r}", shapes, bool(free))
         return var.changed(**found)
 
-    inputs, outputs = (side.mapped(stored, deep=True) for side in (spec.inputs, spec.outputs))
-    return replace(spec, inputs=inputs, outputs=outputs)
-
-
-def _python_functions(var: Var, roles: Collection[str]) -> dict[str, Any]:
-    functions = {role: getattr(var, role, None) for role in roles}
-    return {role: x for role, x in functions.items() if not isinstance(x, StoredFunction | None)}
+    return spec.mapped(stored)
 
 
 class _FunctionModule(torch.nn.Module):
@@ -344,8 +340,8 @@ class _FunctionModule(torch.nn.Module):
 
 def _store(function: Any, title: str, shapes: ArgumentShapes, guessed: bool) -> StoredFunction:
     """Export a function. If some of its lengths are `guessed`, it must work at others too."""
-    try_function(function, title, shapes)
-    given, name = tuple(next(function_examples(shapes, 5))), name_of(function)
+    trials.try_function(function, title, shapes)
+    given, name = tuple(next(trials.function_examples(shapes, 5))), name_of(function)
     batch, other = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
     axes = tuple({i: other if i else batch for i in range(x.ndim)} for x in given)
     refusal = f"{title}, {name}, cannot be saved"
@@ -380,6 +376,6 @@ def _same_results(function: Any, stored: StoredFunction, shapes: ArgumentShapes)
         return all(
             agree(live, saved, given, draws=False, share=1e-9)
             for rows in (1, 9)
-            for given in function_examples(shapes, rows)
+            for given in trials.function_examples(shapes, rows)
             if attempt(live, given, draws=False)
         )

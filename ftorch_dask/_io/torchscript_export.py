@@ -1,72 +1,58 @@
 """A parameterization as plain TorchScript for FTorch, with a description of its arguments.
 
-The file packs its arguments with the same code as a call does. It learns the lengths of core dims
-when it is run, and so checks shapes itself. Only its `forward` is generated source.
-
-TorchScript compiles them, so they keep to its subset of Python, and their errors are assertions.
+The packing of a call is run once on `torch.fx` proxies, which leaves straight-line code to compile.
+The file learns the lengths of core dims when it is run, and so checks shapes itself.
 """
 
 import io
 import json
+import math
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ftorch_dask._engine import packing, shapes
-from ftorch_dask._engine.job import Layout, Variable
-from ftorch_dask._engine.packing import (
-    Pack,
-    PackingContext,
-    Split,
-    Unpack,
-    core_shapes,
-    level_span,
-    product,
-    shape_of,
-)
+from ftorch_dask._engine.job import Job, Layout, Variable
+from ftorch_dask._engine.packing import Pack, PackingContext, Unpack, one_step, require
 from ftorch_dask._engine.planning.variables import input_layouts, output_layouts
 from ftorch_dask._engine.trials import unobserved
-from ftorch_dask._io.model_file import (
-    runnable_plans,
-    storable_model,
-    suggesting_sizes,
-    trial_levels,
-    with_stored_functions,
-)
+from ftorch_dask._grids.geometry import Grid
+from ftorch_dask._io import model_file
 from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.formats import dropout, exported, torchscript
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.loaded import LoadedModel
-from ftorch_dask._spec.arguments import Const, EntryList, dims_of
+from ftorch_dask._spec.arguments import Const, EntryList
 from ftorch_dask._spec.dtypes import torch_dtype
-from ftorch_dask._spec.entries import members
+from ftorch_dask._spec.functions import within_bounds
 from ftorch_dask._spec.horizontal import by_dim, ratio
+from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
 
 _INTERFACE_FILE = "ftorch_dask_interface.json"
-# A tensor's number, the least and greatest length of each axis, and the message if it has others.
-Bounds = list[tuple[int, list[tuple[int, int]], str]]
 
 
-def export_torchscript(archive: Archive, spec: Spec, packed: bool) -> bytes:
+def export_torchscript(archive: ModelArchive, spec: Spec, packed: bool) -> bytes:
     """Give the bytes of one TorchScript module, with the spec folded in around the model."""
     if mapped := [var.name for var in spec.variables if var.maps]:
         raise ValueError(
             f"{mapped} are scaled by maps, and a file for Fortran cannot know which part of the "
             "grid it is given. Make each map an input, and scale with Derived."
         )
-    spec = with_stored_functions(spec, ("function", "transform"))
-    model = LoadedModel(storable_model(archive, spec), CPU, spec.keep_dropout)
+    spec.inputs.require_units_for_a_host()
+    spec = model_file.with_stored_functions(spec, ("function", "transform"))
+    model = LoadedModel(model_file.storable_model(archive, spec), CPU, spec.keep_dropout)
     training = _in_training(spec, model)
-    module = _Folded(spec, model, packed).eval()
-    source = _forward_source(module, spec, model, packed)
-    described = json.dumps(_interface(spec, module.arguments.sizes, packed), indent=1)
+    module = _Forward(spec, model).module(packed)
+    described = json.dumps(_interface(spec, packed), indent=1)
     try:
-        data = torchscript.write(torchscript.script(module, source), {_INTERFACE_FILE: described})
+        data = torchscript.write(torchscript.script(module), {_INTERFACE_FILE: described})
     except torchscript.UnavailableError:
         raise
     except Exception as error:
@@ -81,7 +67,7 @@ def _in_training(spec: Spec, model: LoadedModel) -> set[str]:
         return set()
     if torchscript.reads_training(model.module):
         with unobserved():
-            plans = runnable_plans(spec, model)
+            plans = model_file.runnable_plans(spec, model)
         if not plans:
             raise ValueError(
                 f"{spec.name} must run on dummy values for keep_dropout to reach all its dropout. "
@@ -90,95 +76,224 @@ def _in_training(spec: Spec, model: LoadedModel) -> set[str]:
     return dropout.in_training(model.module)
 
 
-class _Folded(torch.nn.Module):
-    """The model and the modules around it. Its `forward` is added when it is scripted."""
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    """Records calls on proxies. The tensors, text and modules that those need go in `root`."""
 
-    def __init__(self, spec: Spec, model: LoadedModel, packed: bool) -> None:
-        super().__init__()
-        sizes = {dim: int(n) for dim, (n, _) in spec.declared_sizes().items()}
-        trial, guessed = trial_levels(spec)
-        stored = {name: {"array": i} for i, name in enumerate(spec.inputs.names)}
-        with suggesting_sizes(guessed):
-            entries = spec.inputs.unflattened(trial.sizes)
-            inputs = input_layouts(entries, trial, stored, {name: {} for name in stored})
-            outputs = output_layouts(spec.outputs.unflattened(trial.sizes), trial, {})
-        fill = spec.missing in ("skip", "fill")
-        context = PackingContext(len(spec.halo), CPU, fill, lambda frozen: frozen.function.module())
-        pairs = zip(inputs, spec.inputs.signature.places, strict=True)
-        taken = [
-            model.input_dtype(at) if x.dtype is None else torch_dtype(x.dtype) for x, at in pairs
-        ]
-        made = [None if x.dtype is None else torch_dtype(x.dtype) for x in spec.outputs.variables]
-        pack, unpack = Pack(inputs, taken, context), Unpack(outputs, made, context)
-        levels = [level_span(x) for layout in inputs for x in layout.reads]
-        self.model = exported.portable(model.exported) if model.exported else model.module
-        self.arguments = Arguments(spec, pack, levels, sizes, _bounds(spec, model))
-        self.results = Results(spec, list(outputs), unpack, self.arguments, packed)
-        self.keys = list(spec.outputs.keys or [""])
-        if packed:
-            if not all(var.spatial for var in spec.variables) and spec.halo:
-                raise ValueError("A variable that is not spatial has no place in a packed tensor.")
-            if len(unknown := [dim for dim in spec.inputs.dims if dim not in sizes]) > 1:
-                raise ValueError(
-                    f"One packed tensor cannot tell the lengths of {unknown}: give sizes=."
-                )
-            whole = [Variable(name=x.name, core_dims=x.dims) for x in spec.inputs.listings.values()]
-            self.splitter = Splitter(Split(whole, len(spec.halo)), sizes, unknown)
+    def __init__(self) -> None:
+        super().__init__(fx.Graph())
+        self.root = torch.nn.Module()
+
+    def create_arg(self, a: Any) -> Any:
+        # TorchScript has no literal for NaN, and users' text must not become code.
+        text = isinstance(a, str) and not (a.isascii() and a.isidentifier())
+        if not (text or isinstance(a, Tensor) or (isinstance(a, float) and math.isnan(a))):
+            return super().create_arg(a)
+        setattr(self.root, name := f"constant{len(self.graph.nodes)}", a)
+        return self.create_node("get_attr", name, (), {})
+
+    def calling(self, module: torch.nn.Module) -> Callable[..., Any]:
+        self.root.add_module(name := f"part{len(list(self.root.children()))}", module)
+        return lambda *args, **kwargs: self.create_proxy("call_module", name, args, kwargs)
 
 
-def _bounds(spec: Spec, model: LoadedModel) -> Bounds:
-    """List the lengths that an exported program allows, since it loses its guards when scripted."""
-    found = []
-    for number, key in enumerate(spec.inputs.signature.places):
-        if key in model.examples:
-            bounds = [exported.bounds(model.exported, n) for n in model.examples[key].shape]
-            message = f"{spec.name} was exported for axes whose lengths lie within {bounds}"
-            found.append((number, bounds, message))
-    return found
+def _job(spec: Spec, tracer: _Tracer) -> Job:
+    """Plan a call with no data, whose functions the `tracer` records."""
+    names, (trial, guessed) = spec.inputs.names, model_file.trial_levels(spec)
+    stored = {x: {"array": i} for i, x in enumerate(names)}
+    every = range(len(spec.inputs.variables))
+    made, fill = spec.outputs.all_variables, spec.missing == "fill"
+    masks = [{"masks": spec.masking(var) if fill else every} for var in made]
+    with model_file.suggesting_sizes(guessed):
+        entries = spec.inputs.unflattened(trial.sizes)
+        inputs = input_layouts(entries, trial, stored, {name: {} for name in names})
+        outputs = output_layouts(spec.outputs, trial, masks)
+    options = spec.missing, spec.fixed_batch, spec.keep_dropout, Options.read()
+    job = Job(spec.name, (), Grid(), *options, spec.inputs.signature, *inputs, *outputs)
+
+    def recorded(x: Any) -> Variable:
+        return replace(x, function=x.function and tracer.calling(x.function.function.module()))
+
+    return job.with_inputs(recorded).with_outputs(recorded)
 
 
-def _forward_source(module: _Folded, spec: Spec, model: LoadedModel, packed: bool) -> str:
-    """Write `forward`. Users' names are stripped of symbols, so that they cannot become code."""
-    names = [f"x{i}_{re.sub('[^A-Za-z0-9]', '_', x)}" for i, x in enumerate(spec.inputs.names)]
-    signature, given = ", ".join(names), f"[{', '.join(names)}]"
-    returned = ", ".join(f"outputs[{i}]" for i in range(len(spec.outputs.names)))
-    if packed:
-        signature, given, returned = "features", "self.splitter(features)", "outputs[0]"
-    return (
-        f"def forward(self, {signature}):\n"
-        f"    tensors, variables, sizes = self.arguments({given})\n"
-        f"    found = self.model({_arguments_source(module, spec, model)})\n"
-        f"    outputs = self.results({_results_source(spec, model)}, variables, sizes)\n"
-        f"    return {returned}\n"
-    )
+class _Forward:
+    """Records the file's `forward`. Its values are proxies, as are the `sizes` that it learns."""
+
+    def __init__(self, spec: Spec, model: LoadedModel) -> None:
+        self.spec, self.model, self.tracer, self.halo = spec, model, _Tracer(), len(spec.halo)
+        self.declared = {dim: int(n) for dim, (n, _) in spec.declared_sizes().items()}
+        self.job, self.sizes = _job(spec, self.tracer), dict[str, Any](self.declared)
+        self.context = PackingContext(self.halo, CPU, spec.missing in ("skip", "fill"))
+
+    def module(self, packed: bool) -> fx.GraphModule:
+        spec, halo, variables = self.spec, self.halo, self.job.output_variables
+        # Users' names are stripped of symbols, so that they cannot become code.
+        names = [f"x{i}_{re.sub('[^A-Za-z0-9]', '_', x)}" for i, x in enumerate(spec.inputs.names)]
+        names = ["features"] if packed else names
+        given: Any = [self.tracer.create_proxy("placeholder", x, (), {}) for x in names]
+        self.rows = int(spec.fixed_batch or 0) or given[0].size(0)
+        self.data = self._read(self._split(given[0]) if packed else given)
+        tensors, extras = self._packed()
+        outputs = list(map(self._masked, variables, self._unpacked(self._found(tensors), extras)))
+        pairs, axes = zip(outputs, variables, strict=True), list(range(-halo, 0))
+        outputs = [y.squeeze(axes) if halo and x.extent == "point" else y for y, x in pairs]
+        outputs = [packing.join_features(outputs, variables)] if packed else outputs
+        returned = tuple(outputs) if len(outputs) > 1 else outputs[0]
+        self.tracer.graph.output(self.tracer.create_arg(returned))
+        return fx.GraphModule(self.tracer.root, self.tracer.graph, "Scheme").eval()
+
+    def _split(self, x: Tensor) -> list[Tensor]:
+        """Cut one tensor of features into whole variables. It can tell the length of one dim."""
+        spec = self.spec
+        if not all(var.spatial for var in spec.variables) and spec.halo:
+            raise ValueError("A variable that is not spatial has no place in a packed tensor.")
+        if len(unknown := [dim for dim in spec.inputs.dims if dim not in self.sizes]) > 1:
+            raise ValueError(
+                f"One packed tensor cannot tell the lengths of {unknown}: give sizes=."
+            )
+        whole = (Variable(name=x.name, core_dims=x.dims) for x in spec.inputs.listings.values())
+        layout = Layout("concat", tuple(whole), ())
+        misfit = "The tensor must be (batch, features), with the features that inspect lists"
+        require(x.dim() == 2 + self.halo, misfit)
+        for dim in unknown:
+            self._learn(dim, layout, x.size(1))
+            require(self.sizes[dim] > 0, misfit)
+        require(x.size(1) == _features(layout, self.sizes), misfit)
+        return packing.split(layout, x, self.sizes)
+
+    def _learn(self, dim: str, layout: Layout, features: int) -> None:
+        """Find the length of `dim` at which a tensor has this many features."""
+        rest, one = (_features(layout, self.sizes | {dim: n}) for n in (0, 1))
+        self.sizes[dim] = (features - rest) // (one - rest)
+
+    def _read(self, given: list[Tensor]) -> list[Tensor]:
+        """Check one tensor for each of the data's variables, and give one for each listing."""
+        spec, sizes, cells, data = self.spec, self.sizes, list[int](), []
+        listings, batch = list(spec.inputs.listings.values()), self.spec.fixed_batch
+        for i, var in enumerate(listings):
+            core = [f"{dim}={sizes[dim]}" if dim in self.declared else dim for dim in var.dims]
+            axes = [f"batch={batch}" if batch else "batch", *core, *spec.halo_dims(var)]
+            misfit = f"{var.name} must be ({', '.join(axes)}), with the others' lengths"
+            if set(var.dims) - sizes.keys() or (self.halo and var.spatial and not cells):
+                require(given[i].dim() == len(axes), misfit)
+                sizes |= {d: given[i].size(n) for n, d in enumerate(var.dims, 1) if d not in sizes}
+                cells = cells or packing.cells_of([given[i]], self.halo * var.spatial)
+            shape = [self.rows, *(sizes[dim] for dim in var.dims)]
+            require(given[i].size() == shape + cells * var.spatial, misfit)
+            given[i] = given[i] if var.spatial else given[i].reshape(shape + [1] * self.halo)
+        for read in self.job.reads:
+            x = packing.align(given[read.array], listings[read.array].dims, read.core_dims)
+            data.append(x := packing.on_levels(x, read))
+            if spec.missing == "raise":
+                require(x.isnan().any().logical_not().is_nonzero(), f"{read.name} has NaN")
+        return data
+
+    def _packed(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Give the model's tensors, and the extras."""
+        job, model, layouts, dtypes = self.job, self.model, [], []
+        for layout, place in zip(job.inputs, job.signature.places, strict=True):
+            dtype = model.input_dtype(place) if layout.dtype is None else torch_dtype(layout.dtype)
+            plain = not (self.context.fill or any(x.clip for x in layout.variables))
+            plain &= bool(dtype and dtype.is_floating_point and layout.scaled)
+            layouts.append(self._with_one_scale(layout) if plain else layout)
+            dtypes.append(dtype)
+        pack = Pack(replace(job, inputs=tuple(layouts)), dtypes, self.context)
+        tensors, extras = pack(self.data.copy(), [], self.sizes)
+        for i, place in enumerate(job.signature.places):
+            # Fortran's arrays are column-major, and the model might write to them.
+            x, fresh = tensors[i], job.inputs[i].scaled
+            tensors[i] = x.contiguous() if fresh else x.clone(memory_format=torch.contiguous_format)
+            if place in model.examples:  # an exported program loses its guards when scripted
+                ends = [[*exported.bounds(model.exported, n)] for n in model.examples[place].shape]
+                one_step(within_bounds)(x, ends, f"{job.name} was exported")
+        return tensors, extras
+
+    def _found(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Call the model, and give each of its results as (batch, *shape, *halo dims)."""
+        spec, model, layouts, results = self.spec, self.model, self.job.outputs, []
+        module = exported.portable(model.exported) if model.exported else model.module
+        args, kwargs = _arguments(spec, model, tensors, self.tracer)
+        found = _results(spec, model, self.tracer.calling(module)(*args, **kwargs))
+        for layout, y in zip(layouts, found, strict=True):
+            y = y.permute(shapes.inverse(layout.permute)) if layout.permute else y
+            results.append(y if layout.spatial else y[(..., *[None] * self.halo)])
+        for i, dim in spec.inference_order(self.sizes):
+            self._learn(dim, layouts[i], _sample_size(results[i], self.rows, self.halo))
+        for i, layout in enumerate(layouts):
+            shape = packing.core_shape(layout.variables[0], self.sizes)
+            shape = [len(layout.variables), *shape] if layout.kind == "stack" else shape
+            shape = [_features(layout, self.sizes)] if layout.kind == "concat" else shape
+            shape = [self.rows, *shape, *packing.cells_of([results[i]], self.halo)]
+            names = ", ".join(x.name for x in layout.variables)
+            misfit = f"{spec.name}'s result does not fit the dims of {names}"
+            results[i] = _reshaped(results[i], shape, misfit)
+        return results
+
+    def _unpacked(self, results: list[Tensor], extras: list[Tensor]) -> list[Tensor]:
+        layouts, made = [], self.spec.outputs.all_variables
+        for layout in self.job.outputs:
+            plain = layout.dtype is None and all(
+                x.scale and not x.function for x in layout.variables
+            )
+            layouts.append(self._with_one_scale(layout) if plain else layout)
+        if cells := packing.cells_of(results, self.halo):  # the model may have shrunk the field
+            extras = [_trimmed(x, cells) for x in extras]
+        dtypes = [None if var.dtype is None else torch_dtype(var.dtype) for var in made]
+        unpack = Unpack(replace(self.job, outputs=tuple(layouts)), dtypes, self.context)
+        return unpack(results, extras, [], self.sizes, self._masked)
+
+    def _with_one_scale(self, layout: Layout) -> Layout:
+        """Scale a Concat of columns as a whole, if its lengths are known.
+
+        At the few columns that a host model passes, a call of torch costs more than its arithmetic.
+        """
+        dims = {dim for x in layout.variables for dim in x.core_dims}
+        if layout.kind != "concat" or self.halo or dims - self.declared.keys():
+            return layout
+        scales = [(x.scale or (0, 1), x.shape) for x in layout.variables]
+        parts = [[np.broadcast_to(x, shape).ravel() for x in scale] for scale, shape in scales]
+        mean, std = np.concatenate(parts, 1, dtype=float)
+        unscaled = tuple(replace(x, scale=None) for x in layout.variables)
+        return replace(layout, variables=unscaled, whole=Variable(name="", scale=(mean, std)))
+
+    def _masked(self, output: Variable, y: Tensor) -> Tensor:
+        """Put NaN in an output wherever the inputs that it depends on are missing."""
+        if not self.context.fill:
+            return y
+
+        def widening(number: int) -> Tensor:
+            read: Any = self.job.reads[number]
+            return packing.widening_index(self.sizes[read.core_dims[0]], list(read.levels.span))
+
+        spec, cells = self.spec, packing.cells_of([y], self.halo)
+        mask = packing.output_mask([self.data[i] for i in output.masks], self.job, output, widening)
+        if cells and output.extent != "point":
+            scales = zip(cells, (ratio(by_dim(spec.scale, dim)) for dim in spec.halo), strict=True)
+            mask = _trimmed(mask, [n * x.denominator // x.numerator for n, x in scales])
+        return _with_nan(y, packing.rescaled(mask, cells) if cells else mask)
 
 
-def _arguments_source(owner: _Folded, spec: Spec, model: LoadedModel) -> str:
-    """Write the model's argument list. Each Const becomes an attribute of the `owner`."""
-    signature, spelled = spec.inputs.signature, {}
+def _features(layout: Layout, sizes: dict[str, Any]) -> int:
+    return sum(math.prod(packing.core_shape(x, sizes)) for x in layout.variables)
+
+
+def _arguments(spec: Spec, model: LoadedModel, tensors: list[Tensor], tracer: _Tracer) -> Any:
+    """Give the model's positional and keyword arguments."""
+    signature, values = spec.inputs.signature, {}
     types = {} if model.exported else torchscript.argument_types(model.module)
     for place, item in signature.items.items():
-        spelled[place] = f"tensors[{item}]"
-        if isinstance(item, Const):
-            name, value = f"constant{len(spelled)}", item.on(CPU)
-            if isinstance(value, torch.Tensor):
-                owner.register_buffer(name, value)
-            else:  # Python would pass an int as a float, and TorchScript does not
-                key = place[0] if isinstance(place, tuple) else place
-                setattr(owner, name, float(value) if "float" in types.get(key, "") else value)
-            spelled[place] = f"self.{name}" + ".clone()" * isinstance(value, torch.Tensor)
+        x = tensors[item] if isinstance(item, int) else item.on(CPU)
+        if isinstance(x, Tensor):  # a Const, which the model may write to
+            x = tracer.create_proxy("call_method", "clone", (x,), {})
+        # Python would pass an int as a float, and TorchScript does not.
+        as_float = "float" in types.get(place[0] if isinstance(place, tuple) else place, "")
+        values[place] = float(x) if as_float and isinstance(x, int) else x
     if model.exported:
-        return ", ".join(spelled[place] for place in _exported_places(spec, model))
+        return [values[place] for place in _exported_places(spec, model)], {}
     if not all(key.isidentifier() for key in signature.keys or ()):
         raise ValueError(f"{signature.keys} are not the names of arguments.")
-    texts = iter(spelled.values())
-    values = [
-        f"[{', '.join(next(texts) for _ in x)}]" if isinstance(x, tuple) else next(texts)
-        for x in signature.arguments
-    ]
-    if signature.keys:
-        values = [f"{key}={value}" for key, value in zip(signature.keys, values, strict=True)]
-    return ", ".join(values)
+    constants = (values[place] for place, x in signature.items.items() if isinstance(x, Const))
+    return signature.bound(tensors, lambda const: next(constants))
 
 
 def _exported_places(spec: Spec, model: LoadedModel) -> list[Any]:
@@ -198,35 +313,41 @@ def _exported_places(spec: Spec, model: LoadedModel) -> list[Any]:
     return list(model.examples)
 
 
-def _results_source(spec: Spec, model: LoadedModel) -> str:
-    """Write an expression that lists the model's results, in the spec's order."""
-    keys, count, names = spec.outputs.keys, len(spec.outputs.entries), None
-    paths: Sequence[str]
+def _results(spec: Spec, model: LoadedModel, found: Any) -> list[Tensor]:
+    """Pick the tensors out of what the model returned."""
+    keys, count, names = spec.outputs.tensors.keys, len(spec.outputs.tensors.entries), None
+    results: Any
     if model.exported:
         structure = model.exported.call_spec.out_spec
-        paths = [f"[{i}]" for i in range(structure.num_leaves)]
-        names = tuple(places) if isinstance(places := structure.unflatten(paths), dict) else None
-    elif (paths := torchscript.result_paths(model.module)) == "DictType":
-        if not keys and count > 1:
-            raise ValueError(f"{spec.name} returns a dict, so make outputs a dict.")
-        return "[found[key] for key in self.keys]" if keys else "found.values()"
-    elif paths == "ListType":
-        return "found"
-    picks = shapes.in_order(spec.name, list(paths), names, keys, count)
-    return f"[{', '.join(f'found{path}' for path in picks)}]"
+        results = [found[i] for i in range(structure.num_leaves)]
+        names = tuple(places) if isinstance(places := structure.unflatten(results), dict) else None
+    elif isinstance(results := torchscript.flat_results(model.module, found), str):
+        if results == "DictType":
+            if keys:
+                return [found[key] for key in keys]
+            if count > 1:
+                raise ValueError(f"{spec.name} returns a dict, so make outputs a dict.")
+            found = found.values()
+        require(
+            found.tracer.create_proxy("call_function", len, (found,), {}) == count,
+            f"{spec.name} must return {count} tensors",
+        )
+        return [found[i] for i in range(count)]
+    return shapes.in_order(spec.name, results, names, keys, count)
 
 
-def _interface(spec: Spec, sizes: Mapping[str, int], packed: bool) -> dict[str, Any]:
+def _interface(spec: Spec, packed: bool) -> dict[str, Any]:
     def variables(side: EntryList) -> list[dict[str, Any]]:
         keys = ("name", "dims", "units", "at", "spatial")
         return [{key: getattr(var, key) for key in keys} for var in side.listings.values()]
 
+    sizes = {dim: int(n) for dim, (n, _) in spec.declared_sizes().items()}
     return {
         "name": spec.name,
         "packed": packed,
         "arguments": variables(spec.inputs),
         "results": variables(spec.outputs),
-        "sizes": dict(sizes) | ({"batch": int(spec.fixed_batch)} if spec.fixed_batch else {}),
+        "sizes": sizes | ({"batch": int(spec.fixed_batch)} if spec.fixed_batch else {}),
         "coords": {dim: list(map(str, labels)) for dim, labels in spec.coords.items()},
         "halo": {dim: width and int(width) for dim, width in spec.halo.items()},
         "missing": spec.missing,
@@ -234,7 +355,7 @@ def _interface(spec: Spec, sizes: Mapping[str, int], packed: bool) -> dict[str, 
     }
 
 
-def describe_interface(archive: Archive) -> str | None:
+def describe_interface(archive: ModelArchive) -> str | None:
     """Describe the arguments and results of a file for Fortran. Give None for any other file."""
     with zipfile.ZipFile(io.BytesIO(archive.data)) as file:
         names = [x for x in file.namelist() if x.partition("/")[2] == f"extra/{_INTERFACE_FILE}"]
@@ -257,187 +378,34 @@ def describe_interface(archive: Archive) -> str | None:
     return "\n".join([*lines, f"Missing: {record['missing']}"])
 
 
-class Arguments(torch.nn.Module):
-    """Check one tensor for each variable, learn the lengths of dims from them, and pack them.
-
-    A spec may list a variable more than once. Each listing has its own `levels`.
-    """
-
-    dims: list[list[str]]
-    listed_dims: list[list[str]]
-    levels: list[list[int]]
-    sizes: dict[str, int]
-    bounds: Bounds
-
-    def __init__(
-        self, spec: Spec, pack: Pack, levels: list[list[int]], sizes: dict[str, int], bounds: Bounds
-    ) -> None:
-        super().__init__()
-        first = spec.inputs.listings
-        self.pack, self.levels, self.sizes, self.bounds = pack, levels, sizes, bounds
-        self.names = spec.inputs.names
-        self.dims = [list(first[name].dims) for name in self.names]
-        self.spatial = [first[name].spatial for name in self.names]
-        self.sources = [self.names.index(var.name) for var in spec.inputs.variables]
-        self.listed_dims = [list(var.dims) for var in spec.inputs.variables]
-        self.rows, self.halo = int(spec.fixed_batch or 0), len(spec.halo)
-        self.refuses_nan = spec.missing == "raise"
-        self.misfits, batch = [], f"batch={self.rows}" if self.rows else "batch"
-        for name, dims in zip(self.names, self.dims, strict=True):
-            core = [f"{dim}={self.sizes[dim]}" if dim in self.sizes else dim for dim in dims]
-            axes = ", ".join([batch, *core, *spec.halo_dims(first[name])])
-            self.misfits.append(f"{name} must be ({axes}), with the others' lengths")
-
-    def forward(self, given: list[Tensor]) -> tuple[list[Tensor], list[Tensor], dict[str, int]]:
-        sizes, rows = self.sizes.copy(), self.rows if self.rows > 0 else given[0].size(0)
-        given, fields = given.copy(), given[:0]  # TorchScript knows the type of an empty slice
-        for i, spatial in enumerate(self.spatial):
-            ndim = 1 + len(self.dims[i]) + (self.halo if spatial else 0)
-            assert given[i].dim() == ndim, self.misfits[i]
-            if spatial:
-                fields.append(given[i])
-        for i, spatial in enumerate(self.spatial):
-            x = given[i] if spatial else given[i].reshape(list(given[i].shape) + [1] * self.halo)
-            core = [sizes.setdefault(dim, x.size(1 + j)) for j, dim in enumerate(self.dims[i])]
-            shape = shape_of(rows, core, fields[0] if spatial else x, self.halo)
-            assert list(x.shape) == shape, self.misfits[i]
-            given[i] = x
-        variables: list[Tensor] = []
-        for i, source in enumerate(self.sources):
-            x = packing.align(given[source], self.dims[source], self.listed_dims[i])
-            x = packing.on_levels(x, self.levels[i])
-            assert not (self.refuses_nan and bool(x.isnan().any())), f"{self.names[source]} has NaN"
-            variables.append(x)
-        packed = self.pack(variables.copy(), variables[:0], sizes)
-        # Copy, since Fortran's arrays are column-major, and the model might write to them.
-        tensors = [x.clone(memory_format=torch.contiguous_format) for x in packed]
-        for number, bounds, message in self.bounds:
-            shape = tensors[number].shape
-            assert len(shape) == len(bounds), message
-            for axis, (least, most) in enumerate(bounds):
-                assert least <= shape[axis] and shape[axis] <= most, message
-        return tensors, variables, sizes
+@one_step
+def _sample_size(y: Tensor, rows: int, halo: int) -> int:
+    """Count the values that a result has for one sample, or for one horizontal cell."""
+    lengths, total = y.shape[: y.dim() - halo], 1
+    for length in lengths if rows > 0 else lengths[1:]:  # one column may have lost its batch axis
+        total *= length
+    return total // max(rows, 1)
 
 
-class Results(torch.nn.Module):
-    """Learn the lengths of new dims from the model's results, check those, and unpack them."""
-
-    permutes: list[list[int]]
-    entry_dims: list[list[list[str]]]
-    entry_levels: list[list[list[int]]]
-    dims: list[list[str]]
-    levels: list[list[int]]
-    output_dims: list[list[str]]
-    masked_by: list[list[int]]
-    scales: list[tuple[int, int]]
-    unknowns: list[tuple[int, str]]
-
-    def __init__(
-        self, spec: Spec, layouts: list[Layout], unpack: Unpack, arguments: Arguments, packed: bool
-    ) -> None:
-        super().__init__()
-        self.unpack, self.packed, self.kinds = unpack, packed, [x.kind for x in layouts]
-        self.entry_dims = [[list(x.core_dims) for x in each.variables] for each in layouts]
-        self.entry_levels = [list(map(packing.level_span, each.variables)) for each in layouts]
-        self.permutes = [list(x.permute or ()) for x in layouts]
-        self.has_halo = [x.spatial for x in layouts]
-        self.halo, self.missing = len(spec.halo), spec.missing
-        self.dims, self.levels = arguments.listed_dims, arguments.levels
-        self.output_dims = [list(var.dims) for var in spec.outputs.variables]
-        self.masked_by = [
-            spec.masking(var) if spec.missing == "fill" else list(range(len(self.dims)))
-            for var in spec.outputs.variables
-        ]
-        self.spatial = [var.spatial for var in spec.outputs.variables]
-        self.scales = [ratio(by_dim(spec.scale, dim)).as_integer_ratio() for dim in spec.halo]
-        self.unknowns = spec.inference_order(
-            {*dims_of(spec.inputs.all_variables), *arguments.sizes}
-        )
-        self.miscount = f"{spec.name} must return {len(self.kinds)} tensors"
-        names = (", ".join(var.name for var in members(x)) for x in spec.outputs.entries)
-        self.misfits = [f"{spec.name}'s result does not fit the dims of {each}" for each in names]
-
-    def forward(
-        self, found: list[Tensor], given: list[Tensor], sizes: dict[str, int]
-    ) -> list[Tensor]:
-        assert len(found) == len(self.kinds), self.miscount
-        rows, results = given[0].size(0), found.copy()
-        for i, permute in enumerate(self.permutes):
-            if len(permute) > 0:
-                results[i] = results[i].permute([permute.index(x) for x in range(len(permute))])
-            if not self.has_halo[i]:
-                results[i] = results[i].reshape(list(results[i].shape) + [1] * self.halo)
-        for number, dim in self.unknowns:
-            y = results[number]  # with no columns, a reshape cannot count the features
-            features = -1 if rows > 0 else product(list(y.shape[1 : y.dim() - self.halo]))
-            y = y.reshape(shape_of(rows, [features], y, self.halo))
-            dims, levels = self.entry_dims[number], self.entry_levels[number]
-            sizes[dim] = _length(dim, dims, levels, sizes, y.size(1))
-        for i, kind in enumerate(self.kinds):
-            y, shapes = results[i], core_shapes(self.entry_dims[i], self.entry_levels[i], sizes)
-            shape = [len(shapes)] + shapes[0]
-            if kind == "concat":
-                shape = [sum([product(each) for each in shapes])]
-            shape = shape_of(rows, shape, y, self.halo)
-            # A reshape alone would accept a transposed result. Axes of length 1 may come or go.
-            wanted = y.new_empty([1]).expand(shape).squeeze().shape
-            assert y.squeeze().shape == wanted, self.misfits[i]
-            results[i] = y.reshape(shape)
-        outputs = self.unpack(results, results[:0], sizes)
-        for i, spatial in enumerate(self.spatial):
-            y = outputs[i]
-            y = self._masked(y, i, given, sizes) if self.missing in ["skip", "fill"] else y
-            outputs[i] = y if spatial else y.reshape(y.shape[: y.dim() - self.halo])
-        return [packing.join_features(outputs, self.halo)] if self.packed else outputs
-
-    def _masked(self, y: Tensor, number: int, given: list[Tensor], sizes: dict[str, int]) -> Tensor:
-        """Put NaN in an output wherever the inputs that it depends on are missing."""
-        inputs, fill = self.masked_by[number], self.missing == "fill"
-        indices: list[Tensor | None] = []
-        for i in inputs:
-            if len(self.levels[i]) > 0:
-                indices.append(packing.widening_index(self.levels[i], sizes[self.dims[i][0]]))
-            else:
-                indices.append(None)
-        values, dims = [given[i] for i in inputs], [self.dims[i] for i in inputs]
-        mask = packing.output_mask(values, dims, indices, self.output_dims[number], fill)
-        for i, (up, down) in enumerate(self.scales):  # the model may have shrunk the field
-            axis = i - self.halo
-            kept = y.size(axis) * down // up
-            if self.spatial[number] and mask.size(axis) > 1:
-                mask = mask.narrow(axis, (mask.size(axis) - kept) // 2, kept)
-        mask = packing.rescaled(mask, packing.cells_of([y], self.halo))
-        y = y if y.is_floating_point() or y.is_complex() else y.double()
-        return y.masked_fill(mask, float("nan"))
+@one_step
+def _reshaped(y: Tensor, shape: list[int], message: str) -> Tensor:
+    """Let axes of length 1 come or go. A reshape alone would accept a transposed result."""
+    if list(y.shape) == shape:
+        return y
+    assert y.squeeze().shape == y.new_empty([1]).expand(shape).squeeze().shape, message
+    return y.reshape(shape)
 
 
-class Splitter(torch.nn.Module):
-    """Cut one tensor of features into whole variables. It can learn the length of one dim."""
-
-    sizes: dict[str, int]
-    unknown: list[str]
-
-    def __init__(self, split: Split, sizes: dict[str, int], unknown: list[str]) -> None:
-        super().__init__()
-        self.split, self.sizes, self.unknown = split, sizes, unknown
-        self.misfit = "The tensor must be (batch, features), with the features that inspect lists"
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        assert x.dim() == 2 + self.split.halo, self.misfit
-        sizes, dims, levels = self.sizes.copy(), self.split.dims, self.split.levels
-        for dim in self.unknown:
-            sizes[dim] = max(1, _length(dim, dims, levels, sizes, x.size(1)))
-        features = sum([product(shape) for shape in core_shapes(dims, levels, sizes)])
-        assert x.size(1) == features, self.misfit
-        return self.split(x, sizes)
+@one_step
+def _trimmed(x: Tensor, cells: list[int]) -> Tensor:
+    """Cut the halo axes down to the `cells` in their middle."""
+    for i, kept in enumerate(cells):
+        axis = i - len(cells)
+        x = x.narrow(axis, (x.size(axis) - kept) // 2, kept) if x.size(axis) > kept else x
+    return x
 
 
-def _length(
-    dim: str, dims: list[list[str]], levels: list[list[int]], sizes: dict[str, int], total: int
-) -> int:
-    """Give the length of `dim` at which these variables have `total` features between them."""
-    rest, each = 0, 0
-    for i, shape in enumerate(core_shapes(dims, levels, sizes)):
-        rest += 0 if dim in dims[i] else product(shape)
-        each += product(shape) if dim in dims[i] else 0
-    return (total - rest) // each
+@one_step
+def _with_nan(y: Tensor, mask: Tensor) -> Tensor:
+    y = y if y.is_floating_point() or y.is_complex() else y.double()
+    return y.masked_fill(mask, float("nan"))

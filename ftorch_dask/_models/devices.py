@@ -11,10 +11,10 @@ import re
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import filelock
 import torch
@@ -31,44 +31,27 @@ _WITHOUT_CUDNN: list[bool] = []  # the setting to restore, once for each thread 
 _CUDNN_LOCK = threading.Lock()
 
 
-class Visible(NamedTuple):
-    """The GPUs that a worker sees. `slot` gives its rank among the workers that share them."""
-
-    gpus: int
-    override: int | None = None
-    dask_cuda: bool = False
-    slot: Callable[[], int] = lambda: 0
-
-
-def choose(request: str, visible: Visible) -> str:
-    """Choose the device for a request of "auto", "cuda" or "cuda:N"."""
-    if request == "auto" and not visible.gpus:
-        return "cpu"
-    index = int(request.partition(":")[2]) if ":" in request else visible.override
-    if not visible.gpus or (index or 0) >= visible.gpus:
+def resolve(request: str, worker: str | None = None, *, dask_cuda: bool = False) -> torch.device:
+    """Find this process's device for a request. Outside a `worker`, the default GPU is 0."""
+    if request != "auto" and not request.startswith("cuda"):
+        if request != "cpu" and not torch.get_device_module(torch.device(request)).is_available():
+            raise RuntimeError(f"The device {request!r} was asked for, but torch finds none here.")
+        return torch.device(request)
+    gpus, index = torch.cuda.device_count() if torch.cuda.is_available() else 0, setting("gpu")
+    index = None if index is None else whole_number(index, "ftorch.gpu", least=0)
+    if request == "auto" and not gpus:
+        return CPU
+    index = int(request.partition(":")[2]) if ":" in request else index
+    if (index or 0) >= gpus:
         wanted = request if index is None else f"cuda:{index}"
         raise RuntimeError(
             f"The device {wanted!r} was asked for, but torch {torch.__version__} sees "
-            f"{visible.gpus} CUDA GPUs here. Use device='auto' to run on what each worker has."
+            f"{gpus} CUDA GPUs here. Use device='auto' to run on what each worker has."
         )
-    if index is None:
-        # dask-cuda rotates CUDA_VISIBLE_DEVICES, so that each of its workers owns index 0.
-        index = 0 if visible.dask_cuda or visible.gpus == 1 else visible.slot() % visible.gpus
-    return f"cuda:{index}"
-
-
-def resolve(request: str, worker: str | None = None, *, dask_cuda: bool = False) -> torch.device:
-    """Find this process's device for a request. Outside a `worker`, the default GPU is 0."""
-    if request == "auto" or request.startswith("cuda"):
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        override = setting("gpu")
-        override = None if override is None else whole_number(override, "ftorch.gpu", least=0)
-        visible = Visible(gpus, override, dask_cuda, lambda: _slot(worker) if worker else 0)
-        return torch.device(choose(request, visible))
-    device = torch.device(request)
-    if device.type != "cpu" and not torch.get_device_module(device).is_available():
-        raise RuntimeError(f"The device {request!r} was asked for, but torch finds none here.")
-    return device
+    # dask-cuda rotates CUDA_VISIBLE_DEVICES, so that each of its workers owns index 0.
+    if index is None and worker and gpus > 1 and not dask_cuda:
+        index = _slot(worker) % gpus
+    return torch.device("cuda", index or 0)
 
 
 def out_of_memory(error: BaseException | None) -> bool:

@@ -114,6 +114,19 @@ class ConvolutionTF32(Interceptor):
         return torch.ops.aten._convolution.default(**args | switches)
 
 
+class BiasWatcher(Interceptor):
+    """Notices an additive mask on an encoder layer's fast path, which takes it as a boolean one."""
+
+    found = False
+
+    def run(self, operator: Any, args: dict[str, Any]) -> Any:
+        if operator.overloadpacket.__name__ == "_transformer_encoder_layer_fwd":
+            mask = args["mask"]
+            if mask is not None and mask.is_floating_point():
+                self.found |= bool(((mask != 0) & (mask > -1e3)).any())
+        return super().run(operator, args)
+
+
 class Jitter(Interceptor):
     """Adds a rounding error of a few units in the last place to each inexact operation.
 

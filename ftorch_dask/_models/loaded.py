@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ftorch_dask._models.devices import in_tf32, without_cudnn
+from ftorch_dask._models.devices import arithmetic, in_tf32, without_cudnn
 from ftorch_dask._models.dispatch import ConvolutionTF32, can_intercept, original_errors, version
 from ftorch_dask._models.formats import dropout, exported, torchscript
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec.arguments import Position, Signature
 from ftorch_dask._spec.errors import StatefulModelError, quietly, whole_number
 from ftorch_dask._spec.options import setting
@@ -35,9 +35,11 @@ _CACHE_LOCK, _LOADING = threading.Lock(), threading.Lock()  # two, so that a slo
 
 
 class LoadedModel:
-    """A model on one device. Every thread of a process shares it, so nothing may change it."""
+    """A model on one device. All threads share one that is cached, so nothing may change it."""
 
-    def __init__(self, archive: Archive, device: torch.device, keep_dropout: bool = False) -> None:
+    def __init__(
+        self, archive: ModelArchive, device: torch.device, keep_dropout: bool = False
+    ) -> None:
         self.name, self.format, self.device = archive.name, archive.format, device
         opened = archive.open(device, keep_dropout)
         self.exported: Any = opened if archive.format == "pt2" else None
@@ -76,7 +78,7 @@ class LoadedModel:
         for name, value in own.items():
             plain = isinstance(value, Tensor | int | float | str | list | tuple | dict | None)
             if not plain and any(hasattr(value, each) for each in assigned):
-                raise stateful_error(self.name, name)
+                raise self.stateful_error(name)
 
     def __call__(
         self, tensors: Sequence[Tensor], signature: Signature | None = None
@@ -88,6 +90,32 @@ class LoadedModel:
             if self._cudnn_convolutions and can_intercept():
                 stack.enter_context(ConvolutionTF32(in_tf32()))
             return call_module(self.module, tensors, signature)
+
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor] | None,
+        requires_grad: bool,
+        shared: bool = True,
+    ) -> tuple[Tensor, ...]:
+        """Run a caller's tensors. Give the results with their graph, in `outputs`, or as copies.
+
+        Only a model that is not `shared` may change its own state, as it does in training.
+        """
+        kernels = self.kernels("native", requires_grad)
+        with torch.set_grad_enabled(requires_grad), arithmetic("native", self.device), kernels:
+            results, _ = self([x.clone(memory_format=torch.contiguous_format) for x in inputs])
+        if shared:
+            self.check_state()
+        if outputs is not None:
+            _require_fit(self.name, results, outputs)
+        if requires_grad:
+            return tuple(results)
+        # A result may be a view of the weights, or of an input that is also an output.
+        copies = tuple(result.detach().clone() for result in results)
+        for output, result in zip(outputs or (), copies, strict=False):
+            output.detach().copy_(result)
+        return tuple(outputs or copies)
 
     def kernels(self, precision: str, gradients: bool) -> contextlib.AbstractContextManager[None]:
         """Return a context that turns cuDNN off, if it cannot run this model as asked.
@@ -145,7 +173,14 @@ class LoadedModel:
     def check_state(self) -> None:
         """Raise if running the model has changed it."""
         for name in self.changes():
-            raise stateful_error(self.name, name)
+            raise self.stateful_error(name)
+
+    def stateful_error(self, attribute: str) -> StatefulModelError:
+        return StatefulModelError(
+            f"{self.name} changes its own state ({attribute!r}) when it runs, so its results would "
+            "depend on the order of chunks. Pass that state in and out, with state=. If the "
+            "model was traced or exported in training mode, call .eval() first."
+        )
 
 
 @contextlib.contextmanager
@@ -185,53 +220,21 @@ def _flat(result: Any) -> list[Any]:
     return [x for each in result for x in _flat(each)] if nested else [result]
 
 
-def deliver(
-    model: str, results: Sequence[Tensor], outputs: Sequence[Tensor] | None, requires_grad: bool
-) -> tuple[Tensor, ...]:
-    """Return results to a caller: with their autograd graph, in its `outputs`, or as copies."""
-    if outputs is not None and len(results) != len(outputs):
+def _require_fit(model: str, results: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    if len(results) != len(outputs):
         raise ValueError(
             f"{model} returns {len(results)} tensors, but {len(outputs)} outputs were given."
         )
-    given = () if outputs is None else outputs
-    for number, (result, output) in enumerate(zip(results, given, strict=False)):
+    for number, (result, output) in enumerate(zip(results, outputs, strict=True)):
         if result.shape != output.shape or not torch.can_cast(result.dtype, output.dtype):
             raise ValueError(
                 f"Result {number} of {model} has shape {tuple(result.shape)} and {result.dtype}, "
                 f"which does not fit an output of shape {tuple(output.shape)} and {output.dtype}."
             )
-    if requires_grad:
-        return tuple(results)
-    # A result may be a view of the weights, or of an input that is also an output.
-    copies = tuple(result.detach().clone() for result in results)
-    if outputs is None:
-        return copies
-    for output, result in zip(outputs, copies, strict=True):
-        output.detach().copy_(result)
-    return tuple(outputs)
-
-
-@contextlib.contextmanager
-def native_kernels(device: torch.device) -> Iterator[None]:
-    """Turn cuDNN off, for a bare module whose layers we have not looked at."""
-    with contextlib.ExitStack() as stack:
-        if _has_cudnn(device):
-            stack.enter_context(without_cudnn())
-            if can_intercept():
-                stack.enter_context(ConvolutionTF32(tf32=False))
-        yield
 
 
 def _has_cudnn(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def stateful_error(model: str, attribute: str) -> StatefulModelError:
-    return StatefulModelError(
-        f"{model} changes its own state ({attribute!r}) when it runs, so its results would "
-        "depend on the order of chunks. Pass that state in and out, with state=. If the "
-        "model was traced or exported in training mode, call .eval() first."
-    )
 
 
 def attributes(module: torch.nn.Module) -> dict[str, Any]:
@@ -288,7 +291,9 @@ class CacheInfo(NamedTuple):
     size: int
 
 
-def load_model(archive: Archive, device: torch.device, keep_dropout: bool = False) -> LoadedModel:
+def load_model(
+    archive: ModelArchive, device: torch.device, keep_dropout: bool = False
+) -> LoadedModel:
     """Return the model on `device`. It is loaded once, however many threads ask."""
     key = (archive.sha256, device, keep_dropout)
     if found := _find(key):
@@ -333,7 +338,6 @@ def cache_info() -> CacheInfo:
 
     Examples
     --------
-    >>> from ftorch_dask import Model
     >>> model = Model(torch.nn.ReLU())
     >>> clear_cache()
     >>> for _ in range(3):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -91,6 +92,16 @@ class Program:
         made = (x for each in self.operations if not each.is_view for x in each.results)
         return max(x.nbytes for x in (*self.inputs, *made) if x.storage in self.varying)
 
+    @cached_property
+    def mean_result_bytes(self) -> float:
+        """The bytes that an operation on the data gives, on average, or 0 if there is none."""
+        sizes = [sum(x.nbytes for x in each.results[:1]) for each in self.computing()]
+        return max(sum(sizes) / len(sizes), 1) if sizes else 0
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum({x.storage: x.nbytes for x in self.constants}.values())
+
     def computing(self) -> list[Operation]:
         """The operations that do work on the data: neither views nor arithmetic on constants."""
         work = (each for each in self.operations if not each.is_view)
@@ -106,7 +117,7 @@ def replaced(arg: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     return [replaced(each, kind, function) for each in arg] if isinstance(arg, list) else arg
 
 
-def flattened(items: Iterable[Any], kind: type) -> list[Any]:
+def flattened(items: Iterable[Any], kind: Any) -> list[Any]:
     """List the items of this `kind`, with those in nested lists and tuples."""
     found = []
     for item in items:

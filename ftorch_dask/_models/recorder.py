@@ -1,7 +1,7 @@
 """Recording a TorchScript, exported or live model as a Program, by watching it run."""
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,20 +17,36 @@ Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _aten = torch.ops.aten
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _ESCAPES = ("numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
+SELECTS_ROWS = "the shape that index gives depends on the data"
+Composites = Mapping[str, Callable[..., Any] | None]
 
 
 def record(
-    function: Function, tensors: Sequence[Tensor], skipped: Container[str] = ()
+    function: Function,
+    tensors: Sequence[Tensor],
+    skipped: Container[str] = (),
+    composites: Composites | None = None,
+    masks: bool = True,
 ) -> tuple[Program, Sequence[Tensor]]:
     """Run `function` on copies of `tensors`, and return what it did and its results.
 
     The `skipped` layers are not computed, so that a large tile is cheap to record.
+
+    The fused kernel gives `composites`: operations to record as those that a function does in their
+    place, or for None those of torch's own decomposition. A mask that depends on the data is then
+    taken to hold `masks` in every row, since the kernel computes all. So the results are not the
+    model's.
     """
-    recorder, tensors = _Recorder(skipped), [x.clone() for x in tensors]
-    inputs = tuple(map(recorder.made, tensors))
+    recorder, copies = _Recorder(skipped, composites, masks), [x.clone() for x in tensors]
+    inputs = tuple(map(recorder.made, copies))
     recorder.varying.update(value.storage for value in inputs)
     with _EscapeWatcher(recorder), recorder:
-        results = function(tensors)
+        results = function(copies)
+    if composites and recorder.selects:  # Python can read the length of x[mask] unseen
+        both = [record(function, tensors, skipped, {}, each)[0] for each in (True, False)]
+        drawn = [[x.results[0].shape for x in each.operations if x.draws] for each in both]
+        if drawn[0] != drawn[1] or with_batch_axes(*map(_outside_selections, both)).obstacle:
+            recorder.give_up("its operations change with the number of rows that a mask selects")
     outputs = tuple(map(recorder.read, results))
     visible = {x.storage for x in (*outputs, *inputs, *recorder.constants)}
 
@@ -44,6 +60,24 @@ def record(
     constants = {value: x for value, x in recorder.constants.items() if value in used}
     varying = frozenset(recorder.varying)
     return Program(inputs, operations, outputs, constants, varying, recorder.obstacle), results
+
+
+def _outside_selections(program: Program) -> Program:
+    """Leave out the work on rows that a mask selects, since torch takes short cuts for none."""
+    selected, kept = set[int](), []
+    for each in program.computing():
+        inside = any(x.storage in selected for x in each.reads) and each.name != "index_put"
+        if inside or (each.name == "index" and _has_mask(each.args, program.varying)):
+            selected.update(x.storage for x in each.results)
+        else:
+            kept.append(each)
+    read = {x.storage for each in kept for x in each.reads}
+    constants = {value: x for value, x in program.constants.items() if value.storage in read}
+    return replace(program, operations=tuple(kept), constants=constants)
+
+
+def _has_mask(args: dict[str, Any], varying: Container[int]) -> bool:
+    return any(x and x.dtype.itemsize == 1 and x.storage in varying for x in args["indices"])
 
 
 def with_batch_axes(first: Program, second: Program) -> Program:
@@ -71,13 +105,14 @@ def with_batch_axes(first: Program, second: Program) -> Program:
 
 
 class _Recorder(Interceptor):
-    def __init__(self, skipped: Container[str]) -> None:
+    def __init__(self, skipped: Container[str], composites: Composites | None, masks: bool) -> None:
         super().__init__()
         self.operations: list[Operation] = []
         self.constants: dict[Value, Tensor] = {}
         self.varying: set[int] = set()
         self.obstacle: str | None = None
-        self._skipped = skipped
+        self._skipped, self._composites, self._depth = skipped, composites, 0
+        self.selects, self._masks = False, masks
         # A weak reference frees a storage's memory, and keeps another from taking its identity.
         self._storages: dict[StorageWeakRef, int] = {}
         self._known: set[Value] = set()
@@ -124,7 +159,15 @@ class _Recorder(Interceptor):
         if name == "_convolution":  # tracing's form, with cuDNN's switches baked in
             plain = {x.name: args[x.name] for x in arguments(_aten.convolution.default)}
             return self.run(_aten.convolution.default, plain)
+        if self._depth:  # autograd, which takes such as matmul apart, has been passed already
+            parts = self._inside(lambda: _in_order(operator.decompose, operator, args))
+            if parts is not NotImplemented:
+                return parts
+        if name in (self._composites or ()) and not (written or draws(operator, args)):
+            return self._in_parts(operator, name, args)
         recorded = replaced(args, Tensor, self.read)
+        if self._composites is not None and name in ("index", "index_put"):
+            args = args | {"indices": replaced(args["indices"], Tensor, self._every_row)}
         template = name.endswith("_like") or name.startswith("new_")
         reads = () if template else tuple(flattened(recorded.values(), Value))
         if name == "native_batch_norm" and args["training"]:  # its schema omits these writes
@@ -142,15 +185,48 @@ class _Recorder(Interceptor):
             if name in ("resize", "resize_as", "set"):
                 self.give_up("it resizes a tensor in place")
             operator, writes = overload(operator, name) or operator, ()
-        if random or varies:
+        # The kernel can flag each sample that fails a check such as that of a cast to integers.
+        checks = self._composites is not None and name == "equal" and result
+        if (random or varies) and not checks:
             self.varying.update(value.storage for value in results + writes)
             self._check_independence(operator, name, recorded, result)
-        if results or (result is None and name != "_assert_tensor_metadata"):
+        if results or checks or (result is None and name != "_assert_tensor_metadata"):
             operation = Operation(operator, name, recorded, reads, writes, results, random)
             self.operations.append(operation)
         if name in _EMPTY:
             self._unfilled[results[0].storage] = result.zero_()
         return result
+
+    def _inside(self, function: Callable[[], Any]) -> Any:
+        self._depth += 1
+        try:
+            with self:
+                return function()
+        finally:
+            self._depth -= 1
+
+    def _in_parts(self, operator: Any, name: str, args: dict[str, Any]) -> Any:
+        """Record a composite. Its results get the operation's own layout, which views rely on."""
+        from torch._decomp import decomposition_table
+
+        ours, whole = (self._composites or {})[name], operator(**args)
+        results = [whole] if isinstance(whole, Tensor) else list(whole)
+
+        def in_parts() -> None:
+            parts = (
+                ours(**args) if ours else _in_order(decomposition_table[operator], operator, args)
+            )
+            for i, part in enumerate([parts] if isinstance(parts, Tensor) else parts):
+                if part is not None and (x := results[i]) is not None and x.numel():
+                    results[i] = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(part)
+
+        self._inside(in_parts)
+        return results[0] if isinstance(whole, Tensor) else tuple(results)
+
+    def _every_row(self, index: Tensor) -> Tensor:
+        selects = index.dtype == torch.bool and self.value(index).storage in self.varying
+        self.selects |= selects
+        return torch.full_like(index, self._masks) if selects else index
 
     def _is_constant(self, arg: Any) -> bool:
         return isinstance(arg, Value) and arg.storage not in self._computed
@@ -160,9 +236,16 @@ class _Recorder(Interceptor):
         if isinstance(result, bool | int | float | complex):
             self.give_up("it branches on its data")
         elif torch.Tag.dynamic_output_shape in operator.tags:
-            masks = [x for x in flattened(args.get("indices", ()), Value) if x.dtype.itemsize == 1]
-            if name != "index" or any(x.storage in self.varying for x in masks):
+            if name != "index":
                 self.give_up(f"the shape that {name} gives depends on the data")
+            elif self._composites is None and _has_mask(args, self.varying):
+                self.give_up(SELECTS_ROWS)
+
+
+def _in_order(function: Callable[..., Any], operator: Any, args: dict[str, Any]) -> Any:
+    """Call a function that takes an operator's arguments, but under other names."""
+    keywords = {x.name: args[x.name] for x in arguments(operator) if x.kwarg_only}
+    return function(*(x for name, x in args.items() if name not in keywords), **keywords)
 
 
 def _empty_results(operator: Any, args: dict[str, Any]) -> Any:
@@ -187,7 +270,16 @@ class _EscapeWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in _ESCAPES:
             self._recorder.give_up(f"it takes values out of torch, with {name}")
+        elif name.startswith("one_hot"):
+            func = _one_hot
         return func(*args, **(kwargs or {}))
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """Do as torch does, but check the classes in the scatter, and not by a branch on the data."""
+    if num_classes < 1 or input.dtype != torch.int64:
+        return torch.nn.functional.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter(-1, input[..., None], 1)
 
 
 @functools.cache

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -108,9 +108,11 @@ class Signature:
 
         return list(map(fill, self.arguments))
 
-    def bound(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def bound(
+        self, tensors: Sequence[torch.Tensor], constant: Callable[[Const], Any] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Give the positional and the keyword arguments of a call."""
-        values = self.filled(tensors, lambda const: const.on(tensors[0].device))
+        values = self.filled(tensors, constant or (lambda const: const.on(tensors[0].device)))
         return ((), dict(zip(self.keys, values, strict=True))) if self.keys else (tuple(values), {})
 
 
@@ -123,16 +125,20 @@ class EntryList:
     """A spec's inputs or its outputs, with a Var, Concat or Stack in `entries` for each tensor.
 
     `keys` and `arguments` are as in Signature, but `arguments` is None if all are plain tensors.
-    `lone` says that the user gave one entry, not in a list.
+    `lone` says that the user gave one entry, not in a list. `extras` are the inputs that derived
+    outputs take, which are in no tensor. A list that is made from a spec's inputs has their
+    `first_units` as `inherited`, so that adding or leaving out a Var changes no other's units.
     """
 
     entries: tuple[Entry, ...]
     keys: tuple[str, ...] | None = None
     arguments: tuple[_Argument, ...] | None = None
     lone: bool = False
+    extras: tuple[Var, ...] = ()
+    inherited: Mapping[str, str | None] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, given: Entries, role: str) -> "EntryList":
+    def parse(cls, given: Entries, role: str) -> Self:
         keys = tuple(given) if isinstance(given, Mapping) else None
         items: Any = list(given.values()) if isinstance(given, Mapping) else given
         lone, entries = not isinstance(items, list | tuple), []
@@ -173,8 +179,8 @@ class EntryList:
 
     @property
     def all_variables(self) -> list[Var]:
-        """The members, each after any variables that it is derived from."""
-        return [each for variable in self.members for each in variable.walk()]
+        """The members and extras, each after any variables that it is derived from."""
+        return [each for variable in (*self.members, *self.extras) for each in variable.walk()]
 
     @property
     def variables(self) -> list[Var]:
@@ -182,14 +188,39 @@ class EntryList:
         return [each for each in self.all_variables if not isinstance(each, Derived | Noise)]
 
     @cached_property
+    def first_units(self) -> dict[str, str | None]:
+        """The units that are first stated for each of the data's variables, if any are."""
+        stated = {var.name: var.units for var in reversed(self.variables) if var.units}
+        return {var.name: stated.get(var.name) for var in self.variables} | dict(self.inherited)
+
+    @cached_property
     def listings(self) -> dict[str, Var]:
-        """The data's variables by name, each as first listed but with the first units stated."""
+        """The data's variables by name, as first listed but with the first units and attrs."""
         found: dict[str, Var] = {}
         for var in self.variables:
-            first = found.setdefault(var.name, var)
-            if var.units and not first.units:
-                found[var.name] = first.changed(units=var.units)
+            first, units = found.get(var.name, var), self.first_units[var.name]
+            found[var.name] = first.changed(units=units, attrs=var.attrs | first.attrs)
         return found
+
+    def require_units_for_a_host(self) -> None:
+        """Refuse to tell a host the units of an input which a call would not convert to them."""
+        for var in (x for x in self.members if not isinstance(x, Derived | Noise)):
+            if not var.units and (stated := self.listings[var.name].result_attrs.get("units")):
+                raise ValueError(
+                    f"A host would pass {var.name!r} in {stated!r}, but the Var that the model "
+                    "takes has no units. Give it units=, with those that it was trained in."
+                )
+
+    def with_units(self, var: Var) -> Var:
+        """Give a function's argument that has no units those that are first stated for it."""
+        if var.units or var in self.members or isinstance(var, Derived | Noise):
+            return var
+        return var.changed(units=self.first_units[var.name])
+
+    @property
+    def ranged(self) -> list[Var]:
+        """The variables that have a training range, with the units that it is in."""
+        return [self.with_units(var) for var in self.all_variables if var.training_range]
 
     @property
     def names(self) -> list[str]:
@@ -199,10 +230,13 @@ class EntryList:
     def dims(self) -> list[str]:
         return dims_of(self.variables)
 
-    def mapped(self, change: Callable[[Var], Var], *, deep: bool = False) -> "EntryList":
-        return replace(self, entries=tuple(mapped(x, change, deep=deep) for x in self.entries))
+    def mapped(self, change: Callable[[Var], Var], *, deep: bool = False) -> Self:
+        """Change each member. With `deep`, change the extras and all that is behind a Derived."""
+        extras = tuple(mapped(x, change, deep=True) for x in self.extras) if deep else self.extras
+        entries = tuple(mapped(x, change, deep=deep) for x in self.entries)
+        return replace(self, entries=entries, extras=extras)
 
-    def unflattened(self, sizes: Mapping[str, int]) -> "EntryList":
+    def unflattened(self, sizes: Mapping[str, int]) -> Self:
         return replace(self, entries=tuple(unflattened(entry, sizes) for entry in self.entries))
 
 

@@ -106,10 +106,6 @@ class Concat(Group):
     permute_dims : sequence of int, optional
         The model's tensor is (batch, features, *halo dims) permuted by this.
 
-    See Also
-    --------
-    Stack, Var
-
     Examples
     --------
     >>> Concat(Var("T", "lev"), "ps", mean=[250, 280, 1e5])
@@ -131,10 +127,6 @@ class Stack(Group):
         dims), or a Dataset matched by name.
     permute_dims : sequence of int, optional
         The model's tensor is (batch, variable, *core dims, *halo dims) permuted by this.
-
-    See Also
-    --------
-    Concat, Var
 
     Examples
     --------

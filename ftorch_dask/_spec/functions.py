@@ -189,7 +189,8 @@ def _graph(record: dict[str, Any]) -> tuple[torch.nn.Module, fx.Graph]:
     for number, step in enumerate(record["steps"]):
         if "argument" in step:
             bounds = [[int(low), int(high)] for low, high in step["argument"]]
-            nodes.append(graph.call_function(_checked_argument, (given, next(taken), bounds)))
+            x = graph.call_function(operator.getitem, (given, next(taken)))
+            nodes.append(graph.call_function(within_bounds, (x, bounds, "the function was saved")))
         elif "constant" in step:
             owner.register_buffer(f"constant{number}", torch.tensor(decode_value(step["constant"])))
             nodes.append(graph.call_method("to", (graph.get_attr(f"constant{number}"), device)))
@@ -211,14 +212,11 @@ def _nan() -> float:
     return float("nan")
 
 
-def _checked_argument(
-    given: list[torch.Tensor], number: int, bounds: list[list[int]]
-) -> torch.Tensor:
-    """Give an argument, if it has a shape at which the stored operations are the function's."""
-    x = given[number]
+def within_bounds(x: torch.Tensor, bounds: list[list[int]], made: str) -> torch.Tensor:
+    """Give a tensor, if it has a shape for which an exported program is right."""
     fits = x.dim() == len(bounds)
     for axis, ends in enumerate(bounds):
         fits = fits and ends[0] <= x.size(axis) and x.size(axis) <= ends[1]
     if not fits:
-        raise ValueError(f"the function was saved for axes whose lengths lie within {bounds}")
+        raise ValueError(f"{made} for axes whose lengths lie within {bounds}")
     return x

@@ -34,6 +34,11 @@ def horizontal_axis(name: object = "", attrs: Mapping[Any, Any] | None = None) -
     return found[0] if found else None
 
 
+def in_radians(attrs: Mapping[Any, Any]) -> bool:
+    """Tell whether a latitude or longitude is in radians, as MPAS's and ICON's are."""
+    return "rad" in str(attrs.get("units"))
+
+
 def axes_of(dims: Iterable[str]) -> dict[str, str]:
     """Tell the halo's "y" and "x" by their names, or else take its last two dims in that order."""
     rest, found = list(dims), {}

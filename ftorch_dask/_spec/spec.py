@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
@@ -12,8 +12,9 @@ import numpy as np
 from ftorch_dask._spec.arguments import Const, EntryList, dims_of
 from ftorch_dask._spec.entries import Entry, Group, Stack, fitting_lengths, members, tensor_axes
 from ftorch_dask._spec.errors import one_of, whole_number
-from ftorch_dask._spec.horizontal import POINTS, Vectors, axes_of, by_dim, ratio
-from ftorch_dask._spec.variables import Derived, Noise, Var
+from ftorch_dask._spec.horizontal import POINTS, Vectors, axes_of, by_dim, ratio, vector_pairs
+from ftorch_dask._spec.outputs import Outputs
+from ftorch_dask._spec.variables import Derived, Noise, OutputArgument, Var
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Spec:
 
     name: str
     inputs: EntryList
-    outputs: EntryList
+    outputs: Outputs
     sizes: Mapping[str, int]
     coords: Mapping[str, np.ndarray]
     missing: str
@@ -47,6 +48,7 @@ class Spec:
         _check_dims(self)
         _check_inputs(self)
         _check_outputs(self)
+        _check_derived_outputs(self)
         _check_state(self)
         _check_grid(self)
 
@@ -141,9 +143,9 @@ class Spec:
 
         A tensor can tell one length, which may let another tensor tell the next.
         """
-        done, order = set(known), []
-        while unknown := [dim for dim in self.outputs.dims if dim not in done]:
-            for number, entry in enumerate(self.outputs.entries):
+        done, order, tensors = set(known), [], self.outputs.tensors
+        while unknown := [dim for dim in tensors.dims if dim not in done]:
+            for number, entry in enumerate(tensors.entries):
                 if len(lacking := {dim for var in members(entry) for dim in var.dims} - done) == 1:
                     order.append((number, min(lacking)))
                     done |= lacking
@@ -154,6 +156,31 @@ class Spec:
                     f"tensor. Give those that cannot be inferred in sizes=."
                 )
         return order
+
+    def mapped(self, change: Callable[[Var], Var]) -> "Spec":
+        """Return a copy with every variable changed."""
+        inputs = self.inputs.mapped(change, deep=True)
+        return replace(self, inputs=inputs, outputs=self.outputs.mapped(change, deep=True))
+
+    def without_derived_outputs(self) -> "Spec":
+        """Return a spec for the model alone, which is all that training is about."""
+        inputs = replace(self.inputs, extras=(), inherited=self.inputs.first_units)
+        tensors = self.outputs.tensors
+        names, made = {None, *inputs.names}, {x.name for x in self.outputs.derived}
+        dims = {*dims_of(inputs.all_variables), *tensors.dims, *self.halo}
+        outputs = Outputs(tensors.entries, tensors.keys)
+        pairs = [[x if x in inputs.names else None for x in pair] for pair in self.vectors or ()]
+        return replace(
+            self,
+            inputs=inputs,
+            outputs=outputs.mapped(
+                lambda var: var if var.mask in names else var.changed(mask=None)
+            ),
+            sizes={dim: n for dim, n in self.sizes.items() if dim in dims},
+            coords={dim: labels for dim, labels in self.coords.items() if dim in dims},
+            state={x: old for x, old in self.state.items() if x not in made and old in names},
+            vectors=self.vectors and vector_pairs(pairs),
+        )
 
     def renamed(self, given: Mapping[str, Any] | None) -> "Spec":
         """Return a copy with these names replaced. A halo dim may get a pair: centres and faces."""
@@ -177,10 +204,12 @@ class Spec:
             )
         if merged := _repeats([*(names.get(dim, dim) for dim in dims), *staggered.values()]):
             raise ValueError(f"rename gives several dims the name {merged[0]!r}.")
+        if merged := _repeats(_translated(self.outputs.names, names)):
+            raise ValueError(f"Outputs need names of their own, but {merged} are repeated.")
         return replace(
             self,
             inputs=self.inputs.mapped(lambda var: _renamed(var, names), deep=True),
-            outputs=self.outputs.mapped(lambda var: _renamed(var, names)),
+            outputs=self.outputs.mapped(lambda var: _renamed(var, names), deep=True),
             sizes=_rekeyed(self.sizes, names),
             coords=_rekeyed(self.coords, names),
             halo=_rekeyed(self.halo, names),
@@ -259,8 +288,12 @@ def _check_dims(spec: Spec) -> None:
 def _check_inputs(spec: Spec) -> None:
     if not spec.inputs.names:
         raise ValueError("At least one input must come from the data, to say what the samples are.")
-    noise = [var.name for var in spec.inputs.all_variables if isinstance(var, Noise)]
-    if repeated := _repeats(noise):
+    # Derived outputs may share a draw with each other, and with the model. A spec that is made
+    # from the user's `original` may list those among its own inputs.
+    taken = [x.name for var in spec.inputs.members for x in var.walk() if isinstance(x, Noise)]
+    every = spec.inputs.all_variables
+    kinds = {(x.name, x.dims, x.distribution) for x in every if isinstance(x, Noise)}
+    if not spec.original and (repeated := _repeats(taken) or _repeats(x[0] for x in kinds)):
         raise ValueError(f"The Noise {repeated} is listed twice, which is two draws. Name each.")
     for entry in spec.inputs.entries:
         if len({str(each.dtype) for each in members(entry) if each.dtype is not None}) > 1:
@@ -270,19 +303,45 @@ def _check_inputs(spec: Spec) -> None:
 def _check_outputs(spec: Spec) -> None:
     sized = {*dims_of(spec.inputs.all_variables), *spec.declared_sizes()}
     for var in spec.outputs.members:
-        if isinstance(var, Derived | Noise) or var.training_range:
-            what = "has a training_range" if var.training_range else f"is {type(var).__name__}"
+        if isinstance(var, Noise) or var.training_range:
+            what = "has a training_range" if var.training_range else "is Noise"
             raise ValueError(f"The output {var.name!r} {what}, which is for inputs.")
         if var.levels and var.dims[0] not in sized:
             raise ValueError(
                 f"{var.name!r} has levels along the new dim {var.dims[0]!r}, so give that dim's "
                 "whole length in sizes=."
             )
-    if repeated := _repeats(variable.name for variable in spec.outputs.variables):
+    if repeated := _repeats(variable.name for variable in spec.outputs.tensors.members):
         raise ValueError(f"Outputs need names of their own, but {repeated} are repeated.")
     for entry in spec.outputs.entries:
         if isinstance(entry, Stack) and any(each.dims != entry.dims for each in entry.variables):
             raise ValueError(f"Every output in {entry} needs the core dims {entry.dims}.")
+
+
+def _check_derived_outputs(spec: Spec) -> None:
+    tensors = spec.outputs.tensors
+    if inside := [var.name for var in tensors.members if isinstance(var, Derived)]:
+        raise ValueError(f"The derived outputs {inside} have no tensor, so list each on its own.")
+    if spec.outputs.entries and not tensors.entries:
+        raise ValueError(
+            "outputs needs an entry for each of the model's results, which is no Derived."
+        )
+    for var in spec.outputs.derived:
+        if var.has_scaling or var.transform is not None or var.permute_dims:
+            raise ValueError(
+                f"The derived output {var.name!r} takes no mean, std, transform or permute_dims. "
+                "Its function gives it in physical units."
+            )
+        fields = [x for x in var.of if x.spatial]
+        points = {x.at for x in fields if x.name == var.name} or {x.at for x in fields}
+        if spec.halo and var.spatial and var.at not in points:
+            raise ValueError(
+                f"{var.name!r} is at {var.at}, but what it is derived from is not. Give it the "
+                "same at= and spatial=."
+            )
+        scaled = any(by_dim(spec.scale, dim) != 1 for dim in spec.halo)
+        if scaled and (given := [x.name for x in fields if not isinstance(x, OutputArgument)]):
+            raise ValueError(f"With a scale, {var.name!r} lies on another grid than {given}.")
 
 
 def _check_state(spec: Spec) -> None:
@@ -303,8 +362,7 @@ def _check_state(spec: Spec) -> None:
             )
         if (outputs[new].at, outputs[new].spatial) != (listings[0].at, listings[0].spatial):
             raise ValueError(f"The state {new!r} becomes {old!r}: give them one at= and spatial=.")
-        dims = listings[0].dims
-        if set(outputs[new].dims) != set(dims):
+        if set(outputs[new].dims) != set(dims := listings[0].dims):
             raise ValueError(
                 f"The state {new!r} has the core dims {outputs[new].dims}, but it becomes {old!r}, "
                 f"which has {dims}. Give them the same dims, and so the same shape."
@@ -331,7 +389,7 @@ def _check_grid(spec: Spec) -> None:
         )
     for var in spec.variables:
         _check_grid_position(spec, var)
-    for var in spec.outputs.variables:
+    for var in spec.outputs.members:
         if var.mask and (var.mask not in spec.inputs.names or spec.missing != "fill"):
             raise ValueError(
                 f"The mask of {var.name!r} must be one of the inputs {spec.inputs.names}, with "
@@ -363,7 +421,7 @@ def _check_grid_position(spec: Spec, var: Var) -> None:
             raise ValueError(var.not_core(role, dims))
     if isinstance(var, Derived) and not var.spatial and any(each.spatial for each in var.of):
         raise ValueError(f"{var.name!r} is not spatial, so nothing that it is derived from may be.")
-    if var.mask and not any(var is each for each in spec.outputs.variables):
+    if var.mask and var not in spec.outputs.members:
         raise ValueError(f"The input {var.name!r} has a mask, which is for outputs.")
     given = [x for x in spec.inputs.variables if x.name == var.name]
     if len({(x.at, x.spatial) for x in given}) > 1:
@@ -401,6 +459,8 @@ def spec_as_html(spec: Spec, model: str) -> str:
 
 def _arguments(side: EntryList, spec: Spec) -> Iterator[tuple[str, tuple[Var, ...]]]:
     """Yield a heading for each of the model's arguments or results, with its variables."""
+    rest = ("derived", spec.outputs.derived) if side is spec.outputs else ("also read", side.extras)
+    side = spec.outputs.tensors if side is spec.outputs else side
     for place, item in side.signature.items.items():
         key = "{}[{}]".format(*place) if isinstance(place, tuple) else place
         if isinstance(item, Const):
@@ -412,6 +472,8 @@ def _arguments(side: EntryList, spec: Spec) -> Iterator[tuple[str, tuple[Var, ..
         flat = entry.flat.items() if isinstance(entry, Group) else ()
         scaling = "".join(f", {role}=<{values.size} values>" for role, values in flat)
         yield f"{key}: ({', '.join(axes)}){scaling}", members(entry)
+    if rest[1]:
+        yield f"{rest[0]}:", tuple(rest[1])
 
 
 def _settings(spec: Spec) -> dict[str, object]:

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,11 @@ from ftorch_dask._spec.entries import Concat, Entry, Stack
 from ftorch_dask._spec.functions import FrozenFunction, StoredFunction
 from ftorch_dask._spec.json_values import Unsavable, array_bytes, decode_value, encode_value
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._spec.variables import Derived, Noise, Var
+from ftorch_dask._spec.variables import Derived, Noise, OutputArgument, Var
 
 _Record = dict[str, Any]
 _GROUPS = {group.kind: group for group in (Concat, Stack)}
+_VARIABLES = {"var": Var, "derived": Derived, "noise": Noise, "output": OutputArgument}
 _SPARE_BYTES = 1 << 24
 # These keys are left out where they have these values, as they are in files of version 1.
 _OPTIONAL: _Record = {"keep_dropout": False, "state": {}, "vectors": None, "scale": 1}
@@ -34,9 +34,8 @@ def dumps(record: _Record) -> str:
 def sha256(spec: Spec) -> str:
     """Hash all of a spec but its name. A function counts the same before and after it is stored."""
     # Whether a mean of 0 was stated changes no result.
-    sides, unstated = (spec.inputs, spec.outputs), {"_scaling_stated": False}
-    inputs, outputs = (x.mapped(lambda var: var.changed(**unstated), deep=True) for x in sides)
-    record = encode(replace(spec, inputs=inputs, outputs=outputs), identity) | {"name": None}
+    unstated = spec.mapped(lambda var: var.changed(_scaling_stated=False))
+    record = encode(unstated, identity) | {"name": None}
     return hashlib.sha256(json.dumps(record, sort_keys=True, default=repr).encode()).hexdigest()
 
 
@@ -115,7 +114,7 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> _Record:
         group = {"kind": entry.kind, "variables": variables, "permute_dims": entry.permute_dims}
         return group | flat
     record = {
-        "kind": "derived" if isinstance(entry, Derived) else "var",
+        "kind": next(kind for kind, cls in reversed(_VARIABLES.items()) if isinstance(entry, cls)),
         "name": entry.name,
         "dims": entry.dims,
         "units": entry.units,
@@ -132,7 +131,7 @@ def _encode_entry(entry: Entry, function: Callable[[Any], Any]) -> _Record:
     unscaled = entry.has_scaling and not (entry.scaled or isinstance(entry, Noise))
     optional |= {"maps": entry.maps or None, "unscaled": unscaled or None}
     if isinstance(entry, Noise):
-        record |= {"kind": "noise", "distribution": entry.distribution}
+        record["distribution"] = entry.distribution
     if isinstance(entry, Derived):
         optional["of"] = [_encode_entry(each, function) for each in entry.of]
     return record | {key: value for key, value in optional.items() if value is not None}
@@ -149,7 +148,7 @@ def _encode_scaling(var: Var, role: str) -> Any:
 
 def _decode_entry(record: _Record) -> Any:
     given = {key: decode_value(record.get(key)) for key in ("mean", "std", "permute_dims")}
-    if record["kind"] not in ("var", "derived", "noise"):
+    if record["kind"] not in _VARIABLES:
         # The group has given its variables their part of its scaling already, and takes it once.
         variables = tuple(map(_decode_entry, record["variables"]))
         group = _GROUPS[record["kind"]](*(x.with_scaling(None, None) for x in variables), **given)
@@ -168,7 +167,7 @@ def _decode_entry(record: _Record) -> Any:
         var = Noise(record["name"], record["dims"], record["distribution"])
         var = var.with_scaling(given.get("mean"), given.get("std"))
     else:
-        var = Var(**given)
+        var = _VARIABLES[record["kind"]](**given)
     # The ends are read one at a time, since without their labels the low may seem above the high.
     ends = decode_value(record.get("training_range", []))
     limits = tuple(var.with_range((end, None)).profiles()["low"] for end in ends)

@@ -50,6 +50,14 @@ def conversion(name: str, attrs: Mapping[Any, Any], wanted: str | None) -> tuple
     return factor, 0.0 if "temperature: difference" in str(attrs.get("units_metadata")) else offset
 
 
+def same_units(a: Any, b: Any) -> bool:
+    """Tell whether two labels spell one unit, as m/s and m s-1 do, or are both absent."""
+    try:
+        return bool(a) == bool(b) and conversion("", {"units": a}, b) == (1, 0)
+    except ValueError:
+        return False
+
+
 def _respelled(label: str) -> str:
     for pattern, meant in _SPELLINGS.items():
         label = re.sub(pattern, meant, label)

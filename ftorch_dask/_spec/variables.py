@@ -83,15 +83,10 @@ class Var(Immutable):
     mask : str, optional
         With ``missing="fill"``, the one input whose NaN masks this output.
 
-    See Also
-    --------
-    Derived, Concat, Stack, Const
-
     Examples
     --------
     >>> Var("T", "lev", mean=250, std=20, units="K")
     Var('T', ('lev',), mean=250.0, std=20.0, units='K')
-    >>> import torch
     >>> Var("q", "lev", transform=torch.sqrt, levels=slice(12, None))
     Var('q', ('lev',), transform=sqrt, levels=slice(12, None, None))
     """
@@ -112,6 +107,7 @@ class Var(Immutable):
     spatial: bool
     mask: str | None
     _scaling_stated: bool
+    by_name = False  # whether a Derived was given only its name
     # A dict cannot be made read-only and still be pickled, so these three give copies.
     attrs = property(lambda self: _protected(vars(self)["attrs"]))
     # The labels that came with a DataArray, by the role of its profile and then by dim.
@@ -316,7 +312,10 @@ class Var(Immutable):
 
 
 class Derived(Var):
-    """An input that is worked out from others, in a call, in training and in Fortran alike.
+    """An input or an output that is worked out from others, in a call and in Fortran alike.
+
+    Among the outputs it takes no tensor from the model. One that has an output's name replaces that
+    output, in the result and for each Derived after it.
 
     Parameters
     ----------
@@ -326,22 +325,19 @@ class Derived(Var):
         A torch function. It takes a float64 tensor for each of `of`, (batch, *core dims), and
         gives one that is (batch, *dims). It must treat each sample on its own.
     of : Var, Derived or str, or a sequence of them
-        Each comes in its `units` and on its `levels`, with no transform, scaling or clip.
+        Each comes in its `units` and on its `levels`, with no transform, scaling or clip. For an
+        output, a bare name stands for an output as the result has it, or else for an input.
     dims : str or sequence of str, optional
         The result's core dims.
     **keywords
         Those of `Var`. With `levels`, the function gives the whole dim, unless one of `of` has
-        `levels` along it too.
-
-    See Also
-    --------
-    Var, Const
+        `levels` along it too. An output takes no scaling, `transform` or `permute_dims`.
 
     Examples
     --------
-    >>> import torch
     >>> Derived("speed", torch.hypot, of=[Var("u", "lev"), Var("v", "lev")], dims="lev")
     Derived('speed', hypot, of=['u', 'v'], dims=('lev',))
+    >>> outputs = [Var("dq", "lev"), Derived("rain", lambda dq: -dq.sum(1), of="dq")]
     """
 
     function: _Function
@@ -362,7 +358,8 @@ class Derived(Var):
                 f"Write Derived({name!r}, function, of=[...]), with a Var or a name for each of "
                 "the function's arguments."
             )
-        self._set(function=function, of=tuple(Var(x) if isinstance(x, str) else x for x in given))
+        arguments = (Var(x).changed(by_name=True) if isinstance(x, str) else x for x in given)
+        self._set(function=function, of=tuple(arguments))
 
     @property
     def narrowed(self) -> bool:
@@ -382,6 +379,13 @@ class Derived(Var):
         (_, function), of, *rest = self.settings().items()
         named = [of, *([("dims", repr(self.dims))] if self.dims else []), *rest]
         return f"Derived({', '.join([repr(self.name), function, *map('='.join, named)])})"
+
+
+class OutputArgument(Var):
+    """An output, as an argument of a derived one. Outputs have a `number` in the order made."""
+
+    number: int
+    by_name = True
 
 
 class Noise(Var):

@@ -9,8 +9,9 @@ import xarray as xr
 from ftorch_dask._engine.planning import metadata
 from ftorch_dask._grids.time_labels import is_time
 from ftorch_dask._spec.errors import OptionError
-from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis
+from ftorch_dask._spec.horizontal import GEOGRAPHIC, horizontal_axis, in_radians
 
+BAD_WEIGHTS = "The weights must be finite, and not negative. If NaN marks land, use fillna(0)."
 _UNSTRUCTURED = re.compile(r"(?i)n?_?(col|cell|node|nod2|elem|edge|vertice)s?(_d)?|south_north")
 _MONTH = (29, 29.5, 30.5, 31)  # days between monthly labels, but for those of 4 weeks or 30 days
 _ROTATED = {"grid_latitude": "latitude", "grid_longitude": "longitude"}
@@ -29,7 +30,7 @@ def mean_weights(
         return []
     own = data.variables[name].dims
     over = [dim for dim in dims if dim in own]
-    names = given or _cell_measure(data, name, over)
+    names = given or _cell_measure(data, name, [dim for dim in over if not _is_time(data, dim)])
     factors = [data.variables[x] for x in names if set(data.variables[x].dims) & set(over)]
     if extra := [dim for each in factors for dim in each.dims if dim not in own]:
         raise OptionError(f"The weights have {extra[0]!r}, but {name!r} has {own}.", "weights")
@@ -41,30 +42,36 @@ def mean_weights(
 
 def is_horizontal(data: xr.Dataset, dim: Hashable) -> bool:
     named = horizontal_axis(dim) or _UNSTRUCTURED.fullmatch(str(dim))
-    return not _is_time(data, dim) and bool(named or _positions(data, dim))
+    return not _is_time(data, dim) and bool(named or _sphere_along(data, dim))
 
 
 def _is_time(data: xr.Dataset, dim: Hashable) -> bool:
     return is_time(dim, data.variables.get(dim))
 
 
-def _cell_measure(data: xr.Dataset, name: Hashable, over: list[Hashable]) -> list[str]:
+def _cell_measure(data: xr.Dataset, name: Hashable, over: list[Hashable]) -> list[Hashable]:
     """Name the cell measure that spans most of the dims. A variable with none borrows one."""
     variable = data.variables[name]
-    for owners in ([variable], data.variables.values()):
-        named = (metadata.references(x).get("cell_measures", ()) for x in owners)
-        found = {n: set(data.variables[n].dims) for x in named for n in x if n in data.variables}
+    for owners in ([variable], data.variables.values()) if over else ():
+        named = metadata.named(owners, keys=["cell_measures"])
+        found = {n: set(data.variables[n].dims) for n in named if n in data.variables}
         if fitting := [each for each, dims in found.items() if dims <= set(variable.dims)]:
             return [max(fitting, key=lambda each: len(found[each] & set(over)))]
     return []
 
 
-def _positions(data: xr.Dataset, dim: Hashable) -> list[tuple[str, xr.Variable]]:
-    """List the latitudes and longitudes that vary along a dim, each with which of the two it is."""
+def _sphere_along(data: xr.Dataset, dim: Hashable) -> list[tuple[str, xr.Variable]]:
+    """Give a rotated grid's own axis, from which its areas follow, or else the true positions."""
     if dim in data.indexes and (axis := _ROTATED.get(data[dim].attrs.get("standard_name", ""))):
         return [(axis, data.variables[dim])]
-    bounds = {n for x in data.variables.values() for n in metadata.references(x).get("bounds", ())}
+    return positions_along(data, dim)
+
+
+def positions_along(data: xr.Dataset, dim: Hashable) -> list[tuple[str, xr.Variable]]:
+    """List the latitudes and longitudes that vary along a dim, each with which of the two it is."""
+    bounds = set(metadata.named(data.variables.values(), keys=["bounds"]))
     along = {n: x for n, x in data.variables.items() if dim in x.dims and n not in bounds}
+    along = {n: x for n, x in along.items() if x.attrs.get("standard_name") not in _ROTATED}
     found = ((horizontal_axis(n if n in data.coords else "", x.attrs), x) for n, x in along.items())
     return [(str(axis), x) for axis, x in found if axis in GEOGRAPHIC]
 
@@ -72,7 +79,10 @@ def _positions(data: xr.Dataset, dim: Hashable) -> list[tuple[str, xr.Variable]]
 def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
     """Give the cells' relative sizes along one dim, or None if they are all alike."""
     timed, labels = _is_time(data, dim), data.variables[dim] if dim in data.indexes else None
-    if not timed and (positions := _positions(data, dim)):
+    if timed and labels is None:  # its dates may be another coordinate, as NEMO's time_centered
+        dated = (x for x in data.coords.variables.values() if x.dims == (dim,) and is_time("", x))
+        labels = max(dated, key=lambda x: _bounds(data, x) is not None, default=None)
+    if not timed and (positions := _sphere_along(data, dim)):
         # MOM6 labels its tripolar grid with "nominal" latitudes and longitudes.
         curved = (x.ndim > 1 or "nominal" in str(x.attrs.get("long_name")) for _, x in positions)
         if len({axis for axis, _ in positions}) > 1 or any(curved):
@@ -80,7 +90,8 @@ def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
         return _on_a_sphere(data, dim, *positions[0])
     units = "" if labels is None else str(labels.attrs.get("units", ""))
     measured = units not in ("", "1")
-    if is_horizontal(data, dim) and horizontal_axis(dim) not in ("x", "longitude") and not measured:
+    length = measured and not re.match("(?i)deg|rad", units)
+    if is_horizontal(data, dim) and horizontal_axis(dim) not in ("x", "longitude") and not length:
         raise _unknown(dim, "it has neither latitudes nor cell_measures")
     if labels is None or (labels.dtype.kind not in "iufMm" and not timed):
         return None
@@ -99,20 +110,25 @@ def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
 
 def _on_a_sphere(data: xr.Dataset, dim: Hashable, axis: str, labels: xr.Variable) -> np.ndarray:
     """Give the areas of a regular grid's rows or columns. Without bounds, cells meet halfway."""
-    to_radians = np.asarray if str(labels.attrs.get("units")).startswith("rad") else np.deg2rad
+    to_radians = np.asarray if in_radians(labels.attrs) else np.deg2rad
     centres = np.unwrap(to_radians(labels.values.astype("float64")))
     steps = np.diff(centres)
-    beyond = axis == "latitude" and abs(centres).max() > np.pi / 2 + 1e-6
-    if beyond or not ((steps > 0).all() or (steps < 0).all()):
+    share = abs(centres).max() / (np.pi / 2) if axis == "latitude" else np.ptp(centres) / 2 / np.pi
+    if share > 1 + 1e-6 or not ((steps > 0).all() or (steps < 0).all()):
         raise _unknown(dim, f"its {axis}s are not those of a regular grid")
     if (bounds := _bounds(data, labels)) is not None:
         bounds = np.unwrap(to_radians(bounds.astype("float64")))
+    elif (abs(steps[1:-1]) > 1.5 * np.maximum(abs(steps[:-2]), abs(steps[2:]))).any():
+        raise _unknown(dim, f"its {axis}s have a gap, and no bounds")
     else:
         halves = np.pad(steps / 2, 1, "edge")
         bounds = np.stack([centres - halves[:-1], centres + halves[1:]], 1)
     if axis == "latitude":
         bounds = np.sin(bounds.clip(-np.pi / 2, np.pi / 2))
-    return abs(bounds[:, 1] - bounds[:, 0])
+    widths = abs(bounds[:, 1] - bounds[:, 0])
+    if axis == "longitude" and share > 1 - 1e-6 and widths.sum() > 2 * np.pi + 1e-5:
+        widths[[0, -1]] /= 2  # 0 and 360 are one column
+    return widths
 
 
 def _bounds(data: xr.Dataset, labels: xr.Variable) -> np.ndarray | None:

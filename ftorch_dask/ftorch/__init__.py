@@ -6,11 +6,8 @@ This is the part of FTorch for inference and gradients. Its optimisers and losse
 What Fortran returns through ``intent(out)`` is the return value, and dims count from 1. A call that
 works here and would go wrong in Fortran gives a ``UserWarning`` that says so.
 
-The constants have FTorch's values:
-
-- device types: ``torch_kCPU``, ``torch_kCUDA``, ``torch_kHIP``, ``torch_kXPU`` and ``torch_kMPS``;
-- integer dtypes: ``torch_kInt8``, ``torch_kInt16``, ``torch_kInt32`` and ``torch_kInt64``;
-- real dtypes: ``torch_kFloat32`` and ``torch_kFloat64``.
+The constants for devices and dtypes, such as ``torch_kCPU`` and ``torch_kFloat32``, have FTorch's
+names and values.
 
 Examples
 --------
@@ -26,7 +23,6 @@ Every example in this module assumes these three imports.
 
 import typing
 
-from ftorch_dask.ftorch._constructors import *  # noqa: F403
 from ftorch_dask.ftorch._models import *  # noqa: F403
 from ftorch_dask.ftorch._operations import *  # noqa: F403
 from ftorch_dask.ftorch._tensor import *  # noqa: F403

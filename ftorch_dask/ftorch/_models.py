@@ -4,42 +4,42 @@ A call here gives the model row-major copies, and takes its results in any conta
 it the caller's own memory, and takes only a tensor or a tuple of them.
 """
 
+from __future__ import annotations
+
 import os
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ftorch_dask._io.location import Location
-from ftorch_dask._models import loaded
-from ftorch_dask._models.devices import arithmetic
 from ftorch_dask._models.formats import torchscript
-from ftorch_dask._models.loaded import load_model
+from ftorch_dask._models.loaded import LoadedModel, call_module, load_model, without_gradients
 from ftorch_dask._models.program import Program
 from ftorch_dask._models.recorder import record
 from ftorch_dask._spec.errors import quietly, warn
-from ftorch_dask.ftorch._constructors import torch_tensor_delete
-from ftorch_dask.ftorch._tensor import as_handles, to_device, torch_tensor
+from ftorch_dask.ftorch._tensor import as_handles, to_device, torch_tensor, torch_tensor_delete
 from ftorch_dask.model import Model
 
-__all__ = [
-    "torch_delete",
-    "torch_model",
-    "torch_model_delete",
-    "torch_model_forward",
-    "torch_model_is_training",
-    "torch_model_load",
-    "torch_model_parameters",
-    "torch_model_print_parameters",
-    "torch_model_save",
-]
+
+def torch_model_is_training(model: torch_model) -> bool:
+    """Return whether a `torch_model` is in training mode. A frozen or exported one never is."""
+    module = model._own and model._own.module
+    return model._model.format != "pt2" and bool(getattr(module, "training", False))
+
+
+def torch_model_print_parameters(model: torch_model) -> None:
+    """Print the name and values of each parameter of a `torch_model`, in torch's Python format."""
+    for name, weight in model._loaded().module.named_parameters():
+        print(f"{name}:\n{weight.detach()}")
 
 
 class torch_model:
     """A handle to a model, as `torch_model_load` returns.
 
-    Until it is used for training or gradients, it shares the model in this process's cache.
+    Until it is used for training or gradients, it shares the model in this process's cache. Each
+    method is also a procedure, whose one argument is the handle.
 
     Parameters
     ----------
@@ -48,37 +48,26 @@ class torch_model:
 
     Examples
     --------
-    >>> ft.torch_model_load(torch.nn.Linear(3, 2), ft.torch_kCPU).module.weight.shape
-    torch.Size([2, 3])
+    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
+    >>> model.is_training()
+    False
+    >>> ft.torch_model_print_parameters(model)
+    weight:
+    tensor([0.2500])
     """
 
     def __init__(self, model: Model, device: torch.device) -> None:
         self._source: Model | None = model
         self._device = device
-        self._own: Any = None
-        self._own_faults: dict[Hashable, list[str]] = {}
+        self._own: LoadedModel | None = None
 
     @property
     def module(self) -> Any:
         """This handle's own module, whose weights gradients reach. It runs every later forward."""
-        if self._own is None:
-            self._own = self._open()
-        return self._own
+        return self._loaded(own=True).module
 
-    def is_training(self) -> bool:
-        """Return whether the model is in training mode.
-
-        Returns
-        -------
-        bool
-            False for a frozen or exported model, which has no modes.
-        """
-        return self._model.format != "pt2" and bool(getattr(self._own, "training", False))
-
-    def print_parameters(self) -> None:
-        """Print the name and values of each parameter, in torch's Python format."""
-        for name, weight in self._current().named_parameters():
-            print(f"{name}:\n{weight.detach()}")
+    is_training = torch_model_is_training
+    print_parameters = torch_model_print_parameters
 
     @property
     def _model(self) -> Model:
@@ -86,32 +75,25 @@ class torch_model:
             raise RuntimeError("This torch_model has been deleted.")
         return self._source
 
-    def _open(self) -> Any:
-        opened = self._model._archive.open(self._device)
-        with quietly():
-            return opened.module() if self._model.format == "pt2" else opened
-
-    def _cached(self) -> loaded.LoadedModel:
-        return load_model(self._model._archive, self._device)
-
-    def _current(self) -> Any:
-        """Return the module that a forward would run, to read and not to change."""
-        return self._own if self._own is not None else self._cached().module
+    def _loaded(self, own: bool = False) -> LoadedModel:
+        """Give the model that a forward runs. Once that is the handle's `own` copy, it stays so."""
+        if own and not self._own:
+            self._own = LoadedModel(self._model._archive, self._device)
+        return self._own or load_model(self._model._archive, self._device)
 
     def _faults(self, inputs: Sequence[torch.Tensor]) -> list[str]:
         """Describe what would go wrong in Fortran, from one trial for each layout of inputs."""
+        loaded = self._loaded()
+
+        def find() -> list[str]:
+            # A trial of the handle's own module would move its running statistics.
+            spare = LoadedModel(self._model._archive, self._device) if self._own else loaded
+            module = spare.module.train() if self.is_training() else spare.module
+            return _fortran_faults(module, inputs)
+
         # The order of the strides decides whether a view is possible, so batch sizes share a trial.
         layouts = ((tuple(np.argsort(x.stride())), tuple(n > 1 for n in x.shape)) for x in inputs)
-        key = ("fortran", *layouts)
-        if self._own is None:
-            shared = self._cached()
-            return shared.remember(key, lambda: _fortran_faults(shared.module, inputs))
-        if key not in self._own_faults:
-            spare = self._open()  # a trial of its own module would move the running statistics
-            if self.is_training():
-                spare.train()
-            self._own_faults[key] = _fortran_faults(spare, inputs)
-        return self._own_faults[key]
+        return loaded.remember(("fortran", *layouts), find)
 
 
 def torch_model_load(
@@ -127,10 +109,8 @@ def torch_model_load(
     ----------
     filename : str, path or any other source of a ftorch_dask.Model
         Fortran reads only a TorchScript file.
-    device_type : int
-        A constant such as ``torch_kCPU``.
-    device_index : int, optional
-        Which GPU. The default is 0.
+    device_type, device_index
+        As for `torch_tensor_from_array`.
     requires_grad : bool, default False
         Track gradients for every real parameter, even one that was saved as frozen.
     is_training : bool, default False
@@ -153,7 +133,7 @@ def torch_model_load(
     if requires_grad:
         for weight in model.module.parameters():
             weight.requires_grad_(weight.is_floating_point())
-    model._current()  # so that a bad model fails here
+    model._loaded()  # so that a bad model fails here
     return model
 
 
@@ -197,15 +177,8 @@ def torch_model_forward(
     inputs, outputs = [x.tensor for x in as_handles(input_tensors)], [y.tensor for y in handles]
     if elsewhere := [x.device for x in inputs if x.device != model._device]:
         raise ValueError(f"The model is on {model._device}, but an input is on {elsewhere[0]}.")
-    if requires_grad or model._own is not None:
-        module, device = model.module, model._device
-        with torch.set_grad_enabled(requires_grad), arithmetic("native", device):
-            copies = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
-            with loaded.native_kernels(device):
-                found, _ = loaded.call_module(module, copies)
-        results = loaded.deliver(model._model.name, found, outputs, requires_grad)
-    else:
-        results = model._model.forward(inputs, outputs)
+    loaded = model._loaded(own=requires_grad)
+    results = loaded.forward(inputs, outputs, requires_grad, shared=not model._own)
     for handle, result in zip(handles, results, strict=True):
         if requires_grad:
             handle._point_at(result)
@@ -251,44 +224,6 @@ def torch_model_parameters(
     return [handle._point_at(weight) for handle, weight in zip(handles, weights, strict=True)]
 
 
-def torch_model_print_parameters(model: torch_model) -> None:
-    """Print the name and values of each of a model's parameters, in torch's Python format.
-
-    Parameters
-    ----------
-    model : torch_model
-
-    Examples
-    --------
-    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
-    >>> ft.torch_model_print_parameters(model)
-    weight:
-    tensor([0.2500])
-    """
-    model.print_parameters()
-
-
-def torch_model_is_training(model: torch_model) -> bool:
-    """Return whether a model is in training mode.
-
-    Parameters
-    ----------
-    model : torch_model
-
-    Returns
-    -------
-    bool
-        False for a frozen or exported model, which has no modes.
-
-    Examples
-    --------
-    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
-    >>> ft.torch_model_is_training(model)
-    False
-    """
-    return model.is_training()
-
-
 def torch_model_save(model: torch_model, filename: str | os.PathLike[str]) -> None:
     """Write a model as a TorchScript file, with its weights as they are now.
 
@@ -315,31 +250,20 @@ def torch_model_save(model: torch_model, filename: str | os.PathLike[str]) -> No
             f"{model._model.format!r}. Load a scripted or traced model, or save the weights with "
             "torch.save(model.module.state_dict(), filename)."
         )
-    Location.of(filename).replace(torchscript.write(model._current()))
+    Location.of(filename).replace(torchscript.write(model._loaded().module))
 
 
 def torch_model_delete(model: torch_model) -> None:
-    """Free a model's handle, and never the cached model. Deleting twice is harmless.
-
-    Parameters
-    ----------
-    model : torch_model
-
-    Examples
-    --------
-    >>> model = ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU)
-    >>> ft.torch_model_delete(model)
-    >>> model.is_training()
-    Traceback (most recent call last):
-    RuntimeError: This torch_model has been deleted.
-    """
+    """Free a model's handle, as `torch_delete` does."""
     if not isinstance(model, torch_model):
         raise TypeError(f"Expected a torch_model, not {type(model).__name__}.")
     model._source = model._own = None
 
 
 def torch_delete(handle: torch_model | torch_tensor | Sequence[torch_tensor]) -> None:
-    """Free a model, a tensor or several tensors.
+    """Free the handle of a model, a tensor or several tensors. Deleting twice is harmless.
+
+    It never frees a tensor's array, nor the model in this process's cache.
 
     Parameters
     ----------
@@ -349,8 +273,10 @@ def torch_delete(handle: torch_model | torch_tensor | Sequence[torch_tensor]) ->
     --------
     >>> x = ft.torch_tensor_ones(1, [3], ft.torch_kFloat32, ft.torch_kCPU)
     >>> ft.torch_delete(x)
+    >>> ft.torch_tensor_delete(x)
     >>> x
     <torch_tensor that has been deleted>
+    >>> ft.torch_model_delete(ft.torch_model_load(torch.nn.PReLU(), ft.torch_kCPU))
     """
     if isinstance(handle, torch_model):
         torch_model_delete(handle)
@@ -397,8 +323,8 @@ def _trial(module: Any, inputs: Sequence[torch.Tensor]) -> tuple[Program | None,
         return result
 
     try:
-        with loaded.without_gradients(), quietly():
-            program, _ = record(lambda tensors: loaded.call_module(forward, tensors)[0], inputs)
+        with without_gradients(), quietly():
+            program, _ = record(lambda tensors: call_module(forward, tensors)[0], inputs)
     except Exception as error:  # a trial must never fail a call that has worked
         # TorchScript puts its own traceback before the message.
         return None, container, str(error).strip().rpartition("\n")[2] or repr(error)
@@ -412,3 +338,7 @@ def _refused_container(result: Any) -> str:
         kind = "list" if inner and isinstance(inner[0], list) else "tuple"
         return f"a {kind} inside a tuple" if inner else ""
     return "" if torch.is_tensor(result) else "a list" if isinstance(result, list) else "a dict"
+
+
+if not TYPE_CHECKING:  # A type checker cannot read this list.
+    __all__ = [name for name in dir() if name.startswith("torch_")]

@@ -1,19 +1,12 @@
-"""The procedures on tensors: copies, reductions, gradients, and the handle's methods."""
+"""The procedures on tensors: copies, reductions and gradients."""
+
+from typing import TYPE_CHECKING
 
 import torch
 
 from ftorch_dask._models.devices import arithmetic, without_cudnn
 from ftorch_dask._spec.errors import warn
 from ftorch_dask.ftorch._tensor import require_one_device_type, torch_tensor
-
-__all__ = [
-    "torch_tensor_assign",
-    "torch_tensor_backward",
-    "torch_tensor_get_gradient",
-    "torch_tensor_mean",
-    "torch_tensor_sum",
-    "torch_tensor_to",
-]
 
 
 def torch_tensor_assign(output: torch_tensor, input: torch_tensor) -> None:
@@ -87,29 +80,16 @@ def torch_tensor_sum(output: torch_tensor, tensor: torch_tensor) -> None:
     >>> ft.torch_tensor_sum(ft.torch_tensor_from_array(total, ft.torch_kCPU), x)
     >>> total
     array([6.])
+    >>> ft.torch_tensor_mean(ft.torch_tensor_from_array(total, ft.torch_kCPU), x)
+    >>> total
+    array([1.])
     """
     _require_shape(output, [1], "output")
     output._fill(tensor.tensor.sum())
 
 
 def torch_tensor_mean(output: torch_tensor, tensor: torch_tensor) -> None:
-    """Write the mean of all of a tensor's values into another, with its graph.
-
-    Parameters
-    ----------
-    output : torch_tensor
-        Of shape [1], as for `torch_tensor_sum`.
-    tensor : torch_tensor
-        Of a real dtype.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> mean = ft.torch_tensor_empty(1, [1], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_mean(mean, x + x)
-    >>> mean.print()
-    tensor([2.])
-    """
+    """Write the mean of a real tensor into another, as `torch_tensor_sum` does the sum."""
     _require_shape(output, [1], "output")
     output._fill(tensor.tensor.mean())
 
@@ -208,3 +188,7 @@ def torch_tensor_get_gradient(
 def _require_shape(tensor: torch_tensor, shape: list[int], role: str) -> None:
     if tensor.get_shape() != shape:
         raise ValueError(f"{role} must have shape {shape}, not {tensor.get_shape()}.")
+
+
+if not TYPE_CHECKING:  # A type checker cannot read this list.
+    __all__ = [name for name in dir() if name.startswith("torch_")]

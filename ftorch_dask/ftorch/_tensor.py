@@ -1,41 +1,18 @@
-"""The handle to a tensor, and FTorch's constants for its device and dtype."""
+"""The handle to a tensor, its constructors, and FTorch's constants for its device and dtype."""
 
 from __future__ import annotations
 
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import numpy as np
 import torch
 
 from ftorch_dask._models import devices
 from ftorch_dask._spec.errors import warn
-
-__all__ = [
-    "torch_kCPU",
-    "torch_kCUDA",
-    "torch_kFloat32",
-    "torch_kFloat64",
-    "torch_kHIP",
-    "torch_kInt8",
-    "torch_kInt16",
-    "torch_kInt32",
-    "torch_kInt64",
-    "torch_kMPS",
-    "torch_kXPU",
-    "torch_tensor",
-    "torch_tensor_get_device_index",
-    "torch_tensor_get_device_type",
-    "torch_tensor_get_dtype",
-    "torch_tensor_get_rank",
-    "torch_tensor_get_shape",
-    "torch_tensor_get_stride",
-    "torch_tensor_print",
-    "torch_tensor_requires_grad",
-    "torch_tensor_zero",
-    "torch_tensor_zero_grad",
-]
+from ftorch_dask.tensors import from_array, from_blob
 
 torch_kCPU, torch_kCUDA, torch_kXPU, torch_kMPS = 0, 1, 12, 13
 torch_kHIP = torch_kCUDA  # torch built for ROCm calls its GPUs "cuda"
@@ -43,7 +20,7 @@ torch_kInt8, torch_kInt16, torch_kInt32, torch_kInt64 = 1, 2, 3, 4
 torch_kFloat32, torch_kFloat64 = 6, 7
 
 _DEVICES = {torch_kCPU: "cpu", torch_kCUDA: "cuda", torch_kXPU: "xpu", torch_kMPS: "mps"}
-DTYPES = {
+_DTYPES = {
     torch_kInt8: torch.int8,
     torch_kInt16: torch.int16,
     torch_kInt32: torch.int32,
@@ -54,186 +31,49 @@ DTYPES = {
 
 
 def torch_tensor_get_rank(tensor: torch_tensor) -> int:
-    """Return a tensor's number of dims.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        0 for a scalar.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_rank(x)
-    2
-    """
+    """Return the number of dims of a `torch_tensor`, which is 0 for a scalar."""
     return tensor.tensor.ndim
 
 
 def torch_tensor_get_shape(tensor: torch_tensor) -> list[int]:
-    """Return a tensor's shape.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    list of int
-        The length of each dim.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_shape(x)
-    [2, 3]
-    """
+    """Return the length of each dim of a `torch_tensor`."""
     return list(tensor.tensor.shape)
 
 
 def torch_tensor_get_stride(tensor: torch_tensor) -> list[int]:
-    """Return a tensor's strides.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    list of int
-        The step along each dim, in items.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_stride(x)
-    [3, 1]
-    """
+    """Return the step along each dim of a `torch_tensor`, in items."""
     return list(tensor.tensor.stride())
 
 
 def torch_tensor_get_dtype(tensor: torch_tensor) -> int:
-    """Return a tensor's dtype.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        A constant such as ``torch_kFloat32``.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_dtype(x) == ft.torch_kFloat32
-    True
-    """
-    return to_constant(DTYPES, tensor.tensor.dtype)
+    """Return the dtype of a `torch_tensor`, as a constant such as ``torch_kFloat32``."""
+    return _to_constant(_DTYPES, tensor.tensor.dtype)
 
 
 def torch_tensor_get_device_type(tensor: torch_tensor) -> int:
-    """Return the type of device that a tensor is on.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        A constant such as ``torch_kCPU``.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_device_type(x) == ft.torch_kCPU
-    True
-    """
-    return to_constant(_DEVICES, tensor.tensor.device.type)
+    """Return where a `torch_tensor` is, as a constant such as ``torch_kCPU``."""
+    return _to_constant(_DEVICES, tensor.tensor.device.type)
 
 
 def torch_tensor_get_device_index(tensor: torch_tensor) -> int:
-    """Return the index of the device that a tensor is on.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    int
-        -1 on the CPU.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_get_device_index(x)
-    -1
-    """
+    """Return the index of the device that a `torch_tensor` is on, which is -1 on the CPU."""
     return tensor.tensor.get_device()
 
 
 def torch_tensor_requires_grad(tensor: torch_tensor) -> bool:
-    """Return whether gradients are tracked through a tensor.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Returns
-    -------
-    bool
-        True also for a result that depends on such a tensor.
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(2, [2, 3], ft.torch_kFloat32, ft.torch_kCPU)
-    >>> ft.torch_tensor_requires_grad(x)
-    False
-    """
+    """Return whether gradients are tracked through a `torch_tensor`, or one that it depends on."""
     return tensor.tensor.requires_grad
 
 
 def torch_tensor_zero(tensor: torch_tensor) -> None:
-    """Fill a tensor, and the array behind it, with zeros.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Examples
-    --------
-    >>> array = np.ones(2)
-    >>> ft.torch_tensor_zero(ft.torch_tensor_from_array(array, ft.torch_kCPU))
-    >>> array
-    array([0., 0.])
-    """
+    """Fill a `torch_tensor`, and the array behind it, with zeros."""
     tensor._drop_graph()
     tensor.tensor.detach().zero_()
     tensor._write_back()
 
 
 def torch_tensor_zero_grad(tensor: torch_tensor) -> None:
-    """Fill a tensor's gradient with zeros, if it has one yet.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Examples
-    --------
-    >>> x = ft.torch_tensor_ones(1, [1], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
-    >>> ft.torch_tensor_backward(x + x)
-    >>> ft.torch_tensor_zero_grad(x)
-    >>> ft.torch_tensor_get_gradient(x).print()
-    tensor([0.])
-    """
+    """Fill the gradient of a `torch_tensor` with zeros, if it has one yet."""
     held = tensor.tensor
     # torch warns if an intermediate result is asked for its gradient.
     if (held.is_leaf or held.retains_grad) and held.grad is not None:
@@ -241,17 +81,7 @@ def torch_tensor_zero_grad(tensor: torch_tensor) -> None:
 
 
 def torch_tensor_print(tensor: torch_tensor) -> None:
-    """Print a tensor's values, in torch's Python format.
-
-    Parameters
-    ----------
-    tensor : torch_tensor
-
-    Examples
-    --------
-    >>> ft.torch_tensor_print(ft.torch_tensor_ones(1, [2], ft.torch_kFloat32, ft.torch_kCPU))
-    tensor([1., 1.])
-    """
+    """Print the values of a `torch_tensor`, in torch's Python format."""
     print(tensor.tensor.detach())
 
 
@@ -260,7 +90,7 @@ class torch_tensor:
 
     ``+``, ``-``, ``*`` and ``/`` take two handles, and ``**`` takes a handle and a number. They
     give a new handle, with its graph. The methods have the names of both FTorch 1 and FTorch 2,
-    such as ``get_shape`` and ``shape``.
+    such as ``get_shape`` and ``shape``. Each is also a procedure, whose one argument is the handle.
 
     See Also
     --------
@@ -269,9 +99,17 @@ class torch_tensor:
 
     Examples
     --------
-    >>> x = ft.torch_tensor_from_array(np.array([1.0, 2.0]), ft.torch_kCPU)
-    >>> (x**2 - x).print()
-    tensor([0., 2.], dtype=torch.float64)
+    >>> x = ft.torch_tensor_ones(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU, requires_grad=True)
+    >>> x.get_rank(), x.get_shape(), x.get_stride(), x.get_device_index(), x.requires_grad()
+    (2, [1, 3], [3, 1], -1, True)
+    >>> x.get_dtype() == ft.torch_kFloat32, ft.torch_tensor_get_device_type(x) == ft.torch_kCPU
+    (True, True)
+    >>> (x**2 + x).print()
+    tensor([[2., 2., 2.]])
+    >>> x.zero_grad()
+    >>> x.zero()
+    >>> x.print()
+    tensor([[0., 0., 0.]])
     """
 
     __array_ufunc__ = None  # or NumPy would apply an operator to each item and the handle
@@ -374,6 +212,160 @@ class torch_tensor:
         return f"<torch_tensor {shown}>"
 
 
+def torch_tensor_from_array(
+    data: np.ndarray,
+    device_type: int,
+    device_index: int | None = None,
+    permute_dims: Sequence[int] | None = None,
+    requires_grad: bool = False,
+) -> torch_tensor:
+    """Construct a tensor over an array. On the CPU, nothing is copied.
+
+    Parameters
+    ----------
+    data : numpy.ndarray
+        Of rank 1 to 5, writeable and contiguous. With ``order="F"`` it has Fortran's strides.
+    device_type : int
+        A constant such as ``torch_kCPU``.
+    device_index : int, optional
+        Which GPU. The default is 0.
+    permute_dims : sequence of int, optional
+        As in ``torch.permute``, but counting from 1.
+    requires_grad : bool, default False
+        Track gradients with respect to this tensor.
+
+    Returns
+    -------
+    torch_tensor
+
+    Examples
+    --------
+    >>> array = np.zeros((2, 3), order="F")
+    >>> x = ft.torch_tensor_from_array(array, ft.torch_kCPU, permute_dims=[2, 1])
+    >>> x.get_shape(), x.get_stride()
+    ([3, 2], [2, 1])
+    """
+    if not isinstance(data, np.ndarray):
+        raise TypeError(f"data must be a NumPy array, not {type(data).__name__}.")
+    if not 1 <= data.ndim <= 5:
+        raise ValueError(f"FTorch takes arrays of rank 1 to 5, not {data.ndim}.")
+    if not (data.flags.c_contiguous or data.flags.f_contiguous):
+        raise ValueError(
+            "FTorch takes contiguous arrays only. Copy this view with np.asfortranarray."
+        )
+    dims = list(range(1, data.ndim + 1) if permute_dims is None else permute_dims)
+    if sorted(dims) != list(range(1, data.ndim + 1)):
+        raise ValueError(f"permute_dims {dims} must have each of 1 to {data.ndim} once.")
+    axes = [dim - 1 for dim in dims]
+    return _linked(from_array(data, axes, copy=False), device_type, device_index, requires_grad)
+
+
+def torch_tensor_from_blob(
+    data: Any,
+    ndims: int,
+    tensor_shape: Sequence[int],
+    tensor_strides: Sequence[int],
+    dtype: int,
+    device_type: int,
+    device_index: int | None = None,
+    requires_grad: bool = False,
+) -> torch_tensor:
+    """Construct a tensor over raw host memory, which stays the caller's.
+
+    Parameters
+    ----------
+    data : buffer or int
+        A writeable buffer, or an address that the caller keeps alive.
+    ndims : int
+        The length of `tensor_shape`.
+    tensor_shape, tensor_strides : sequence of int
+        Strides count items. FTorch 1.1 takes a ``layout`` in their place.
+    dtype : int
+        A constant such as ``torch_kFloat32``.
+    device_type, device_index, requires_grad
+        As for `torch_tensor_from_array`.
+
+    Returns
+    -------
+    torch_tensor
+
+    Examples
+    --------
+    >>> data = np.arange(6.0)
+    >>> x = ft.torch_tensor_from_blob(data, 2, [2, 3], [1, 2], ft.torch_kFloat64, ft.torch_kCPU)
+    >>> x.tensor.tolist()
+    [[0.0, 2.0, 4.0], [1.0, 3.0, 5.0]]
+    """
+    shape = _shape(ndims, tensor_shape)
+    if not isinstance(data, int | np.integer) and memoryview(data).readonly:
+        raise ValueError("This buffer is read-only, so a tensor cannot share it. Copy it first.")
+    host = from_blob(data, shape, tensor_strides, _from_constant(_DTYPES, dtype, "dtype"))
+    return _linked(host, device_type, device_index, requires_grad)
+
+
+def _constructor(make: Callable[..., torch.Tensor], contents: str) -> Callable[..., torch_tensor]:
+    """Give FTorch's procedure for one of torch's constructors, which all take one form."""
+
+    def construct(
+        ndims: int,
+        tensor_shape: Sequence[int],
+        dtype: int,
+        device_type: int,
+        device_index: int | None = None,
+        requires_grad: bool = False,
+    ) -> torch_tensor:
+        """Construct a tensor {contents}.
+
+        Parameters
+        ----------
+        ndims, tensor_shape, dtype, device_type, device_index, requires_grad
+            As for `torch_tensor_from_blob`.
+
+        Returns
+        -------
+        torch_tensor
+            It is row-major, and has no array behind it.
+
+        Examples
+        --------
+        >>> ft.{name}(2, [1, 3], ft.torch_kFloat32, ft.torch_kCPU).get_shape()
+        [1, 3]
+        """
+        shape, device = _shape(ndims, tensor_shape), to_device(device_type, device_index)
+        tensor = make(shape, dtype=_from_constant(_DTYPES, dtype, "dtype"), device=device)
+        return torch_tensor()._point_at(tensor.requires_grad_(requires_grad))
+
+    name = construct.__name__ = construct.__qualname__ = f"torch_tensor_{make.__name__}"
+    construct.__doc__ = (construct.__doc__ or "").format(contents=contents, name=name)
+    return construct
+
+
+torch_tensor_empty = _constructor(torch.empty, "whose values are not set")
+torch_tensor_zeros = _constructor(torch.zeros, "of zeros")
+torch_tensor_ones = _constructor(torch.ones, "of ones")
+
+
+def torch_tensor_delete(tensor: torch_tensor | Sequence[torch_tensor]) -> None:
+    """Free one tensor or several, as `torch_delete` does."""
+    for each in as_handles(tensor):
+        each._point_at(None)._state = "has been deleted"
+
+
+def _shape(ndims: int, tensor_shape: Sequence[int]) -> list[int]:
+    if len(tensor_shape) != ndims:
+        raise ValueError(f"ndims is {ndims}, but tensor_shape is {list(tensor_shape)}.")
+    return list(tensor_shape)
+
+
+def _linked(
+    host: torch.Tensor, device_type: int, index: int | None, requires_grad: bool
+) -> torch_tensor:
+    """Make a handle on the device, which writes its results back to the `host` memory."""
+    _to_constant(_DTYPES, host.dtype)  # This refuses a dtype that FTorch lacks.
+    tensor = host.to(to_device(device_type, index)).detach().requires_grad_(requires_grad)
+    return torch_tensor()._point_at(tensor, host)
+
+
 def as_handles(given: torch_tensor | Sequence[torch_tensor]) -> list[torch_tensor]:
     """Return one handle or several as a list."""
     handles = list(given) if isinstance(given, list | tuple) else [given]
@@ -389,20 +381,24 @@ def require_one_device_type(first: torch_tensor, second: torch_tensor) -> None:
 
 
 def to_device(device_type: int, index: int | None) -> torch.device:
-    kind = from_constant(_DEVICES, device_type, "device_type")
+    kind = _from_constant(_DEVICES, device_type, "device_type")
     if kind != "cpu" and index is not None and index < 0:
         raise ValueError(f"device_index must be 0 or more on a GPU, not {index}.")
     return devices.resolve(kind if kind == "cpu" else f"{kind}:{index or 0}")
 
 
-def from_constant(table: dict[int, Any], constant: int, role: str) -> Any:
+def _from_constant(table: dict[int, Any], constant: int, role: str) -> Any:
     if constant not in table:
         raise ValueError(f"{role} must be one of FTorch's constants, {table}, not {constant!r}.")
     return table[constant]
 
 
-def to_constant(table: dict[int, Any], meaning: Any) -> int:
+def _to_constant(table: dict[int, Any], meaning: Any) -> int:
     for constant, each in table.items():
         if each == meaning:
             return constant
     raise TypeError(f"FTorch has no {meaning}. It has {', '.join(map(str, table.values()))}.")
+
+
+if not TYPE_CHECKING:  # A type checker cannot read this list.
+    __all__ = [name for name in dir() if name.startswith("torch_")]

@@ -10,7 +10,7 @@ from torch import nn
 import ftorch_dask as fd
 from ftorch_dask import Var
 from ftorch_dask._cli.arguments import main
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec.errors import LoadError
 from ftorch_dask.sympl import TendencyComponent
 
@@ -109,7 +109,7 @@ def test_a_model_that_only_the_workers_can_load(monkeypatch):
 
     model, data = fd.Model(trace(nn.Tanh(), torch.ones(3))), field(x=9)
     with monkeypatch.context() as patch:
-        patch.setattr(Archive, "open", refuse)
+        patch.setattr(ModelArchive, "open", refuse)
         with pytest.raises(RuntimeError, match="CUDA weights"):
             fd.Parameterization(model, "u", "y")(data.chunk())
         with pytest.warns(UserWarning, match="not checked.*CUDA weights"):
@@ -139,7 +139,7 @@ def test_workers_refuse_dropout_in_a_model_that_only_they_can_load(monkeypatch):
 
     model = fd.Model(trace(nn.Dropout(0.25), torch.ones(3)))
     with monkeypatch.context() as patch:
-        patch.setattr(Archive, "open", refuse)
+        patch.setattr(ModelArchive, "open", refuse)
         lazy = fd.Parameterization(model, "u", Var("y", dtype="float32"))(field(x=9).chunk())
     with pytest.raises(ValueError, match="dropout switched on"):
         lazy.compute()

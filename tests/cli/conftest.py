@@ -67,6 +67,6 @@ def interrupted(refused, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(store, "_put", until_full)
             patch.setattr(tasks, "run", failing_last)
-            refused(line, "No space left on device What was written is kept in out.zarr")
+            refused(line, "No space left on device. What was written is kept in out.zarr")
 
     return interrupted

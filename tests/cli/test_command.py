@@ -362,7 +362,7 @@ def test_inspect_runs_nothing_from_the_file(run, monkeypatch):
     )
     param.save("cnn.pt")
     fd.clear_cache()
-    monkeypatch.setattr("ftorch_dask._models.formats.archive.Archive.open", None)
+    monkeypatch.setattr("ftorch_dask._models.formats.archive.ModelArchive.open", None)
     monkeypatch.setattr("ftorch_dask._spec.functions.StoredFunction.__call__", None)
     text = run("inspect cnn.pt")
     assert "transform=" in text

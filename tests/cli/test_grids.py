@@ -106,3 +106,14 @@ def test_downscaling(run, refused, mom6):
     refused("apply m.pt in.nc --boundary xh=periodic,yh=valid --keep sst -o o.nc", "another grid")
     expected = finer(mom6, boundary={"xh": "periodic", "yh": "valid"})
     xr.testing.assert_allclose(xr.load_dataset("out.zarr"), expected)
+
+
+def test_a_fold_can_be_ignored_by_dropping_its_positions(run, refused, mom6):
+    line = f"apply {LINE.replace('nan:fold-F', 'edge')} -o out.nc"
+    refused(line, "drop 'geolat' from the data, with drop_vars or --drop")
+    refused(f"{line} --drop geolta", "--drop has ['geolta']")
+    run(f"{line} --drop geolat")
+    expected = EDDIES(
+        mom6.drop_vars("geolat"), **MOM6 | {"boundary": {"yh": "edge", "xh": "periodic"}}
+    )
+    xr.testing.assert_allclose(xr.load_dataset("out.nc"), expected)

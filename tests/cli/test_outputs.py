@@ -352,3 +352,11 @@ def test_one_level_is_selected_from_the_result(run, refused, data):
         xr.load_dataset("out.nc").heating, PARAM(data).heating.isel(lev=1)
     )
     refused("apply m.pt in.nc -o o.nc --sel x=1,x=2", "twice")
+
+
+def test_resume_refuses_unlabelled_files_in_another_order(refused, interrupted, data):
+    for name, steps in {"a.nc": slice(3), "b.nc": slice(3, 6)}.items():
+        data.isel(time=steps).drop_vars("time").to_netcdf(name)
+    line = "apply m.pt {} -o out.zarr --chunks time=1 --concat-dim time --resume"
+    interrupted(line.format("a.nc b.nc"))
+    refused(line.format("b.nc a.nc"), "the options changed")

@@ -186,6 +186,13 @@ def test_a_mean_by_the_bounds_of_latitudes_and_levels(applied):
     assert_allclose(applied(data, "--mean z,lat").y, 10)
 
 
+def test_a_negative_weight_is_refused_unless_it_is_on_land(applied, refused):
+    data = xr.Dataset({"a": ("ncol", [1, 3, np.nan]), "area": ("ncol", [1.0, 3, -9999])})
+    assert applied(data, "--mean ncol --weights area").y == 2.5
+    data.fillna(5).to_netcdf("sea.nc")
+    refused("apply same.pt sea.nc -o p.nc --mean ncol --weights area", "not negative")
+
+
 @pytest.mark.parametrize("sizes", [{"j": 3, "i": 4}, {"ncol": 5}])
 def test_other_grids_need_their_areas(applied, refused, sizes):
     area, a = abs(field(seed=1, **sizes)), field(time=2, **sizes)
@@ -287,3 +294,58 @@ def test_appended_single_precision_hours_stay_whole(run, applied):
     out, hours = xr.load_dataset("o.zarr"), pd.date_range("2000", periods=49, freq="h")
     assert_array_equal(out.time, hours[1:])
     assert_array_equal(out.edges[:, 0], hours[:-1])
+
+
+def test_positions_that_every_step_repeats_stay_in_a_mean(applied):
+    dims, lat = ("Time", "y", "x"), np.tile(np.float32([[10.1, 10.2, 10.3]]), (2, 1, 1))
+    lon = lat + 50
+    lon[1, 0, 2] += 1
+    places = {"XLAT": (dims, lat, NORTH), "XLONG": (dims, lon, EAST)}
+    fd.Parameterization(Same(), "a", "out").save("m.pt")
+    out = applied(xr.Dataset({"a": field(Time=2, y=1, x=3)}, places), "--mean Time", "m.pt")
+    assert_array_equal(out.out.XLAT, lat[0])
+    assert_array_equal(out.out.XLONG, [[*lon[0, 0, :2], np.nan]])
+    assert out.XLAT.units == "degrees_north"
+
+
+def test_a_kept_mean_does_not_move_the_selected_snapshots(applied):
+    data = monthly(1).assign_attrs(source="CAM")
+    data["rain"] = data.a.assign_attrs(cell_methods="time: mean")
+    assert applied(data, "--sel time=2001-03 --keep rain").y.values.tolist() == [1]
+
+
+def test_an_early_year_is_not_taken_for_a_number_of_days(applied):
+    data = monthly(0.5)
+    data.time.attrs["units"] = "days since 0050-01-01"
+    applied(data, "--sel time=50:51", status=1, warning="four digits")
+    assert applied(data, "--sel time=0051").sizes["time"] == 12
+
+
+def test_corrected_bounds_are_not_appended_over(run, refused, applied):
+    data, line = monthly(1), "apply same.pt f.nc -o out.zarr --append time"
+    data.to_netcdf("f.nc")
+    run(line)
+    data.assign(edges=data.edges + 1).to_netcdf("f.nc")
+    refused(line, "with other values")
+
+
+def test_a_mean_by_the_bounds_of_dates_that_are_no_index(applied):
+    data = monthly(0.5).swap_dims(time="time_counter")
+    assert_allclose(applied(data, "--mean time_counter").y, np.average(range(24), weights=MONTHS))
+
+
+def test_a_volume_does_not_weight_a_mean_over_time_alone(applied):
+    data = monthly(0.5).assign(volume=field(time=24, x=1) ** 2)
+    data["a"] = data.a.expand_dims("x", 1).assign_attrs(cell_measures="volume: volume")
+    assert_allclose(applied(data, "--mean time").y, np.average(range(24), weights=MONTHS))
+
+
+def test_a_repeated_meridian_counts_once(applied):
+    lon = np.arange(0, 361, 30.0)
+    data = xr.Dataset({"a": ("lon", 1 + np.cos(np.radians(lon)))}, {"lon": ("lon", lon, EAST)})
+    assert_allclose(applied(data, "--mean lon").y, 1)
+
+
+def test_degrees_that_may_be_latitudes_get_no_plain_mean(applied):
+    data = xr.Dataset({"a": field(yt=3)}, {"yt": ("yt", [0, 30, 60], {"units": "degrees"})})
+    applied(data, "--mean yt", status=1, warning="neither latitudes nor cell_measures")

@@ -119,7 +119,7 @@ def test_it_survives_the_death_of_its_holder_and_a_restart(large, sent):
     with forked_cluster(1) as cluster, Client(cluster) as client:
         model = large.persist()
         out = lazy(model)
-        model._archive.persisted.future().result(120)
+        next(iter(model._archive.persisted.values())).result(120)
         psutil.Process(*client.run(os.getpid).values()).kill()
         assert_right(client.compute(out).result(120))
         assert count_large(sent) == 1

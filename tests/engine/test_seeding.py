@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import xarray as xr
 from hypothesis import given, settings, strategies as st
 from scipy import stats
-from support import Lambda, chunkings, export, field, jit_load, mlp, path, script, trace
+from support import Lambda, Layers, chunkings, export, field, jit_load, mlp, path, script, trace
 from torch import nn
 
 import ftorch_dask as fd
@@ -20,6 +20,12 @@ from ftorch_dask._models.backends.fused.columns import Fused
 from ftorch_dask.sympl import TendencyComponent
 
 DATA = field(t=3, lev=4, x=7)
+FORMS = [
+    lambda x: x,
+    lambda x: trace(x, torch.ones(3, 4)),
+    lambda x: export(x, torch.ones(3, 4)),
+    lambda x: Lambda(lambda x, net: net(x), x),
+]
 NOISE = fd.Parameterization(
     Lambda(lambda x, z, u: (z, u)),
     [Var("x_", "lev"), Noise("z", "lev"), Noise("u", "k", "uniform")],
@@ -108,15 +114,7 @@ def test_how_the_work_is_split_changes_nothing(noisy, chunks, order, batch_size,
     assert ("fused kernel" in path()) == optimize
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda x: x,
-        lambda x: trace(x, torch.ones(3, 4)),
-        lambda x: export(x, torch.ones(3, 4)),
-        lambda x: Lambda(lambda x, net: net(x), x),
-    ],
-)
+@pytest.mark.parametrize("form", FORMS)
 def test_every_format_draws_alike_on_a_cluster(noisy, form, client):
     param = tied(form(Noisy()), keep_dropout=True)
     before, out = torch.get_rng_state(), param(DATA.chunk(x=2), seed=7, members=2)
@@ -371,15 +369,7 @@ class Dropping(nn.Module):
         return F.dropout(x, 0.5, self.training)
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda x: x,
-        lambda x: trace(x, torch.ones(3, 4)),
-        lambda x: export(x, torch.ones(3, 4)),
-        lambda x: Lambda(lambda x, net: net(x), x),
-    ],
-)
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_keep_dropout(form, tmp_path):
     plain, data = tied(form(Dropping().eval())), zeros(n=500, lev=4)
@@ -392,18 +382,6 @@ def test_keep_dropout(form, tmp_path):
     np.testing.assert_array_equal(fd.load(tmp_path / "m.pt")(data, seed=0, members=2).y, y)
     param.to_torchscript(tmp_path / "f.pt")
     assert set(jit_load(tmp_path / "f.pt")(torch.zeros(500, 4)).unique().tolist()) == {0, 4}
-
-
-class Layers(nn.Module):
-    def __init__(self, attention):
-        super().__init__()
-        self.attention = attention
-        self.lstm = nn.LSTM(2, 2, 2, batch_first=True, dropout=0.5)
-        self.encoder = nn.TransformerEncoderLayer(2, 1, 8, 0.5, batch_first=True)
-
-    def forward(self, x):
-        x = x.reshape(-1, 2, 2)
-        return (self.encoder(x) if self.attention else self.lstm(x)[0]).flatten(1)
 
 
 @pytest.mark.parametrize("kind", ["attention", "lstm", "traced lstm"])

@@ -46,11 +46,11 @@ param = fd.Parameterization(net, fd.Var("u", "lev"), "y")
 u = xr.DataArray(np.ones((50_000, 4), "float32"), dims=("n", "lev"))
 for tuned in (False, True):
     with dask.config.set({"ftorch.tune_malloc": tuned}):
-        for _ in range(3):  # until the heap has stopped growing
+        totals = []
+        for _ in range(7):
             param(u, threads=1, optimize=False)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        param(u, threads=1, optimize=False)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+            totals.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print(np.diff(totals).min())  # a storm is in every call, and the heap grows only in some
 """
 
 

@@ -13,7 +13,7 @@ from support import export, field, jit_load, jit_save, mlp, plain, quiet, script
 import ftorch_dask as fd
 from ftorch_dask import ftorch
 from ftorch_dask._io import model_file
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec import spec_json
 
 STORED = Path(__file__).parents[1] / "data"
@@ -106,7 +106,7 @@ def test_saving_what_was_loaded_gives_the_same_bytes(path):
 
 
 def test_a_saved_file_can_take_a_new_spec(path, data):
-    again = described(Archive.read(path), std=7)
+    again = described(ModelArchive.read(path), std=7)
     again.save(path)
     xr.testing.assert_identical(fd.load(path)(data), again(data))
     with zipfile.ZipFile(path) as file:
@@ -116,14 +116,14 @@ def test_a_saved_file_can_take_a_new_spec(path, data):
 @pytest.mark.parametrize("saves", [1, 2])
 def test_torch_still_opens_it_and_runs_it_unscaled(param, path, saves):
     if saves == 2:
-        described(Archive.read(path)).save(path)
+        described(ModelArchive.read(path)).save(path)
     extra, x = {"ftorch_dask.json": ""}, field(x=5, k=4).values
     if param.model.format == "pt2":
         module = quiet(torch.export.load, path, extra_files=extra).module()
     else:
         module = jit_load(path, _extra_files=extra)
     np.testing.assert_array_equal(plain(module, x), plain(network(), x))
-    assert json.loads(extra["ftorch_dask.json"])["version"] == 3
+    assert json.loads(extra["ftorch_dask.json"])["version"] == 4
 
 
 @pytest.mark.parametrize(
@@ -170,6 +170,15 @@ def test_a_version_3_file_still_loads():
     param, data = fd.load(STORED / "version_3.pt"), xr.DataArray([1.0, 2, 4], dims="x")
     assert param.allow_seams and param.fit_scaling(data).inputs.variables[0].mean == 0
     np.testing.assert_allclose(param(data).v, [3, 7, 6])
+
+
+def test_a_version_4_file_still_loads():
+    """The model is ``-2 * q``, which is limited to ``-q``. Rain is the sum of ``-dq * dp``."""
+    data = xr.Dataset({"q": (("x", "lev"), [[1.0, -2]]), "dp": ("lev", [1, 3], {"units": "hPa"})})
+    out = fd.load(STORED / "version_4.pt")(data)
+    np.testing.assert_allclose(out.dq, [[-1, 4]])
+    np.testing.assert_allclose(out.rain, [100 - 4 * 300])
+    assert out.dq.attrs == {"units": "s-1"}
 
 
 def test_saving_never_loses_dropout(tmp_path):
@@ -220,7 +229,7 @@ def test_a_file_past_the_limits_opens_and_can_be_mended(param, path, data):
 
 def test_a_newer_version_is_refused(path):
     newer = json.dumps({"version": model_file.VERSION + 1, "anything": "else"})
-    with pytest.raises(ValueError, match="version 4.*Upgrade"):
+    with pytest.raises(ValueError, match="version 5.*Upgrade"):
         fd.load(rezipped(path, lambda text: newer))
 
 
@@ -246,7 +255,7 @@ def test_a_changed_digit_is_refused(path):
 
 @pytest.mark.parametrize("lost", [1, 30, 500, 2000, 9000])
 def test_a_truncated_file_never_gives_an_older_spec(path, lost):
-    described(Archive.read(path), std=7).save(path)
+    described(ModelArchive.read(path), std=7).save(path)
     path.write_bytes(path.read_bytes()[:-lost])
     with pytest.raises(ValueError, match="truncated"):
         fd.load(path)

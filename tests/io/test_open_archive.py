@@ -359,3 +359,63 @@ def test_a_grid_is_loaded_and_its_fields_are_not():
     Path("a.nc").unlink()
     assert data.a.chunks
     assert data.lat.values.sum() == 6
+
+
+def test_a_restart_repeats_a_time_whose_float_differs_in_the_last_bit():
+    first = steps(np.arange(6) * (1 / 24))
+    second = steps(np.arange(5, 8) / 24)
+    assert first.time[-1] != second.time[0]
+    first.to_netcdf("a.nc")
+    (second + 99).to_netcdf("b.nc")
+    with pytest.raises(ValueError, match=r"a\.nc and b\.nc each have their own 'a'"):
+        fd.open_archive(["a.nc", "b.nc"])
+    second.a[0] = first.a[-1]
+    second.to_netcdf("c.nc")
+    assert fd.open_archive(["a.nc", "c.nc"]).time.dt.hour.values.tolist() == list(range(8))
+
+
+def test_half_hours_that_a_late_float32_holds_exactly():
+    numbers = np.float32(730000 + (1.5 + 3 * np.arange(8)) / 24)
+    steps(numbers, units="days since 0001-01-01", calendar="noleap").to_netcdf("a.nc")
+    fd.write(data := fd.open_archive("a.nc"), "a.zarr")
+    for each in (data, xr.open_zarr("a.zarr")):
+        np.testing.assert_array_equal(each.time, xr.load_dataset("a.nc").time)
+
+
+def test_bounds_that_leave_their_time_keep_its_units():
+    given = steps([1.0, 2.0], bounds="edges", calendar="noleap")
+    given.assign(edges=(("time", "ends"), [[0.0, 1], [1, 2]])).to_netcdf("a.nc")
+    data = fd.open_archive("a.nc")
+    fd.write(data := data.assign_coords(time=data.edges[:, 0].variable), "b.nc")
+    xr.testing.assert_equal(xr.load_dataset("b.nc"), data)
+
+
+def test_dates_that_the_first_archives_whole_days_cannot_hold():
+    steps([730000, 730001], units="days since 0001-01-01", calendar="noleap").to_netcdf("a.nc")
+    steps([10, 20, 30], units="minutes since 2001-01-05", calendar="noleap").to_netcdf("b.nc")
+    fd.write(both := xr.concat(map(fd.open_archive, ["a.nc", "b.nc"]), "time"), "both.nc")
+    xr.testing.assert_equal(xr.load_dataset("both.nc"), both)
+
+
+def test_two_spellings_of_a_unit_join():
+    for day, units in enumerate(["m/s", "m s-1"]):
+        (data := steps([day])).a.attrs["units"] = units
+        data.to_netcdf(f"{day}.nc")
+    assert fd.open_archive("?.nc").a.attrs["units"] == "m/s"
+
+
+def test_a_field_that_lacks_the_dim_of_its_one_date():
+    for day in range(2):
+        (data := steps([day])).assign(a=data.a.variable[0]).to_netcdf(f"{day}.nc")
+    xr.testing.assert_equal(fd.open_archive("?.nc", concat_dim="time"), xr.decode_cf(steps([0, 1])))
+
+
+def test_grids_with_other_poles_neither_join_nor_append():
+    for day, pole in enumerate([39.25, 40.0]):
+        attrs = {"grid_mapping_name": "rotated", "grid_north_pole_latitude": pole}
+        steps([day]).assign(pole=((), 0, attrs)).to_netcdf(f"{day}.nc")
+    with pytest.raises(ValueError, match="another grid mapping in 1"):
+        fd.open_archive("?.nc")
+    fd.write(fd.open_archive("0.nc"), "out.zarr")
+    with pytest.raises(ValueError, match="'pole' differs"):
+        fd.write(fd.open_archive("1.nc"), "out.zarr", append="time")

@@ -189,6 +189,16 @@ def test_missing_values(missing, joined, data, fold):
     assert_same(call(fold(param), param, data), param(data))
 
 
+def test_a_concat_is_scaled_as_a_whole(data, fold):
+    """At a host model's few columns, the number of torch's calls decides the time."""
+    inputs = Concat(T, Var("ps", mean=3), Var("q", "lev", std=2))
+    param = P(nn.Linear(7, 4), inputs, Concat(Var("a", "lev", std=STD), Var("b", mean=2)))
+    module = fold(param)
+    assert_same(call(module, param, data), param(data))
+    graph = str(module.inlined_graph)
+    assert [graph.count(f"aten::{name}(") for name in ("div_", "add_")] == [1, 1]
+
+
 def test_missing_raise(data, fold):
     param = P(mlp(3, 1), T, "a", missing="raise")
     module = fold(param)

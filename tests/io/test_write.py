@@ -59,7 +59,7 @@ def interrupt(monkeypatch, result, at=3, **how):
             raise OSError("No space left on device")
 
     def in_order(graph, keys):
-        for key in keys:
+        for key in sorted(graph[keys[0]].dependencies):
             dask.get(graph, key)
 
     with monkeypatch.context() as patch, dask.config.set(scheduler="sync"):
@@ -103,7 +103,8 @@ def graph_of(result):
         scheduler=lambda graph, keys, **_: graphs.append(graph) or dask.get(graph, keys)
     ):
         fd.write(result, "out.zarr", overwrite=True)
-    return [x for x in graphs[-1].values() if isinstance(x, dask.task_spec.Task)]
+    found = [x for x in graphs[-1].values() if isinstance(x, dask.task_spec.Task)]
+    return found[:-1]  # the last one only waits for the others
 
 
 @pytest.mark.parametrize("after", [lambda x: x, lambda x: 2 * x.isel(x=slice(1, 3))])
@@ -529,3 +530,136 @@ def test_appending_along_a_halos_dim_is_refused():
     with pytest.raises(ValueError, match="would have seams"):
         fd.write(param(data, boundary="edge"), "out.zarr", append="x")
     assert not Path("out.zarr").exists()
+
+
+DAYS = xr.date_range("2000", periods=3).to_numpy()
+GAPS = np.where([False, True, False], np.datetime64("NaT"), DAYS)
+
+
+@pytest.mark.parametrize(
+    ("values", "encoding"),
+    [
+        (GAPS, {}),
+        (GAPS, {"units": "days since 1999-01-01", "dtype": "int32"}),
+        (GAPS + np.timedelta64(10, "m"), {"units": "days since 1850-01-01", "dtype": "float64"}),
+        (DAYS + np.timedelta64(1, "ns"), {"units": "days since 1850-01-01", "dtype": "float64"}),
+        (np.array(["a", "bb", ""], object), {}),
+        (np.arange(3, dtype=">f4"), {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_appended_values_of_any_kind_are_exact(values, encoding):
+    whole = xr.Dataset({"y": ("time", values, {}, encoding)}, {"time": DAYS})
+    for part in ([0], [1], [2], [0, 1, 2]):
+        fd.write(whole.isel(time=part).chunk(), "out.zarr", append="time")
+    assert_stored("out.zarr", whole)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("dates", "encoding"),
+    [
+        (DAYS + np.timedelta64(1, "us"), {"dtype": "float64"}),
+        (DAYS, {"calendar": "noleap"}),
+        (xr.date_range("2000-02-27", periods=3, calendar="noleap"), {"calendar": "360_day"}),
+    ],
+)
+def test_an_encoding_that_does_not_suit_the_dates_changes_none(path, dates, encoding):
+    out = xr.Dataset({"y": ("time", np.ones(3))}, {"time": dates})
+    out.time.encoding = {"units": "days since 1850-01-01", **encoding}
+    fd.write(out, path)
+    assert_stored(path, out)
+
+
+def test_a_store_with_no_steps_takes_some():
+    for stop in (0, 6):
+        fd.write(DATA.isel(time=slice(stop)).chunk(), "out.zarr", append="time")
+    assert_stored("out.zarr", DATA)
+
+
+def test_a_coordinate_with_an_undecoded_fill_value_is_appended():
+    whole = DATA.assign_coords(lat=("x", [1.0, 2, 3, -999], {"_FillValue": -999.0}))
+    for step in range(2):
+        fd.write(whole.isel(time=[step]).chunk(), "out.zarr", append="time")
+    np.testing.assert_array_equal(xr.load_dataset("out.zarr").lat, [1, 2, 3, np.nan])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_appended_steps_have_the_labels_that_the_store_has(order):
+    first, second = [DATA, DATA.assign_coords(x=range(4))][::order]
+    fd.write(first.isel(time=[0]), "out.zarr")
+    with pytest.raises(ValueError, match="'x' differs"):
+        fd.write(second.isel(time=[1]), "out.zarr", append="time")
+
+
+def test_what_a_new_store_cannot_take_is_refused_before_any_compute(no_compute):
+    with pytest.raises(ValueError, match="rising order"):
+        fd.write(DATA.isel(time=[1, 0]).chunk(), "out.zarr", append="time")
+    with pytest.raises(ValueError, match="under 2 GiB"):
+        fd.write(xr.Dataset({"y": ("x", da.zeros(2**28, chunks=-1))}), "out.zarr")
+    assert list(Path().iterdir()) == [Path("in.nc")]
+
+
+def test_an_input_that_is_chunked_after_it_is_opened_is_watched(monkeypatch):
+    def result():
+        return PARAM(xr.open_dataset("in.zarr").chunk(time=1))
+
+    DATA.to_zarr("in.zarr", zarr_format=2)
+    interrupt(monkeypatch, result())
+    rewrite("in.zarr")
+    with pytest.raises(ValueError, match="the inputs changed"):
+        fd.write(result(), "out.zarr", resume=True)
+    with pytest.raises(ValueError, match="over the input"):
+        fd.write(xr.open_dataset("in.zarr"), "in.zarr", overwrite=True)
+
+
+@pytest.mark.parametrize("how", [{"engine": "scipy"}, {"inline_array": True}])
+def test_an_input_is_found_however_xarray_opened_it(how):
+    DATA.to_netcdf("classic.nc", format="NETCDF3_64BIT")
+    data = xr.open_dataset("classic.nc", chunks={}, **how)
+    with data, pytest.raises(ValueError, match="over the input"):
+        fd.write(2 * data, "classic.nc", overwrite=True)
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_appended_steps_share_the_levels_that_their_result_lacks(stated):
+    param = PARAM.replace(coords={"lev": [200, 500, 850]} if stated else None)
+    param = param.replace(outputs=fd.Var("y", "k"))
+    data = DATA.assign_coords(lev=[200.0, 500, 850]).chunk()
+    first, later = data.isel(time=slice(3)), data.isel(time=slice(3, 6))
+    fd.write(param(first), "out.zarr")
+    if stated:  # so the model is given them in its own order
+        later = later.isel(lev=[2, 1, 0])
+    else:
+        with pytest.raises(ValueError, match="'lev' has other labels"):
+            fd.write(param(later.isel(lev=[2, 1, 0])), "out.zarr", append="time")
+    fd.write(param(later.assign_coords(lev=later.lev.astype("f4"))), "out.zarr", append="time")
+    assert_stored("out.zarr", param(data))
+
+
+@pytest.mark.parametrize("format", [2, 3])
+def test_an_append_keeps_steps_that_the_consolidated_metadata_lacks(format):
+    data = DATA.assign_coords(time=np.arange(6))
+    fd.write(data.isel(time=slice(2)), "out.zarr", zarr_format=format)
+    more = data.isel(time=slice(2, 4)).assign_attrs(xr.open_zarr("out.zarr").attrs)
+    more.to_zarr("out.zarr", append_dim="time", consolidated=False)
+    fd.write(data.isel(time=slice(4, 6)), "out.zarr", append="time")
+    assert_stored("out.zarr", data)
+
+
+def test_the_new_steps_of_a_corrected_file_do_not_vouch_for_its_old_ones():
+    (DATA.isel(time=slice(3)) + 1000).to_netcdf("growing.nc")
+    with fd.open_archive("growing.nc") as data:
+        fd.write(data, "out.zarr")
+    DATA.to_netcdf("growing.nc")
+    with fd.open_archive("growing.nc") as data:
+        fd.write(data.isel(time=[3, 4]), "out.zarr", append="time")
+        with pytest.raises(ValueError, match="with other values"):
+            fd.write(data, "out.zarr", append="time")
+
+
+def test_an_append_leaves_no_stale_coverage():
+    covered = {f"time_coverage_{x}": "given" for x in ("start", "end", "duration")}
+    fd.write(DATA.isel(time=slice(3)).assign_attrs(covered), "out.zarr")
+    fd.write(DATA.isel(time=slice(3, 6)), "out.zarr", append="time")
+    assert covered.keys() & xr.open_zarr("out.zarr").attrs.keys() == {"time_coverage_start"}

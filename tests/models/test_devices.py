@@ -22,38 +22,46 @@ import ftorch_dask as fd
 from ftorch_dask._engine import worker
 from ftorch_dask._engine.kernel.run import Runner
 from ftorch_dask._models import devices
-from ftorch_dask._models.devices import Visible, choose
 
 
-def no_slot():
-    raise AssertionError("no slot is needed here")
+@pytest.fixture
+def choose(monkeypatch):
+    """Resolve a request on a worker that sees `gpus`. With no `slot`, it must not ask for one."""
+
+    def chosen(asked, gpus, slot=None, override=None, dask_cuda=False):
+        pretend(gpus, monkeypatch.setattr)
+        monkeypatch.setattr(devices, "_slot", slot and (lambda worker: slot))
+        with dask.config.set({"ftorch.gpu": override}):
+            return str(devices.resolve(asked, "a worker", dask_cuda=dask_cuda))
+
+    return chosen
 
 
 @pytest.mark.parametrize(
-    ("asked", "visible", "expected"),
+    ("asked", "gpus", "given", "expected"),
     [
-        ("auto", Visible(0, slot=no_slot), "cpu"),
-        ("auto", Visible(0, override=3, dask_cuda=True), "cpu"),
-        ("auto", Visible(1, slot=no_slot), "cuda:0"),
-        ("auto", Visible(4, slot=lambda: 6), "cuda:2"),
-        ("cuda", Visible(8, slot=lambda: 6), "cuda:6"),
-        ("cuda", Visible(8, dask_cuda=True, slot=no_slot), "cuda:0"),
-        ("auto", Visible(4, override=0, slot=no_slot), "cuda:0"),
-        ("cuda", Visible(4, override=3, dask_cuda=True), "cuda:3"),
-        ("cuda:1", Visible(4, override=3, slot=no_slot), "cuda:1"),
+        ("auto", 0, {}, "cpu"),
+        ("auto", 0, {"override": 3, "dask_cuda": True}, "cpu"),
+        ("auto", 1, {}, "cuda:0"),
+        ("auto", 4, {"slot": 6}, "cuda:2"),
+        ("cuda", 8, {"slot": 6}, "cuda:6"),
+        ("cuda", 8, {"dask_cuda": True}, "cuda:0"),
+        ("auto", 4, {"override": 0}, "cuda:0"),
+        ("cuda", 4, {"override": 3, "dask_cuda": True}, "cuda:3"),
+        ("cuda:1", 4, {"override": 3}, "cuda:1"),
     ],
 )
-def test_the_rule(asked, visible, expected):
-    assert choose(asked, visible) == expected
+def test_the_rule(choose, asked, gpus, given, expected):
+    assert choose(asked, gpus, **given) == expected
 
 
 @pytest.mark.parametrize(
-    ("asked", "visible"),
-    [("cuda", Visible(0)), ("cuda:0", Visible(0)), ("cuda:4", Visible(4)), ("auto", Visible(4, 4))],
+    ("asked", "gpus", "override"),
+    [("cuda", 0, None), ("cuda:0", 0, None), ("cuda:4", 4, None), ("auto", 4, 4)],
 )
-def test_a_gpu_that_is_not_there_is_an_error(asked, visible):
-    with pytest.raises(RuntimeError, match=f"sees {visible.gpus} CUDA GPUs"):
-        choose(asked, visible)
+def test_a_gpu_that_is_not_there_is_an_error(choose, asked, gpus, override):
+    with pytest.raises(RuntimeError, match=f"sees {gpus} CUDA GPUs"):
+        choose(asked, gpus, override=override)
 
 
 @pytest.mark.parametrize("name", ["mps", "xpu"])

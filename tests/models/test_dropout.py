@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import xarray as xr
-from support import Lambda, jit_load, script, trace
+from support import Lambda, Layers, jit_load, script, trace
 from torch import nn
 
 import ftorch_dask as fd
@@ -90,18 +90,6 @@ def test_files_keep_it_after_the_eval_that_ftorch_calls(tmp_path):
     xr.testing.assert_equal(fd.load(tmp_path / "m.pt")(ZEROS, seed=0), param(ZEROS, seed=0))
     param.to_torchscript(tmp_path / "f.pt")
     assert jit_load(tmp_path / "f.pt").eval()(torch.zeros(400, 4)).unique().tolist() == [0, 4]
-
-
-class Layers(nn.Module):
-    def __init__(self, attention):
-        super().__init__()
-        self.attention = attention
-        self.lstm = nn.LSTM(2, 2, 2, batch_first=True, dropout=0.5)
-        self.encoder = nn.TransformerEncoderLayer(2, 1, 8, 0.5, batch_first=True)
-
-    def forward(self, x):
-        x = x.reshape(-1, 2, 2)
-        return (self.encoder(x) if self.attention else self.lstm(x)[0]).flatten(1)
 
 
 @pytest.mark.parametrize("attention", [False, True])

@@ -69,7 +69,7 @@ class Listed(nn.Linear):
     [
         (lambda: Lambda(lambda x: x.exp() if x.max() < 9 else x), "branches on its data"),
         (lambda: Lambda(lambda x: torch.tensor(np.sin(x.numpy()))), "with numpy"),
-        (lambda: Lambda(lambda x: x.tanh() + 0 * x[x > 0].sum()), "depends on the data"),
+        (lambda: Lambda(lambda x: x.tanh() + 0 * x[x > 0].sum()), "reads across samples"),
         (lambda: Lambda(lambda x: x.tanh() * len(x) / len(x)), "another number"),
         (lambda: Listed(4, 4), "takes values out of torch"),
     ],

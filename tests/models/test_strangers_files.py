@@ -13,7 +13,7 @@ from torch import nn
 
 import ftorch_dask as fd
 from ftorch_dask._cli.arguments import main
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.formats.description import describe
 
 MARKING = "open('marker', 'w').close()"
@@ -108,7 +108,7 @@ CHANGES = {
 def test_python_in_a_pt2_is_refused(good, change):
     _, members = good
     data = zipped(members | CHANGES[change](members))
-    assert "Weights: 8 (torch.float32)" in describe(Archive.read(data))
+    assert "Weights: 8 (torch.float32)" in describe(ModelArchive.read(data))
     with pytest.raises(ValueError, match="could run Python from the file"):
         run(data, X)
 
@@ -130,7 +130,7 @@ def test_a_checkpoint_that_calls_itself_a_pt2():
 def test_a_checkpoint_that_calls_itself_torchscript():
     data = zipped(dict.fromkeys(["constants.pkl", "data.pkl"], pickle.dumps(Marks(), 2)))
     with pytest.raises(ValueError, match="damaged"):
-        describe(Archive.read(data))
+        describe(ModelArchive.read(data))
     with pytest.raises(RuntimeError, match="cannot load"):
         run(data, X)
 
@@ -144,11 +144,11 @@ def test_guards_on_lengths_still_hold():
     auto = torch.export.Dim.AUTO
     given, shapes = (torch.ones(3, 12), 1e-5, "sum"), ({0: auto, 1: auto}, None, None)
     program = quiet(torch.export.export, Halving(), given, dynamic_shapes=shapes)
-    module = quiet(Archive.read(program).open(torch.device("cpu")).module)
+    module = quiet(ModelArchive.read(program).open(torch.device("cpu")).module)
     assert module(torch.ones(2, 18), *given[1:])["a b"].shape == (2, 6)
     with pytest.raises(AssertionError, match="Guard failed"):
         module(torch.ones(2, 17), *given[1:])
-    assert "scale=1e-05, mode='sum') -> 1 tensors" in describe(Archive.read(program))
+    assert "scale=1e-05, mode='sum') -> 1 tensors" in describe(ModelArchive.read(program))
 
 
 class MarksWhenLoaded(nn.Linear):
@@ -167,7 +167,7 @@ class MarksWhenLoaded(nn.Linear):
 
 def test_describing_torchscript_does_not_load_it(tmp_path):
     jit_save(script(MarksWhenLoaded(3, 2)), "m.pt")
-    text = describe(Archive.read("m.pt"))
+    text = describe(ModelArchive.read("m.pt"))
     assert text == "Forward: (x: Tensor, dt: float=2.) -> Tensor\nWeights: 8 (torch.float32)"
     assert not (tmp_path / "marker").exists()
     jit_load("m.pt")
@@ -190,7 +190,7 @@ def test_nor_does_inspect_whatever_the_spec_asks_for(halo, capsys):
 @pytest.mark.parametrize("form", [lambda net, x: script(net), trace, export])
 def test_weights_are_counted_without_the_buffers(form):
     net = nn.Sequential(mlp(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1, bias=False)).double().eval()
-    text = describe(Archive.read(form(net, torch.ones(2, 3).double())))
+    text = describe(ModelArchive.read(form(net, torch.ones(2, 3).double())))
     assert text.startswith("Forward: (input: ") and text.endswith("Weights: 28 (torch.float64)")
 
 

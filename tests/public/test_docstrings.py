@@ -12,7 +12,8 @@ from ftorch_dask._checks.findings import Report
 from ftorch_dask.sympl import TendencyComponent
 
 # The methods of the other classes, such as Var, are for the package's own use.
-WITH_METHODS = [fd.Parameterization, fd.Model, Report, TendencyComponent, type(xr.Dataset().ftorch)]
+# A TendencyComponent has only those of any sympl component, and its own example calls them.
+WITH_METHODS = [fd.Parameterization, fd.Model, Report, type(xr.Dataset().ftorch)]
 MEMBERS = {
     f"{cls.__name__}.{name}": member
     for cls in WITH_METHODS
@@ -21,7 +22,7 @@ MEMBERS = {
 }
 PUBLIC = (
     {name: getattr(fd, name) for name in fd.__all__}
-    | {cls.__name__: cls for cls in WITH_METHODS}
+    | {cls.__name__: cls for cls in (Report, TendencyComponent)}
     | {name: member for name, member in MEMBERS.items() if inspect.isfunction(member)}
 )
 

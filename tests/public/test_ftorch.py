@@ -1,5 +1,6 @@
 import inspect
 import operator
+import re
 import warnings
 
 import numpy as np
@@ -140,6 +141,18 @@ def test_a_model_in_training_is_the_handles_own():
     np.testing.assert_allclose(forward(nn.BatchNorm1d(3), x)[0], x, atol=1e-4)
 
 
+class Autocasting(nn.Module):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ x
+
+
+@pytest.mark.parametrize("options", [{}, {"requires_grad": True}, {"is_training": True}])
+def test_an_autocast_block_is_refused_in_the_handles_own_copy_too(options):
+    with pytest.raises(ValueError, match="autocast"):
+        ft.torch_model_load(script(Autocasting()), ft.torch_kCPU, **options)
+
+
 @pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize("shapes", [[(2, 5)], [(5,), (5,)]])
 def test_wrong_outputs_are_never_broadcast(shapes, requires_grad):
@@ -166,8 +179,13 @@ def test_every_public_name_is_listed_and_documents_its_arguments():
     defined = {name for module in modules for name in vars(module) if name.startswith("torch_")}
     assert defined == set(ft.__all__)
     public = [getattr(ft, name) for name in ft.__all__]
-    assert [each for each in filter(callable, public) if ">>> " not in each.__doc__] == []
+    assert [each for each in filter(inspect.isclass, public) if ">>> " not in each.__doc__] == []
     for function in filter(inspect.isfunction, public):
+        if ">>> " not in function.__doc__:  # so it names the head of its family, which shows it
+            head = getattr(ft, re.search(r"`(torch_\w+)`", function.__doc__)[1])
+            names = [function.__name__, *(key for key, x in vars(head).items() if x is function)]
+            assert re.search(rf">>> .*\.({'|'.join(names)})\(", head.__doc__), function
+            continue
         signature = inspect.signature(function)
         section = function.__doc__.partition("Parameters\n")[2]
         assert all(name in section for name in signature.parameters), function

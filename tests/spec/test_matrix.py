@@ -77,7 +77,7 @@ def test_the_model_file_and_the_command(scheme, tmp_path, monkeypatch, capsys):
     scheme.param().save("m.pt")
     with zipfile.ZipFile("m.pt") as file:
         (member,) = (name for name in file.namelist() if name.endswith("ftorch_dask.json"))
-        assert json.loads(file.read(member))["version"] == 3
+        assert json.loads(file.read(member))["version"] == 4
     loaded = fd.load("m.pt")
     assert repr(loaded.inputs) == repr(scheme.param().inputs)
     assert loaded(DATA).ftorch_spec_sha256 == scheme.param()(DATA).ftorch_spec_sha256

@@ -46,7 +46,7 @@ def seen(inputs, output=None, **spec):
         (lambda: Concat("q", "ps", mean=xr.Dataset({"q": 1})), r"lacks \['ps'\]"),
         (lambda: Const([1, 2]), "A Const is"),
         (lambda: Derived("r", "q", torch.log), "Write Derived"),
-        (lambda: seen("q", Derived("y", torch.log, "q")), "for inputs"),
+        (lambda: seen("q", fd.Noise("y")), "for inputs"),
         (lambda: seen("q", Const(1)), "outputs takes"),
         (lambda: seen([Const(1)]), "inputs takes"),
         (lambda: seen("q", Var("y", "k", levels=slice(2))), "sizes="),

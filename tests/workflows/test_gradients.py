@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from support import export, field, mlp
+from support import Lambda, export, field, mlp, path
 from torch import nn
 
 import ftorch_dask as fd
@@ -98,6 +98,77 @@ def test_vjp_is_the_jacobian_contracted_even_with_gaps(missing):
     xr.testing.assert_allclose(got.ps, by_ps, atol=1e-5)
 
 
+@pytest.mark.parametrize("missing", ["propagate", "skip", "fill"])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU, nn.SiLU])
+@pytest.mark.parametrize("of", [["rain"], ["heat", "flux", "rain"]], ids=["by rows", "by columns"])
+def test_a_fused_jacobian_is_autograds_with_the_same_bits_in_any_chunks(of, activation, missing):
+    param = parameterization(mlp(7, 16, 16, 6, activation=activation), missing=missing)
+    data = DATA.assign(q=DATA.q * 1e-3 if missing == "propagate" else DATA.q.where(DATA.q < 1))
+    expected = param.jacobian(data, of, ["q", "ps"], optimize=False).compute()
+    got = param.jacobian(data, of, ["q", "ps"]).compute()
+    assert "fused kernel" in path()
+    for name, block in expected.items():
+        xr.testing.assert_allclose(got[name], block, rtol=0, atol=1e-5 * float(abs(block).max()))
+    xr.testing.assert_identical(
+        param.jacobian(data.chunk(t=3, x=2), of, ["q", "ps"]).compute(), got
+    )
+
+
+def test_a_transformers_gradient_is_fused_though_it_is_noise_on_huge_values():
+    torch.manual_seed(0)
+    layers = nn.Linear(2, 32), nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    net = Lambda(lambda x, f, g: g(f(x.view(-1, 30, 2)))[..., 0], *layers)
+    param, x = fd.Parameterization(net, Var("x", "lev"), Var("y", "k")), field(n=40, lev=60)
+    got = param.vjp(x.rename("x"), xr.Dataset({"y": 1.0})).x
+    assert "fused kernel" in path()
+    net(leaf := torch.tensor(x.values, requires_grad=True)).sum().backward()
+    np.testing.assert_allclose(got, leaf.grad, atol=1e-5)
+
+
+def test_an_infinite_slope_spoils_only_its_own_column():
+    net, x = Lambda(lambda x, f: f(x.sqrt()), mlp(2, 8, 5)), abs(field(n=50, lev=2)).rename("x")
+    x[31, 0] = 0
+    got = fd.Parameterization(net, Var("x", "lev"), Var("y", "k")).jacobian(x, "y", "x").compute()
+    assert "fused kernel" in path()
+    assert np.isfinite(got[31, :, 1]).all() and not np.isfinite(got[31, :, 0]).any()
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-2, 2)
+
+
+def hooked(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient.clamp(-2, 2))
+    return x
+
+
+@pytest.mark.parametrize("clip", [Clipped.apply, hooked])
+def test_a_jacobian_follows_a_backward_pass_that_is_not_linear(clip):
+    net, x = Lambda(lambda x: torch.cat([clip(x) * (1 + 9.0 * (x == 7))] * 2, 1)), field(n=500, i=1)
+    x[251] = 7
+    got = fd.Parameterization(net, Var("x", "i"), Var("y", "k")).jacobian(x.rename("x"), "y", "x")
+    np.testing.assert_array_equal(got[..., 0], np.tile(np.where(x == 7, 2, 1), 2))
+    assert "fused kernel" in path()
+
+
+@pytest.mark.parametrize(
+    ("activation", "slope"), [(nn.ELU, np.nan), (nn.Hardswish, np.nan), (nn.ReLU6, 0)]
+)
+def test_the_slope_at_nan_is_torchs(activation, slope):
+    param, x = fd.Parameterization(activation(), Var("x", "i"), Var("y", "i")), field(n=500, i=64)
+    x[251, 5] = np.nan
+    got = param.vjp(x.rename("x"), xr.Dataset({"y": 1.0})).x
+    np.testing.assert_array_equal(got[251, 5], slope)
+    assert "fused kernel" in path()
+
+
 class Product(nn.Module):
     def forward(self, both, again, unused):
         again *= 3
@@ -110,7 +181,7 @@ def test_broadcast_repeated_unused_and_overwritten_inputs():
     got = param.vjp(DATA, xr.Dataset({"y": 1.0}))
     xr.testing.assert_allclose(got["T"], 0 * DATA["T"] + DATA.ps + 3)
     xr.testing.assert_allclose(got.ps, DATA["T"].sum(("t", "lev")))
-    assert not got.q.any()
+    assert not got.q.any() and "fused kernel" in path()
 
 
 def test_a_jacobians_chunks_stay_within_dasks_chunk_size(no_compute):

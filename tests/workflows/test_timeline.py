@@ -462,3 +462,16 @@ def test_a_start_whose_valid_time_is_a_data_variable():
     out = total.rollout(data, "time", initial=xr.Dataset({"h": 0.0, "valid_time": dates[2]}))
     np.testing.assert_array_equal(out.time, dates[2:])
     np.testing.assert_array_equal(out.next, [2, 5, 9])
+
+
+@pytest.mark.parametrize("labels", [times("numpy", range(4)), xr.Variable("time", range(4))])
+def test_a_start_at_one_label_of_a_dim_that_is_not_stepped_along(labels):
+    data, start = forcing(labels), zeros(time=labels[2])
+    with pytest.raises(ValueError, match="initial is at one 'time'.* along 'time' and not 'step'"):
+        BUCKET.rollout(data, "step", initial=start, steps=3)
+    each = BUCKET.rollout(data, "step", initial=start.drop_vars("time"), steps=3)
+    assert_array_equal(each.total.isel(step=-1, x=0), [0, 3, 6, 9])
+    # Only a variable that the model does not read is left along time.
+    constant = data.rename(f="other").assign(f=data.f.isel(time=2, drop=True))
+    one = BUCKET.rollout(constant, "step", initial=start, steps=3)
+    assert_array_equal(one.total.isel(x=0), [2, 4, 6])

@@ -34,22 +34,12 @@ def gathered_dims(grid: Grid, variable: Variable) -> tuple[Hashable, ...]:
 
 def gather(array: da.Array, grid: Grid, variable: Variable) -> da.Array:
     """Turn each block into the list of pieces that its windows are read from."""
-    return _exchanged(array, grid, variable, _Gather)
+    return _Gather(array, grid, variable).after(array)
 
 
 def scatter(array: da.Array, grid: Grid, variable: Variable) -> da.Array:
     """Undo `gather` for gradients: add each listed piece into the block that it belongs to."""
-    return _exchanged(array, grid, variable, _Scatter)
-
-
-def _exchanged(
-    array: da.Array, grid: Grid, variable: Variable, kind: "type[_Exchange]"
-) -> da.Array:
-    name = f"ftorch_halo-{tokenize(kind.__name__, array.name, grid, variable)}"
-    layer = kind(name, array, grid, variable)
-    graph = HighLevelGraph.from_collections(name, layer, dependencies=[array])  # type: ignore[list-item]
-    meta = np.empty_like(array._meta, shape=(0,) * len(layer.chunks))
-    return da.Array(graph, name, layer.chunks, meta=meta)
+    return _Scatter(array, grid, variable).after(array)
 
 
 class _Transfer(NamedTuple):
@@ -69,12 +59,19 @@ class _Exchange(Layer):
 
     has_legacy_tasks = False
 
-    def __init__(self, name: str, source: da.Array, grid: Grid, variable: Variable) -> None:
+    def __init__(self, source: da.Array, grid: Grid, variable: Variable) -> None:
         super().__init__()
-        self.name, self.source, self.grid, self.variable = name, source.name, grid, variable
+        self.name = f"ftorch_halo-{tokenize(type(self).__name__, source.name, grid, variable)}"
+        self.source, self.grid, self.variable = source.name, grid, variable
         self.dims = gathered_dims(grid, variable)
         lacking = (tuple(np.diff(grid.edges[dim]).tolist()) for dim in self.dims[source.ndim :])
         self.chunks = (*source.chunks, *lacking)
+
+    def after(self, source: Any) -> da.Array:
+        """Give this layer's array, on top of the graph of its `source`."""
+        graph = HighLevelGraph.from_collections(self.name, self, dependencies=[source])
+        meta = np.empty_like(source._meta, shape=(0,) * len(self.chunks))
+        return da.Array(graph, self.name, self.chunks, meta=meta)
 
     def tasks(self, block: _Block) -> _Tasks:
         raise NotImplementedError

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import dask.array as da
@@ -33,7 +33,7 @@ from ftorch_dask._engine.graph.chunks import Chunks, chunks_of, common_chunks, i
 from ftorch_dask._engine.job import Job
 from ftorch_dask._engine.kernel.chunk import namespace
 from ftorch_dask._engine.worker import current_client, run_chunk
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec.errors import warn
 
 _MANY_CHUNKS = 1000  # past this, culling early matters more than fusing with in-memory roots
@@ -42,7 +42,7 @@ _HINTED: set[str] = set()  # the large models that the user has been told to per
 
 
 def compute(
-    job: Job, archive: Archive | None, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
+    job: Job, archive: ModelArchive | None, arrays: Sequence[Any], sizes: Mapping[Hashable, int]
 ) -> list[Any]:
     """Give the job's results, lazy if any array is. `sizes` are the batch and halo dims'."""
     assert archive
@@ -158,15 +158,8 @@ class _Pick:
         return results[self.number]
 
 
-class Source(NamedTuple):
-    """An array's name, and its number of blocks along each axis."""
-
-    name: str
-    numblocks: tuple[int, ...]
-
-
-def source_of(array: da.Array) -> tuple[Source, int | None]:
-    """Tell where an array's blocks can be had, in the same order, with the fewest tasks.
+def source_of(array: da.Array) -> tuple[tuple[str, tuple[int, ...]], int | None]:
+    """Give the name and counts of the blocks that hold an array's, in its order, in fewest tasks.
 
     An unchanged result is a numbered item in the model's own blocks. Any other array is itself.
     """
@@ -176,8 +169,8 @@ def source_of(array: da.Array) -> tuple[Source, int | None]:
         counts = layer.numblocks[name]
         split = [i for i, n in zip(index, counts, strict=True) if n > 1]
         if split == [i for i in layer.output_indices if i in split]:
-            return Source(name, tuple(counts)), pick.number
-    return Source(array.name, array.numblocks), None
+            return (name, tuple(counts)), pick.number
+    return (array.name, array.numblocks), None
 
 
 def job_of(layer: Any) -> Job | None:
@@ -199,7 +192,7 @@ def task_name(name: str) -> str:
     return re.sub(r"\W+", "_", name, flags=re.ASCII)
 
 
-def model_key(archive: Archive, *, apart: bool = False) -> da.Array:
+def model_key(archive: ModelArchive, *, apart: bool = False) -> da.Array:
     """Make a 0-d array that holds the model, or points at the cluster's copy.
 
     Dask fuses a layer with the roots that only it uses, and to do so builds all of its tasks before
@@ -207,7 +200,7 @@ def model_key(archive: Archive, *, apart: bool = False) -> da.Array:
     """
     annotations = {"ftorch": "model"} if apart else None
     if persisted := _held_by_cluster(archive):
-        return _as_array(archive, _PersistedLayer(_ModelKey(persisted), annotations))
+        return _as_array(archive, _PersistedLayer(persisted, annotations))
     if len(archive.data) > _LARGE and archive.sha256 not in _HINTED and current_client():
         _HINTED.add(archive.sha256)
         warn(
@@ -217,7 +210,7 @@ def model_key(archive: Archive, *, apart: bool = False) -> da.Array:
     return _as_array(archive, MaterializedLayer({_key(archive): _node(archive)}, annotations))
 
 
-def persist(archive: Archive) -> Archive:
+def persist(archive: ModelArchive) -> ModelArchive:
     """Send a model to the current cluster, unless that has it already or there is none."""
     client = current_client()
     if client is None or _held_by_cluster(archive):
@@ -225,33 +218,40 @@ def persist(archive: Archive) -> Archive:
     return replace(archive, persisted=_Persisted(replace(archive, persisted=None), client))
 
 
-def _held_by_cluster(archive: Archive) -> "_Persisted | None":
+def _held_by_cluster(archive: ModelArchive) -> "_Persisted | None":
     persisted = archive.persisted
     return persisted if persisted and persisted.client is current_client() else None
 
 
-def _as_array(archive: Archive, layer: MaterializedLayer) -> da.Array:
+def _as_array(archive: ModelArchive, layer: MaterializedLayer) -> da.Array:
     (name,) = _key(archive)
     return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, (), dtype=object)
 
 
-def _key(archive: Archive) -> tuple[str]:
+def _key(archive: ModelArchive) -> tuple[str]:
     return (f"ftorch_model-{archive.sha256[:32]}",)
 
 
-def _node(archive: Archive) -> DataNode:
+def _node(archive: ModelArchive) -> DataNode:
     holder = np.empty((), object)
     holder[()] = archive
     return DataNode(_key(archive), holder)
 
 
-class _Persisted:
-    """A model that a cluster's scheduler holds."""
+class _Persisted(Mapping):
+    """The key of a model that a cluster's scheduler holds.
 
-    def __init__(self, archive: Archive, client: distributed.Client) -> None:
-        self.archive, self.client = archive, client
-        self._lock = threading.Lock()
+    It is looked up at each compute, since a lazy result can outlive a future.
+    """
+
+    def __init__(self, archive: ModelArchive, client: distributed.Client) -> None:
+        self.archive, self.client, self._lock = archive, client, threading.Lock()
         self._future = self._send()
+
+    def __getitem__(self, key: Any) -> distributed.Future | DataNode:
+        if key != _key(self.archive):
+            raise KeyError(key)
+        return self.future() if self.client is current_client() else _node(self.archive)
 
     def future(self) -> distributed.Future:
         with self._lock:
@@ -259,33 +259,20 @@ class _Persisted:
                 self._future = self._send()
             return self._future
 
-    def _send(self) -> distributed.Future:
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
-            layer = MaterializedLayer({_key(self.archive): _node(self.archive)})
-            (future,) = distributed.futures_of(self.client.persist(_as_array(self.archive, layer)))
-        return future
-
-
-class _ModelKey(Mapping):
-    """The model's key, looked up at each compute: a lazy result can outlive a future."""
-
-    def __init__(self, persisted: _Persisted) -> None:
-        self._persisted, self._key = persisted, _key(persisted.archive)
-
-    def __getitem__(self, key: Any) -> distributed.Future | DataNode:
-        if key != self._key:
-            raise KeyError(key)
-        held = self._persisted
-        return held.future() if held.client is current_client() else _node(held.archive)
-
     def __iter__(self) -> Iterator[tuple[str]]:
-        return iter([self._key])
+        return iter([_key(self.archive)])
 
     def __len__(self) -> int:
         return 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+    def _send(self) -> distributed.Future:
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
+            layer = MaterializedLayer({_key(self.archive): _node(self.archive)})
+            (future,) = distributed.futures_of(self.client.persist(_as_array(self.archive, layer)))
+        return future
 
 
 class _PersistedLayer(MaterializedLayer):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from ftorch_dask._engine.backend import Backend
 from ftorch_dask._engine.job import Job, Variable
 from ftorch_dask._engine.kernel.chunk import Chunk, Place, Selection, why_not_viewable
-from ftorch_dask._engine.trials import longest_exported
+from ftorch_dask._engine.trials import Inspection, longest_exported
 from ftorch_dask._grids.geometry import Halo, Window
 from ftorch_dask._grids.patches import Patch
 from ftorch_dask._models.loaded import LoadedModel
@@ -18,6 +19,7 @@ from ftorch_dask._models.loaded import LoadedModel
 _CPU_BYTES, _GPU_BYTES, _TILE_BYTES = 1 << 21, 1 << 27, 1 << 22
 # The fewest rows for which a matrix product is efficient, and the most that still gain speed.
 _CPU_ROWS, _GPU_ROWS = (768, 15360), (1, 65535)
+_OPERATION_BYTES = 1 << 20  # in a result, beside which an operation's fixed cost is small
 # A chunk makes this many batches, so that copies overlap compute, if each moves enough both ways.
 _GPU_BATCHES, _LEAST_MOVED_BYTES, _MOST_MOVED_BYTES = 8, 1 << 21, 1 << 25
 # The least side of a tile, in halo widths, by the number of tiled dims. Halos are computed twice.
@@ -60,7 +62,8 @@ def batch_sizing(
         auto = room // cost // window
     else:
         room, (fewest, most) = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_GPU_BYTES, _GPU_ROWS)
-        auto = min(max(room // cost, min(fewest, REUSED_BYTES // 2 // cost)), int(most))
+        fewest = min(fewest, REUSED_BYTES // 2 // cost, _enough_rows(backend.inspection, cost))
+        auto = min(max(room // cost, fewest), int(most))
         auto -= auto % 64 if auto > 64 else 0
     auto = auto if on_cpu else min(auto, _most_on_gpu(job, backend, place, window))
     kept = backend.inspection.kept_dims(job)
@@ -71,6 +74,17 @@ def batch_sizing(
     auto = min(max(auto, least), longest_exported(job, model, 0))
     rows = max(1, (job.options.batch_size or auto) >> halvings)
     return Sizing(rows, min(least, rows), sides, kept)
+
+
+def _enough_rows(inspection: Inspection, cost: int) -> int:
+    """Give the rows past which neither reading the weights nor starting an operation costs much.
+
+    A layer that runs at every level gets there with a few dozen, which then stay in the cache.
+    """
+    if not (program := inspection.program) or not program.mean_result_bytes:
+        return sys.maxsize
+    rows = _OPERATION_BYTES * inspection.trials[-1].rows / program.mean_result_bytes
+    return int(max(rows, program.weight_bytes / cost))
 
 
 def _most_on_gpu(job: Job, backend: Backend, place: Place, window: int) -> int:

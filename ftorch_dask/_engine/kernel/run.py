@@ -31,8 +31,9 @@ from ftorch_dask._engine.kernel.batches import (
 from ftorch_dask._engine.kernel.chunk import Chunk, Place
 from ftorch_dask._engine.kernel.transfer import Batch, Scratch, Tally
 from ftorch_dask._engine.passes import ForwardPass, GradientPass
+from ftorch_dask._models.backends import OutOfRangeError
 from ftorch_dask._models.devices import CPU, arithmetic, out_of_memory
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.loaded import without_gradients
 from ftorch_dask._spec.errors import LoadError, ModelError
 from ftorch_dask._spec.options import setting
@@ -58,7 +59,7 @@ class Runner:
     def __init__(
         self,
         job: Job,
-        archive: Archive,
+        archive: ModelArchive,
         arrays: Sequence[Any],
         place: Place,
         device: torch.device,
@@ -70,6 +71,7 @@ class Runner:
         # Each chunk starts with full batches again, since memory may be free by then.
         self._halvings = 0
         self._prepared_for: object = None
+        self._may_fuse = self.chunk.xp is np
 
     def run(self, steps: Iterable[object] = (None,)) -> None:
         """Compute the chunk's results, once after each of the `steps` has set its arrays.
@@ -85,6 +87,9 @@ class Runner:
                         with self._torch_threads():
                             many = self._lanes > 1
                             done = self._on_lanes() if many else self._move(self._batches())
+                    except OutOfRangeError:  # torch will give the result, or the model's own error
+                        self._may_fuse, self._prepared_for = False, None
+                        backend.fallbacks.add("plain for chunks with an integer out of range")
                     except (RuntimeError, MemoryError) as error:
                         smallest = self._size(backend, 1) == self._size(backend)
                         if smallest or not out_of_memory(error):
@@ -137,7 +142,7 @@ class Runner:
         job, chunk, forward, size = self._job, self.chunk, self._forward, self._size(backend)
         packed = [bool(why_packed(forward, backend, index)) for index in range(len(job.inputs))]
         self._prepared_for, rows = (backend.fused, self._halvings), size.rows
-        self._fused = backend.fused if chunk.xp is np else None
+        self._fused = backend.fused if self._may_fuse else None
         self._batches: Callable[[], Iterator[Any]]
         self._move: Callable[[Iterator[Any]], Tally]
         count = chunk.count

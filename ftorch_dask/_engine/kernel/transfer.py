@@ -77,11 +77,11 @@ class Scratch:
         return self._xp.empty(size, "uint8")
 
 
-def _stage(batch: Batch, index: int, forward: Packer, scratch: Scratch) -> Any:
+def _stage(batch: Batch, index: int, job: Job, dtype: np.dtype, scratch: Scratch) -> Any:
     """Copy one variable into a buffer that is laid out as it is. Padding repeats a real sample."""
-    job, variable = forward.job, forward.job.reads[index]
+    variable = job.reads[index]
     shape = (batch.rows, *variable.shape, *variable.cells(batch.windows))
-    buffer = scratch.get(index, shape, forward.dtypes[index], job.stored_by_sample(variable))
+    buffer = scratch.get(index, shape, dtype, job.stored_by_sample(variable))
     batch.read(variable, buffer)
     if (count := len(batch.samples)) < batch.rows:
         buffer[count:] = buffer[count - 1 : count].copy()
@@ -95,7 +95,7 @@ def tensors_of(
     data, copied = [], []
     for index, variable in enumerate(forward.job.reads):
         if (array := batch.view(variable)) is None or array.dtype != forward.dtypes[index]:
-            array = _stage(batch, index, forward, scratch)
+            array = _stage(batch, index, forward.job, forward.dtypes[index], scratch)
             copied.append(id(variable))
         data.append(view(array))
     return data, copied
@@ -141,10 +141,12 @@ class FusedRunner:
     def __init__(self, chunk: Chunk, forward: ForwardPass, fused: Fused, copies: int) -> None:
         self._chunk, self._forward, self._fused, self._copies = chunk, forward, fused, copies
         job = forward.job
-        given = [x.array.dtype for x in map(chunk.source, job.reads)]
-        self._staged = [i for i, dtype in enumerate(forward.dtypes) if given[i] != dtype]
+        given = enumerate(map(chunk.source, job.reads))
+        self._staged = [i for i, x in given if x.array.dtype != fused.dtypes[i]]
+        self._cast = [i for i, x in enumerate(job.results) if x.dtype != fused.written[i][1]]
         # Whether every batch has the same arrays, so that a rollout can bind them only once.
-        self._steady = not (self._staged or fused.draws or any(x.levels for x in job.reads))
+        copied = self._staged or self._cast or any(x.levels for x in job.reads)
+        self._steady = not (copied or fused.draws or fused.flags)
         self._idle: list[Callable[[range], None]] = []
         alike = [x.name for x in job.members if not any(x.name in y.dims for y in job.reads)]
         sharing = alike and fused.halves and job.missing != "skip"
@@ -165,9 +167,13 @@ class FusedRunner:
         return tally
 
     def _for_one_thread(self) -> Callable[[range], None]:
-        chunk, forward, fused, job = self._chunk, self._forward, self._fused, self._forward.job
-        given = [Strided(x.array, x.axes) for x in map(chunk.source, job.reads)]
-        targets = [Strided(x.array, x.axes) for x in map(chunk.result, job.results)]
+        chunk, fused, job = self._chunk, self._fused, self._forward.job
+        given = []
+        for x, read in zip(map(chunk.source, job.reads), job.reads, strict=True):
+            shape = (*x.array.shape[: x.axes], *read.shape)  # a cotangent may lack its core dims
+            given.append(Strided(np.broadcast_to(x.array, shape), x.axes))
+        results = ((chunk.result(x), x.blank == 0) for x in job.results)
+        targets = [Strided(x.array, x.axes, 0, zero) for x, zero in results]
         shared, own = fused.halves if fused.halves and self.members > 1 else (None, fused)
         scratch, skip = Scratch(), job.missing == "skip"
         memory = max((x.scratch() for x in (shared, own) if x), key=len)
@@ -175,7 +181,8 @@ class FusedRunner:
         def run(samples: range) -> None:
             batch, sources = Columns(chunk, samples, len(samples)), list(given)
             for index in self._staged:
-                sources[index] = Strided(_stage(batch, index, forward, scratch), 1, samples.start)
+                staged = _stage(batch, index, job, fused.dtypes[index], scratch)
+                sources[index] = Strided(staged, 1, samples.start)
             if shared:
                 shapes = (((len(samples), n), dtype) for n, dtype in shared.written)
                 between = [scratch.get(~i, *x, by_sample=False) for i, x in enumerate(shapes)]
@@ -185,8 +192,15 @@ class FusedRunner:
             for first in range(samples.start, chunk.count, chunk.count // self.members):
                 sources = [Strided(x, 1, first) for x in between] if shared else sources
                 member = range(first, first + len(samples))
+                for i in self._cast:  # integers and booleans, which the kernel holds as floats
+                    shape = len(member), *job.results[i].whole_shape
+                    targets[i] = Strided(
+                        np.empty(shape, fused.written[i][1]), 1, first, targets[i].zero
+                    )
                 with chunk.supply(member, len(member)) as supply:
                     own.run(sources, targets, member, memory, skip, supply)
+                for i in self._cast:
+                    chunk.result(job.results[i]).write(member, targets[i].array)
 
         return fused.bound(given, targets, memory, skip) if self._steady else run
 
@@ -216,7 +230,9 @@ class _Lane:
         job, tally = forward.job, Tally(copies=len(forward.job.inputs))
         try:
             with tally.timing("transfer"):
-                staged = [_stage(batch, i, forward, self._pinned) for i in range(len(job.reads))]
+                staged = [
+                    _stage(batch, i, job, x, self._pinned) for i, x in enumerate(forward.dtypes)
+                ]
             with tally.timing("forward"):
                 results = self._on_stream(staged, batch, forward)
         except BaseException:

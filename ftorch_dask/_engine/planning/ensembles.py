@@ -91,8 +91,8 @@ def plan_members(plan: Plan) -> Plan:
     member = Variable(
         name=MEMBER, array=len(job.sources), dims=(MEMBER,), dtype=numbers.dtype, extent="point"
     )
-    outputs = [x.mapped(lambda y: replace(y, dims=(MEMBER, *y.dims))) for x in job.outputs]
-    job = replace(job, batch=(MEMBER, *job.batch), members=(member,), outputs=tuple(outputs))
+    job = job.with_outputs(lambda x: replace(x, dims=(MEMBER, *x.dims)))
+    job = replace(job, batch=(MEMBER, *job.batch), members=(member,))
     labels = plan.labels.to_dataset()
     labels = labels.drop_dims(MEMBER, errors="ignore").drop_vars(MEMBER, errors="ignore")
     labels = labels.assign_coords({MEMBER: (MEMBER, numbers, {"standard_name": "realization"})})

@@ -9,17 +9,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import xarray as xr
 
 from ftorch_dask._engine.graph.layers import compute
 from ftorch_dask._engine.planning import inputs
 from ftorch_dask._engine.planning.plan import Plan, plan_inputs, plan_outputs
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec.arguments import EntryList, dims_of
-from ftorch_dask._spec.dtypes import numpy_dtype
 from ftorch_dask._spec.entries import Concat
 from ftorch_dask._spec.options import Options
+from ftorch_dask._spec.outputs import Outputs
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
 
@@ -28,7 +29,7 @@ OPTIONS = {"device": "cpu", "batch_size": "auto", "precision": "native", "optimi
 
 
 def by_cell(spec: Spec, variables: Sequence[Var], data: Any) -> Plan:
-    """Plan to read these variables of a spec in float64, with each horizontal cell a sample.
+    """Plan to read these variables and the spec's extras in float64, with each cell a sample.
 
     On a staggered grid, a halo of width 0 lines their points up.
     """
@@ -37,15 +38,14 @@ def by_cell(spec: Spec, variables: Sequence[Var], data: Any) -> Plan:
         var = var.with_scaling(None, None) if var.maps else var
         return var if spec.staggered else var.changed(at="T")
 
-    entry = Concat(
-        *(x.changed(dtype=numpy_dtype("f8"), permute_dims=None, mask=None) for x in variables)
-    )
-    side = EntryList((entry,)).mapped(placed, deep=True)
+    every = (*variables, *map(physical, spec.inputs.extras))
+    entry = Concat(*(x.changed(dtype=np.dtype("f8"), permute_dims=None, mask=None) for x in every))
+    side = EntryList((entry,), inherited=spec.inputs.first_units).mapped(placed, deep=True)
     dims, sizes = dims_of(side.all_variables), spec.declared_sizes()
     alone = Spec(
         name=spec.name,
         inputs=side,
-        outputs=EntryList(()),
+        outputs=Outputs(()),
         sizes={dim: n for dim, (n, _) in sizes.items() if dim in dims},
         coords={dim: labels for dim, labels in spec.coords.items() if dim in dims},
         missing="propagate",
@@ -86,7 +86,7 @@ def passed_through(
     made = [*outputs, *(Var("(spare)", x.dims, levels=x.levels, dtype="f8") for x in spare)]
     sizes = {dim: sizes[dim] for dim in dims_of([*reading.spec.variables, *made])}
     made = made if plan.spec.halo else [var.changed(at="T") for var in made]
-    spec = replace(reading.spec, outputs=EntryList((Concat(*made),)), sizes=sizes)
+    spec = replace(reading.spec, outputs=Outputs((Concat(*made),)), sizes=sizes)
     levels = replace(reading.levels, sizes=sizes)
     reading = _planned(spec, plan.data) if spec.halo else replace(reading, spec=spec)
     whole = plan_outputs(replace(reading, levels=levels), _identity())
@@ -107,5 +107,5 @@ def features(plan: Plan, variables: Sequence[Var]) -> tuple[xr.Variable, list[sl
 
 
 @functools.cache
-def _identity() -> Archive:
-    return replace(Archive.read(torch.nn.Identity()), original=None)
+def _identity() -> ModelArchive:
+    return replace(ModelArchive.read(torch.nn.Identity()), original=None)

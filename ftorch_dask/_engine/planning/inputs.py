@@ -10,14 +10,9 @@ import numpy as np
 import xarray as xr
 
 from ftorch_dask._engine.planning.fills import without_default_fill
+from ftorch_dask._grids import staggering
 from ftorch_dask._grids.labels import format_labels, order_of, required_order
-from ftorch_dask._grids.staggering import (
-    centred,
-    layout_advice,
-    require_face_dims,
-    require_grid_point,
-    with_roms_dims,
-)
+from ftorch_dask._grids.staggering import centred, layout_advice, with_roms_dims
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.spec import Spec
 from ftorch_dask._spec.variables import Var
@@ -87,10 +82,10 @@ def array_of(name: str, variable: xr.Variable) -> Any:
 
 def outer_sizes(spec: Spec, data: xr.Dataset) -> dict[Hashable, int]:
     """Check the inputs' dims, and give the lengths of the batch and halo dims, in order."""
-    require_face_dims(spec, data)
+    staggering.require_face_dims(spec, data)
     for var in spec.inputs.variables:
         _check_core_dims(spec, var, data.variables[var.name])
-        require_grid_point(spec, var, data.variables[var.name])
+        staggering.require_grid_point(spec, var, data.variables[var.name])
     dims = [dim for dim in template(spec, data)[1].dims if dim not in spec.inputs.dims]
     if absent := [dim for dim in dims if dim not in data.dims]:
         raise ValueError(f"rename has {absent[0]!r} for the cells' centres, but the data lacks it.")

@@ -27,8 +27,9 @@ def masked(spec: Spec, data: Any, mask: Mask, *, targets: bool = False) -> Any:
     """
     if mask is None:
         return data
-    given, known = as_dataset(data, spec), [*spec.inputs.names, *spec.outputs.names]
-    listed = {var.name: var for var in spec.outputs.variables if targets} | spec.inputs.listings
+    read = spec.without_derived_outputs() if targets else spec
+    given, known = as_dataset(data, read), [*spec.inputs.names, *spec.outputs.names]
+    listed = {var.name: var for var in read.outputs.variables if targets} | read.inputs.listings
     fields = {name: var for name, var in listed.items() if name in given.data_vars}
     by_input = isinstance(mask, Mapping)
     masks: Mapping[Any, Any] = mask if isinstance(mask, Mapping) else dict.fromkeys(fields, mask)

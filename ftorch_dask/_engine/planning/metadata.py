@@ -1,16 +1,21 @@
 """CF metadata: what places a result on Earth and in time, and says where it came from."""
 
+import hashlib
 import re
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.highlevelgraph import HighLevelGraph
 
+from ftorch_dask._grids.time_labels import is_time
 from ftorch_dask._spec.horizontal import horizontal_axis
 
 # Attributes that name other variables. xarray keeps them in `attrs` or, once decoded, `encoding`.
 _OF_THE_GRID = ("grid_mapping", "cell_measures")
+NEXT_VALUE = "ftorch_next_value_of"  # on a state output, which is valid a step after its label
 BOUNDS = ("bounds", "climatology")
 _REFERENCES = (*_OF_THE_GRID, *BOUNDS, "formula_terms", "ancillary_variables", "edges")
 _OF_THE_INPUT_ALONE = (
@@ -32,6 +37,23 @@ def with_line(attrs: Mapping[Any, Any], line: str) -> Any:
     if isinstance(history, list):
         return [*history, line]
     return f"{str(history).rstrip()}\n{line}".lstrip()
+
+
+def hashes(data: xr.Dataset, dims: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """Hash the labels of these dims, in the same way for any precision. Times are left out."""
+    found = []
+    for dim in dims:
+        if dim in data.indexes and not is_time(dim, labels := data.variables[dim]):
+            values = labels.values.astype("float32" if labels.dtype.kind in "iuf" else str)
+            found.append((dim, hashlib.sha256(str(values.tolist()).encode()).hexdigest()[:10]))
+    return tuple(found)
+
+
+def projection(variable: xr.Variable) -> dict[Any, Any]:
+    """Give the numbers that define a grid mapping, such as its pole. Other variables have none."""
+    attrs = variable.attrs.items() if "grid_mapping_name" in variable.attrs else ()
+    given = ((key, np.ravel(x)) for key, x in attrs if key != "_FillValue")
+    return {key: x.astype("float32").tolist() for key, x in given if x.dtype.kind in "iuf"}
 
 
 def references(variable: xr.Variable, keys: Sequence[str] = _REFERENCES) -> dict[str, list[str]]:
@@ -95,16 +117,20 @@ def with_grid_variables(
         raise ValueError(f"{clash} cannot be kept: the result has its own {own}. Rename that.")
     _inherit_grid(out, data, inputs, within)
     waiting = [*_unnamed_positions(out, data, within), *(keep or ())]
-    waiting += _named(out.variables.values(), fits)
+    waiting += named(out.variables.values(), fits)
     added: dict[str, xr.Variable] = {}
     for name in waiting:
         if alias(name) not in out.variables and alias(name) not in added:
             added[alias(name)] = variable = data.variables[name].copy(deep=False)
-            waiting += [*_named([variable], fits), *(d for d in variable.dims if d in data.indexes)]
+            waiting += [*named([variable], fits), *(d for d in variable.dims if d in data.indexes)]
     out = out.assign_coords(added)
+    # dask.compute fuses a layer that only the model needs, even if it is a coordinate to return.
+    for x in (x for x in out.coords.variables.values() if x.chunks):
+        graph = HighLevelGraph.from_collections(f"unfused_{x.data.name}", {}, [x.data])
+        x.data = da.Array(graph, x.data.name, x.chunks, meta=x.data)
     _repoint(out, {str(name): alias(name) for name in data.variables if fits(name)}, results)
     if keep is not None:  # CF has what an attribute names as a plain variable
-        plain = {*_named(out.variables.values()), *keep} & set(out.coords) - set(out.indexes)
+        plain = {*named(out.variables.values()), *keep} & set(out.coords) - set(out.indexes)
         plain -= {n for n in plain if within(n) and horizontal_axis(attrs=out.variables[n].attrs)}
         out = out.reset_coords([name for name in out.coords if name in plain])
     unlimited = set(data.encoding.get("unlimited_dims") or ()) & set(shared)
@@ -116,9 +142,8 @@ def grid_variables(data: xr.Dataset, inputs: Sequence[str]) -> set[Hashable]:
     """Name the variables that could place a result of these `inputs`."""
     given = [data.variables[name] for name in inputs if name in data.variables]
     names = {name for name, x in data.variables.items() if horizontal_axis(attrs=x.attrs)}
-    names |= set(data.coords)
-    names |= {n for x in given for each in references(x, _OF_THE_GRID).values() for n in each}
-    while more := set(_named([data.variables[n] for n in names if n in data.variables])) - names:
+    names |= {*data.coords, *named(given, keys=_OF_THE_GRID)}
+    while more := set(named([data.variables[n] for n in names if n in data.variables])) - names:
         names |= more
     return names
 
@@ -149,10 +174,10 @@ def _unnamed_positions(out: xr.Dataset, data: xr.Dataset, fits: Any) -> list[Has
     return [n for n in names if horizontal_axis(attrs=data.variables[n].attrs) not in known]
 
 
-def _named(variables: Any, usable: Any = bool) -> Iterator[Hashable]:
+def named(variables: Any, usable: Any = bool, keys: Any = _REFERENCES) -> Iterator[Hashable]:
     """Yield what these variables' attributes name, where all that one names is `usable`."""
     for variable in variables:
-        for names in references(variable).values():
+        for names in references(variable, keys).values():
             yield from names if all(map(usable, names)) else ()
 
 

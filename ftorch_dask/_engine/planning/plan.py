@@ -16,14 +16,14 @@ from ftorch_dask._engine.planning import inputs, metadata, variables
 from ftorch_dask._engine.trials import Trial, inspect_here
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.staggering import HorizontalDims, centred, with_roms_dims
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.loaded import LoadedModel
 from ftorch_dask._spec import spec_json
 from ftorch_dask._spec.dtypes import numpy_dtype, storage_dtype
 from ftorch_dask._spec.entries import fitting_lengths, is_spatial, members
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._spec.variables import Var
+from ftorch_dask._spec.variables import OutputArgument, Var
 from ftorch_dask._spec.version import __version__
 
 
@@ -35,7 +35,7 @@ class Plan:
     """
 
     spec: Spec
-    archive: Archive | None
+    archive: ModelArchive | None
     data: xr.Dataset
     job: Job
     arrays: list[Any]
@@ -89,6 +89,11 @@ class Plan:
         stated: Mapping[Any, Any] = self.spec.coords
         return kept.assign_coords({dim: stated[dim] for dim in new if dim in stated}).coords
 
+    def attrs_of(self, output: Var) -> dict[str, Any]:
+        """Give an output's attributes. A state is marked, or it could be scored a step early."""
+        old = self.spec.state.get(output.name)
+        return output.result_attrs | ({metadata.NEXT_VALUE: old} if old else {})
+
     def dataset(
         self,
         results: Mapping[str, xr.Variable],
@@ -128,7 +133,7 @@ class Plan:
             raise ValueError(f"{lost} cannot be kept: with a scale, the result has another grid.")
         triples = zip(self.spec.outputs.variables, self.job.results, results, strict=True)
         found = {
-            var.name: self.horizontal.to_data(variable, values, var.result_attrs)
+            var.name: self.horizontal.to_data(variable, values, self.attrs_of(var))
             for var, variable, values in triples
         }
         return self.for_outputs().dataset(found, "results of", keep=keep)
@@ -151,6 +156,7 @@ def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> 
         for i, (name, placement) in enumerate(horizontal.placements(given).items())
     }
     attrs = {name: x.attrs for name, x in given.items()}
+    layouts, extras = variables.input_layouts(spec.inputs, levels, stored, attrs)
     job = Job(
         name=spec.name,
         batch=tuple(dim for dim in sizes if dim not in spec.halo),
@@ -160,47 +166,48 @@ def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> 
         keep_dropout=spec.keep_dropout,
         options=options,
         signature=spec.inputs.signature,
-        inputs=variables.input_layouts(spec.inputs, levels, stored, attrs),
+        inputs=layouts,
+        extras=extras,
+        level_hashes=metadata.hashes(data, [d for d in spec.inputs.dims if d not in spec.coords]),
     )
     job, maps = variables.with_maps(job, spec.inputs.members, horizontal, levels, data)
     arrays = [*(inputs.array_of(*item) for item in given.items()), *maps]
     return Plan(spec, None, data, job, arrays, sizes, levels, labels.coords, horizontal)
 
 
-def plan_outputs(plan: Plan, archive: Archive) -> Plan:
+def plan_outputs(plan: Plan, archive: ModelArchive) -> Plan:
     """Add the model and its outputs. A trial on dummy values tells their lengths and dtypes.
 
     If the model cannot be tried here, the spec must declare all of those.
     """
-    spec, job, levels = plan.spec, plan.job, plan.levels
+    spec, job, levels, own = plan.spec, plan.job, plan.levels, plan.spec.outputs.tensors
     inspection = inspect_here(job, archive)
-    sized = all(dim in levels.sizes for dim in spec.outputs.dims)
-    if not sized or any(var.dtype is None for var in spec.outputs.variables):
+    if set(own.dims) - levels.sizes.keys() or any(var.dtype is None for var in own.members):
         inspection.require_trials(job)
     tensors = [_trial_results(spec, trial) for trial in inspection.trials]
     if tensors:
         levels = replace(levels, sizes=_inferred_sizes(spec, levels.sizes, tensors[0]))
-    declared = spec.outputs.unflattened(levels.sizes)
-    order = inputs.template(spec, plan.data)[1].dims
-    stored: dict[str, dict[str, Any]] = {}
-    for i, entry in enumerate(declared.entries):
-        for var in members(entry):
-            outer = [dim for dim in order if var.spatial or dim not in spec.halo]
-            stored[var.name] = {
-                "array": len(stored),
-                "dims": _result_dims(outer, var.dims, job),
-                "dtype": _result_dtype(spec, var, tensors[0][i] if tensors else None),
-                "points": plan.horizontal.points(var, output=True),
-                "extent": "own" if var.spatial else "point",
-                "masks": _masks(job, spec, var) if spec.missing == "fill" else (),
-            }
-    outputs = variables.output_layouts(declared, levels, stored)
-    job = replace(job, outputs=outputs, output_keys=spec.outputs.keys)
+    levels = variables.with_derived(levels, spec.outputs)
+    order, made = inputs.template(spec, plan.data)[1].dims, spec.outputs.all_variables
+    stored = [
+        {
+            "dims": _result_dims(
+                [d for d in order if x.spatial or d not in spec.halo], x.dims, job
+            ),
+            "dtype": dtype,
+            "points": plan.horizontal.points(x, output=True),
+            "extent": "own" if x.spatial else "point",
+            "masks": _masks(job, spec, x) if spec.missing == "fill" else (),
+        }
+        for x, dtype in zip(made, _result_dtypes(spec, job, tensors[:1]), strict=True)
+    ]
+    outputs, derived = variables.output_layouts(spec.outputs, levels, stored)
+    job = replace(job, outputs=outputs, derived=derived, output_keys=own.keys)
     for trial, results in zip(inspection.trials, tensors, strict=True):
         for layout, result in zip(outputs, results, strict=True):
             shapes.conform(job, layout, result, trial.rows, trial.windows)
     data = plan.for_outputs().data
-    job, maps = variables.with_maps(job, spec.outputs.members, plan.horizontal, levels, data)
+    job, maps = variables.with_maps(job, own.members, plan.horizontal, levels, data)
     return replace(plan, archive=archive, job=job, arrays=[*plan.arrays, *maps])
 
 
@@ -226,16 +233,31 @@ def _result_dims(
 
 
 def _trial_results(spec: Spec, trial: Trial) -> list[torch.Tensor]:
-    entries, keys = spec.outputs.entries, spec.outputs.keys
+    entries, keys = spec.outputs.tensors.entries, spec.outputs.tensors.keys
     results = shapes.in_order(spec.name, trial.results, trial.names, keys, len(entries))
     for entry, result in zip(entries, results, strict=True):
         shapes.check_rows(spec.name, tuple(result.shape), entry.permute_dims, trial.rows)
     return results
 
 
-def _result_dtype(spec: Spec, var: Var, result: torch.Tensor | None) -> np.dtype:
-    """Choose an output's dtype: the spec's, or else one that holds the model's `result`."""
-    native = np.dtype(var.dtype) if result is None else storage_dtype(result.dtype)
+def _result_dtypes(spec: Spec, job: Job, trials: list[list[torch.Tensor]]) -> list[np.dtype]:
+    """Choose each output's dtype. A derived one goes by the first output that it is of."""
+    found: list[np.dtype] = []
+    for i, entry in enumerate(spec.outputs.tensors.entries):
+        native = storage_dtype(trials[0][i].dtype) if trials else None
+        found += [_result_dtype(spec, x, native or np.dtype(x.dtype)) for x in members(entry)]
+    inputs = [x.dtype for each in job.extras for x in each.walk()]
+    for var in spec.outputs.derived:
+        given = [found[x.number] for x in var.of if isinstance(x, OutputArgument)]
+        if any(dtype.kind == "c" for dtype in given + inputs):
+            raise TypeError(f"The derived outputs of {spec.name} cannot be of complex variables.")
+        usual = given[0] if given and given[0].kind == "f" else np.dtype("float64")
+        found.append(_result_dtype(spec, var, usual))
+    return found
+
+
+def _result_dtype(spec: Spec, var: Var, native: np.dtype) -> np.dtype:
+    """Choose an output's dtype: the spec's, or else one that holds what it is made from."""
     masked = spec.missing in ("skip", "fill")
     if var.dtype is None:
         changed = masked or var.scaled or var.transform is not None or var.clip
@@ -256,7 +278,7 @@ def _inferred_sizes(
     """Find the length of each new dim at which the outputs fill the model's `results`."""
     sizes = dict(known)
     for number, dim in spec.inference_order(known):
-        entry = spec.outputs.entries[number]
+        entry = spec.outputs.tensors.entries[number]
         axes = shapes.unpermuted(tuple(results[number].shape), entry.permute_dims)
         features = math.prod(axes[1 : len(axes) - len(spec.halo) * is_spatial(entry)])
         if not (lengths := fitting_lengths(entry, dim, sizes, features)):

@@ -19,13 +19,14 @@ from ftorch_dask._spec import units
 from ftorch_dask._spec.arguments import EntryList
 from ftorch_dask._spec.entries import Entry, Stack, members, tensor_shape, widest
 from ftorch_dask._spec.functions import FrozenFunction
-from ftorch_dask._spec.variables import Derived, Noise, Var
+from ftorch_dask._spec.outputs import Outputs
+from ftorch_dask._spec.variables import Derived, Noise, OutputArgument, Var
 
 
-def with_derived(levels: Levels, inputs: EntryList) -> Levels:
+def with_derived(levels: Levels, side: EntryList) -> Levels:
     """Add the lengths of the dims that only a Derived has, by trying its function."""
     sizes = dict(levels.sizes)
-    for var in inputs.all_variables:
+    for var in side.all_variables:
         if isinstance(var, Noise) and (unknown := [dim for dim in var.dims if dim not in sizes]):
             raise ValueError(f"The Noise {var.name!r} needs the lengths of {unknown} in sizes=.")
         if isinstance(var, Derived) and not sizes.keys() >= set(var.dims):
@@ -44,31 +45,29 @@ def input_layouts(
     levels: Levels,
     stored: Mapping[str, Mapping[str, Any]],
     attrs: Mapping[str, Mapping[Any, Any]],
-) -> tuple[Layout, ...]:
-    """Lay out the model's arguments.
+) -> tuple[tuple[Layout, ...], tuple[Variable, ...]]:
+    """Lay out the model's arguments, and describe the extras that derived outputs take.
 
     For each of the data's variables, `stored` has those fields of a Variable that describe its
     array, and `attrs` has its attributes.
     """
-    listings = inputs.listings
 
     def physical(var: Var, is_argument: bool = False) -> Variable:
         """Describe a variable in the spec's units, on its levels and in the model's order."""
         if isinstance(var, Noise):
             return _plain(var, levels, distribution=var.distribution)
         if isinstance(var, Derived):
-            plain = _plain(var, levels, narrowed=var.narrowed)
-            shape = plain.shape if var.narrowed else plain.whole_shape
-            function = _frozen(var, "function", argument_shapes(var.of, levels.sizes), shape)
-            given = tuple(replace(physical(x, True), argument_dtype=x.dtype) for x in var.of)
-            return replace(plain, function=function, of=given)
+            return _derived(var, levels, of=tuple(map(argument, var.of)))
         # Data with no units, and a function's argument with none, take the spec's first for it.
-        first, own = listings[var.name].units, attrs[var.name]
+        first, own = inputs.first_units[var.name], attrs[var.name]
         wanted = var.units or (first if is_argument else None)
         label = own if own.get("units") else {"units": first}
         factor, offset = units.conversion(var.name, label, wanted)
         read = _read(var, levels, factor=factor, offset=offset, **stored[var.name])
         return _scaled(read, np.array(0.0), np.array(1.0))
+
+    def argument(var: Var) -> Variable:
+        return replace(physical(var, True), argument_dtype=var.dtype)
 
     def as_seen(var: Var) -> Variable:
         """Describe a variable as the model sees it: transformed, scaled and clipped."""
@@ -77,21 +76,49 @@ def input_layouts(
             variable = _plain(var, levels, function=_transform(var, levels), of=(variable,))
         return _scaled_and_clipped(variable, var, levels)
 
-    return tuple(_layout(x, list(map(as_seen, members(x))), levels) for x in inputs.entries)
+    layouts = tuple(_layout(x, list(map(as_seen, members(x))), levels) for x in inputs.entries)
+    return layouts, tuple(map(argument, inputs.extras))
 
 
 def output_layouts(
-    outputs: EntryList, levels: Levels, stored: Mapping[str, Mapping[str, Any]]
-) -> tuple[Layout, ...]:
-    """Lay out the model's results. `stored` describes the array that each variable is to get."""
+    outputs: Outputs, levels: Levels, stored: Sequence[Mapping[str, Any]]
+) -> tuple[tuple[Layout, ...], tuple[Variable, ...]]:
+    """Lay out the model's results, and describe the derived outputs.
+
+    `stored` has more fields for each variable, in the order that they are made.
+    """
+    remaining, arrays = iter(stored), {name: i for i, name in enumerate(outputs.names)}
+    replaced = [var.name for var in outputs.derived]
+
+    def ordered(var: Var) -> Any:
+        return tuple((axis, tuple(order.tolist())) for axis, order in _orders(var, levels))
+
+    def argument(var: Var) -> Variable:
+        number = var.number if isinstance(var, OutputArgument) else None
+        return _plain(var, levels, orders=ordered(var), output=number)
 
     def variable(var: Var) -> Variable:
-        orders = tuple((axis, tuple(order.tolist())) for axis, order in _orders(var, levels))
-        function = None if var.transform is None else _transform(var, levels)
-        plain = _plain(var, levels, orders=orders, function=function)
-        return _scaled_and_clipped(replace(plain, **stored.get(var.name, {})), var, levels)
+        if isinstance(var, Derived):
+            replaced.remove(var.name)
+        array = -1 if var.name in replaced else arrays[var.name]
+        fields = {"array": array, "orders": ordered(var), **next(remaining)}
+        if isinstance(var, Derived):
+            plain = _derived(var, levels, of=tuple(map(argument, var.of)), **fields)
+        else:
+            function = None if var.transform is None else _transform(var, levels)
+            plain = _plain(var, levels, function=function, **fields)
+        return _scaled_and_clipped(plain, var, levels)
 
-    return tuple(_layout(x, list(map(variable, members(x))), levels) for x in outputs.entries)
+    entries = outputs.tensors.unflattened(levels.sizes).entries
+    layouts = tuple(_layout(x, list(map(variable, members(x))), levels) for x in entries)
+    return layouts, tuple(map(variable, outputs.derived))
+
+
+def _derived(var: Derived, levels: Levels, **fields: Any) -> Variable:
+    plain = _plain(var, levels, narrowed=var.narrowed, **fields)
+    shape = plain.shape if var.narrowed else plain.whole_shape
+    function = _frozen(var, "function", argument_shapes(var.of, levels.sizes), shape)
+    return replace(plain, function=function)
 
 
 def _plain(var: Var, levels: Levels, **fields: Any) -> Variable:
@@ -233,7 +260,7 @@ def _map_on_the_data(
     if not values.ndim:
         return xr.Variable((), values)
     spec = horizontal.spec
-    own, output = spec.halo_dims(var), any(var is x for x in spec.outputs.variables)
+    own, output = spec.halo_dims(var), var in spec.outputs.members
     points = horizontal.points(var, output=output)
     sizes = {dim: each.length for dim, each in zip(own, points, strict=True)}
     sizes |= {str(faces.dim): faces.edges[-1]} if (faces := horizontal.grid.faces) else {}

@@ -36,7 +36,7 @@ def with_dated_steps(data: xr.Dataset) -> xr.Dataset:
 
 
 def without_idle_time(data: xr.Dataset) -> xr.Dataset:
-    """Drop a grid file's time axis, which would count as a step."""
+    """Drop a grid file's time axis, which would count as a step. Its encoding keeps the date."""
     if {"tmask", "e1t"} & set(data.variables):  # NEMO's mesh has one record, with no date
         undated = not any(map(is_dated, data.variables.values()))
         own = [dim for dim in ("time_counter", "t") if undated and data.sizes.get(dim) == 1]
@@ -47,7 +47,9 @@ def without_idle_time(data: xr.Dataset) -> xr.Dataset:
     # MOM6's has a time dim that no variable uses.
     spanned = {d for name, x in data.variables.items() if name not in data.indexes for d in x.dims}
     idle = [d for d in data.indexes if d not in spanned and is_time(d, data.variables[d])]
-    return data.drop_vars(idle)
+    kept = data.drop_vars(idle)
+    kept.encoding["idle"] = {d: data.variables[d][0] for d in idle if data.sizes[d] == 1}
+    return kept
 
 
 def with_nemo_names(

@@ -15,7 +15,8 @@ import xarray as xr
 from ftorch_dask._io.archives import times
 from ftorch_dask._io.location import Location
 
-_ROOT_DOCUMENTS = (".zmetadata", "zarr.json", ".zgroup")
+ROOT_DOCUMENTS = (".zmetadata", "zarr.json", ".zgroup")
+UNFINISHED = ".unfinished"  # the file that marks a store which is still being written
 # What file systems say of a file's content or of when it was written.
 _MARKS = ("size", "ETag", "etag", "mtime", "Last-Modified", "created")
 
@@ -75,7 +76,7 @@ def can_list(location: Location) -> bool:
 
 
 def _root_documents(location: Location) -> list[Location]:
-    return [location / name for name in _ROOT_DOCUMENTS if (location / name).exists()]
+    return [location / name for name in ROOT_DOCUMENTS if (location / name).exists()]
 
 
 def expand(

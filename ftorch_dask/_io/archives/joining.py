@@ -14,11 +14,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ftorch_dask._engine.planning.metadata import projection
 from ftorch_dask._grids.time_labels import is_dated, is_time
 from ftorch_dask._io.archives import lazy, times
 from ftorch_dask._io.archives.files import natural_order
 from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.horizontal import horizontal_axis
+from ftorch_dask._spec.units import same_units
 
 Files = dict[str, xr.Dataset]
 Labels = dict[Hashable, xr.Variable]
@@ -107,6 +109,10 @@ class _Joiner:
                 self._share_dims(name, _Piece(file, labels, {name: labels}))
             return
         _require_one_unit(name, pieces)
+        mapping = projection(pieces[0].variable)
+        if other := next((x for x in pieces if projection(x.variable) != mapping), None):
+            fault = f"{name!r} is another grid mapping in {other.file} than in {pieces[0].file}."
+            raise ValueError(f"{fault} Apply the model to each on its own.")
         for i, dim in [(i, dim) for i, piece in enumerate(pieces) for dim in self._times(piece)]:
             (pieces[i],) = self._without_repeats(name, [pieces[i]], dim)
         try:
@@ -349,7 +355,7 @@ def _require_one_unit(name: Hashable, pieces: Sequence[_Piece]) -> None:
     """Check that all pieces have the same units, since the joined variable states only one."""
     for key, piece in itertools.product(("units", "units_metadata"), pieces):
         first, units = pieces[0].variable.attrs.get(key), piece.variable.attrs.get(key)
-        if units != first:
+        if units != first and (is_dated(piece.variable) or not same_units(units, first)):
             raise MisfitError(
                 f"{name!r} is in {first!r} in {pieces[0].file} but {units!r} in {piece.file}. "
                 "Convert one of them, or correct a label that is wrong with units=.",
@@ -378,5 +384,6 @@ def _is_scalar_level(name: Hashable, variable: xr.Variable) -> bool:
 
 
 def _agreed(attrs: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
-    """Merge attributes, dropping those that conflict."""
-    return xr.merge([xr.Dataset(attrs=x) for x in attrs], combine_attrs="drop_conflicts").attrs
+    """Merge attributes, dropping those that conflict. Units differ only in their spelling."""
+    merged = xr.merge([xr.Dataset(attrs=x) for x in attrs], combine_attrs="drop_conflicts").attrs
+    return merged | {key: x for key, x in attrs[0].items() if key == "units"}

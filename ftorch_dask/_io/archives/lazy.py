@@ -8,11 +8,13 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
+import zarr
 from dask.base import tokenize
 from xarray.core import indexing
 
@@ -21,9 +23,9 @@ from ftorch_dask._engine.planning.fills import without_default_fill
 from ftorch_dask._grids.labels import lat_lon_names
 from ftorch_dask._grids.time_labels import is_time
 from ftorch_dask._io.archives.files import InputFile
+from ftorch_dask._io.location import Location
 
 _Key = tuple[slice, ...]
-_READ = "ftorch_read"
 _LARGEST_GRID = 1 << 26  # bytes of latitudes that are loaded: a twelfth of a degree, in float32
 
 
@@ -80,7 +82,7 @@ def chunked(data: xr.Dataset, lengths: Mapping[Hashable, int], options: Any) -> 
             array = da.from_array(
                 _Reader(x, files, x.shape, x.dtype, x.ndim),
                 tuple(chunks),
-                name=f"{_READ}-{tokenize(token, name, x.dims, x.shape, chunks)}",
+                name=f"ftorch_read-{tokenize(token, name, x.dims, x.shape, chunks)}",
                 fancy=False,
                 meta=np.empty((0,) * x.ndim, x.dtype),
             )
@@ -91,11 +93,31 @@ def chunked(data: xr.Dataset, lengths: Mapping[Hashable, int], options: Any) -> 
     return data
 
 
-def input_files(data: xr.Dataset) -> list[InputFile]:
-    """Find the files that a lazy dataset is computed from, where we opened them."""
-    layers = getattr(data.__dask_graph__(), "layers", {})
-    readers = (x.get(name) for name, x in layers.items() if name.startswith(f"original-{_READ}"))
-    return list(dict.fromkeys(file for x in readers if isinstance(x, _Reader) for file in x.files))
+def input_files(data: xr.Dataset) -> list[InputFile | None]:
+    """Find the files that a lazy dataset is computed from. None stands for any that we cannot.
+
+    The name of an array from xarray's or Dask's own readers stays as its file is rewritten.
+    """
+    layers, found = getattr(data.__dask_graph__(), "layers", {}), list[InputFile | None]()
+    arrays = [x.get(name) for name, x in layers.items() if str(name).startswith("original-")]
+    # With inline_array=True, the array is an argument of each task, and has no layer of its own.
+    inline = (x for each in layers.values() for x, _ in getattr(each, "indices", ()))
+    arrays += [x for x in inline if isinstance(x, indexing.ImplicitToExplicitIndexingAdapter)]
+    paths = set()
+    for array in [*arrays, *(x._data for x in data.variables.values() if not x._in_memory)]:
+        while hasattr(array, "array"):  # each of xarray's wrappers
+            array = array.array
+        if isinstance(array, _Reader):
+            found += array.files
+        elif isinstance(stored := getattr(array, "_array", array), zarr.Array):
+            paths.add(getattr(stored.store, "root", None))
+        elif not isinstance(array, np.ndarray | da.Array):
+            opener = getattr(getattr(array, "datastore", None), "_manager", None)
+            paths.add(str(getattr(opener, "_args", [None])[0]))
+    for path in paths:
+        local = isinstance(path, str | Path) and Path(path).exists()
+        found.append(InputFile.of(Location.of(str(path))) if local else None)
+    return list(dict.fromkeys(found))
 
 
 def as_slice(cells: np.ndarray) -> slice | np.ndarray:
@@ -106,22 +128,21 @@ def as_slice(cells: np.ndarray) -> slice | np.ndarray:
 def concatenated(variables: Sequence[xr.Variable], dim: Hashable) -> xr.Variable:
     first, axis = variables[0], variables[0].get_axis_num(dim)
     edges = [0, *itertools.accumulate(each.sizes[dim] for each in variables)]
-    shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
-    dtype = np.result_type(*(each.dtype for each in variables))
     pieces = [x if x.dims == first.dims else x.transpose(*first.dims) for x in variables]
     read = functools.partial(_read_pieces, pieces, edges, axis)
-    array = indexing.LazilyIndexedArray(_LazyArray(shape, dtype, read))
-    return xr.Variable(first.dims, array, first.attrs, first.encoding)
+    dtype = np.result_type(*(each.dtype for each in variables))
+    return _like(first, read, {**first.sizes, dim: edges[-1]}, dtype)
 
 
 def repeated(variable: xr.Variable, dim: Hashable, count: int) -> xr.Variable:
     """Broadcast along a new first dim."""
-    return _like(variable, functools.partial(_read_repeated, variable, count), {dim: count})
+    read = functools.partial(_read_repeated, variable, count)
+    return _like(variable, read, {dim: count, **variable.sizes})
 
 
 def refusing_unwritten(variable: xr.Variable, name: str) -> xr.Variable:
     """Wrap a file's integers, so that reading a cell which was never written is an error."""
-    return _like(variable, functools.partial(_read_written, variable.copy(deep=False), name), {})
+    return _like(variable, functools.partial(_read_written, variable.copy(deep=False), name))
 
 
 def reopening(open: Callable[[], xr.Dataset]) -> xr.Dataset:
@@ -129,16 +150,19 @@ def reopening(open: Callable[[], xr.Dataset]) -> xr.Dataset:
     data, variables = open(), {}
     for name, x in data.variables.items():
         read = functools.partial(_read_reopening, open, name)
-        variables[name] = x if name in data.indexes else _like(x, read, {})
+        variables[name] = x if name in data.indexes else _like(x, read)
     out = xr.Dataset(variables, attrs=data.attrs).copy()
     out.encoding = dict(data.encoding)
     return out
 
 
-def _like(variable: xr.Variable, read: Any, new: Mapping[Hashable, int]) -> xr.Variable:
-    array = _LazyArray((*new.values(), *variable.shape), variable.dtype, read)
-    dims = (*new, *variable.dims)
-    return xr.Variable(dims, indexing.LazilyIndexedArray(array), variable.attrs, variable.encoding)
+def _like(variable: xr.Variable, read: Any, sizes: Any = None, dtype: Any = None) -> xr.Variable:
+    """Give a variable whose values come from `read`, with any other `sizes` and `dtype`."""
+    dims, shape = (
+        (tuple(sizes), tuple(sizes.values())) if sizes else (variable.dims, variable.shape)
+    )
+    array = indexing.LazilyIndexedArray(_LazyArray(shape, dtype or variable.dtype, read))
+    return xr.Variable(dims, array, variable.attrs, variable.encoding)
 
 
 def _read_pieces(pieces: list[xr.Variable], edges: list[int], axis: int, key: _Key) -> np.ndarray:

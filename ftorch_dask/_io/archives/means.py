@@ -10,9 +10,10 @@ import xarray as xr
 
 from ftorch_dask._engine.planning import metadata
 from ftorch_dask._engine.planning.plan import Plan
-from ftorch_dask._grids.time_labels import holds_dates
+from ftorch_dask._grids.time_labels import holds_dates, is_time
 from ftorch_dask._spec.errors import OptionError
-from ftorch_dask._workflows.weights import is_horizontal, mean_weights
+from ftorch_dask._spec.horizontal import horizontal_axis
+from ftorch_dask._workflows.weights import BAD_WEIGHTS, is_horizontal, mean_weights
 
 
 def masked_cells(plan: Plan, out: xr.Dataset, name: str) -> xr.Variable:
@@ -60,8 +61,7 @@ def mean(
         raise ValueError(f"The mean is over {unknown}, but the result's dims are {present}.")
     # The mean of a cell's bounds or area says nothing about the larger cell.
     keys = (*metadata.BOUNDS, "cell_measures", "edges")
-    references = (metadata.references(x, keys) for x in out.variables.values())
-    cells = {name for each in references for names in each.values() for name in names}
+    cells = set(metadata.named(out.variables.values(), keys=keys))
     for given in (name for name in weights if name != "none"):
         if not set(out[given].dims) <= set(present):
             fault = f"The weights {given!r} have {out[given].dims}, but the result has {present}."
@@ -75,11 +75,22 @@ def mean(
             factors = mean_weights(out, name, over, weights)
             averaged[name] = _averaged(variable, over, factors, masked.get(str(name), True))
             averaged[name].attrs = _with_method(out, variable, over)
-    reduced = out.drop_vars(changed).assign(averaged)
+    reduced = out.drop_vars(changed).assign(averaged).assign_coords(_fixed_positions(out, dims))
     for dim in (dim for dim in dims if _has_span(out, dim)):
         reduced = _with_span(reduced, out, dim)
     reduced.encoding = {"unlimited_dims": set(out.encoding.get("unlimited_dims", ())) - set(dims)}
     return metadata.without_absent(reduced)
+
+
+def _fixed_positions(out: xr.Dataset, dims: Sequence[str]) -> dict[Hashable, xr.Variable]:
+    """Give the positions that every step repeats, as WRF's do. A cell that moves gets NaN."""
+    steps, found = {dim for dim in dims if is_time(dim, out.variables.get(dim))}, {}
+    for name, x in out.coords.variables.items():
+        over = [dim for dim in x.dims if dim in dims]
+        if over and steps.issuperset(over) and horizontal_axis(attrs=x.attrs):
+            first = x.isel(dict.fromkeys(over, 0))
+            found[name] = first.where((x == first).all(over))
+    return found
 
 
 def _averaged(
@@ -91,10 +102,17 @@ def _averaged(
     weight = (~(variable.isnull() & masked)).astype("float64")
     for factor in factors:
         weight = weight * factor.fillna(0)
+    weight = xr.apply_ufunc(_not_negative, weight, dask="parallelized", output_dtypes=[float])
     total = (variable.where(weight != 0, 0) * weight).sum(over, skipna=False)
     weight = weight.sum(over, skipna=False)
     dtype = variable.dtype if variable.dtype.kind in "fc" else np.dtype("float64")
     return (total / weight.where(weight != 0)).astype(dtype)
+
+
+def _not_negative(weights: np.ndarray) -> np.ndarray:
+    if (weights < 0).any():  # as from a fill value that no attribute declares
+        raise OptionError(BAD_WEIGHTS, "weights")
+    return weights
 
 
 def _with_method(out: xr.Dataset, variable: xr.Variable, over: list[Hashable]) -> dict:

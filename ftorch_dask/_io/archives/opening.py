@@ -18,13 +18,12 @@ from ftorch_dask._engine.planning import metadata
 from ftorch_dask._engine.planning.inputs import find_input
 from ftorch_dask._grids.time_labels import is_time
 from ftorch_dask._io.archives import conventions, lazy, times
-from ftorch_dask._io.archives.files import InputFile, can_list, expand, is_store
+from ftorch_dask._io.archives.files import UNFINISHED, InputFile, can_list, expand, is_store
 from ftorch_dask._io.archives.joining import Files, MisfitError, joined
 from ftorch_dask._io.location import Location
 from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.spec import Spec
 
-UNFINISHED = ".unfinished"  # the file that marks a store which is still being written
 _TYPE_BYTES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)  # by the type's number in a classic header
 _Path = str | os.PathLike[str]
 
@@ -140,11 +139,14 @@ def combined(files: Files, variables: Sequence[str] | None, along: str | None) -
     for file, data in files.items() if stepped else ():
         if along in data.dims and not any(name in data.variables for name in required):
             raise MisfitError(f"{file} lacks {required}, but has steps along {along!r}.")
-    read = files
+    read = dict(files)
+    for file, x in () if stepped else files.items():  # a field may lack the dim of its one date
+        if along in x.encoding["idle"] and any(name in x for name in required):
+            read[file] = x.assign_coords({along: x.encoding["idle"][along]})
     if variables is not None:
         placing = {name for x in files.values() for name in metadata.grid_variables(x, required)}
         wanted = placing | set(required) | {along}
-        read = {file: x.drop_vars(x.variables.keys() - wanted) for file, x in files.items()}
+        read = {file: x.drop_vars(x.variables.keys() - wanted) for file, x in read.items()}
     data, joins = joined(times.in_common_units(read), required, along), [along] * bool(along)
     for dim in data.indexes:
         lengths = [each[dim].size for each in read.values() if dim in each.variables]
@@ -219,7 +221,7 @@ def _decoded(
 def raw(location: Location, group: str | None) -> xr.Dataset:
     """Open a file with nothing decoded. Refuse one that is unfinished or truncated."""
     if location.suffix == ".partial" or (location / UNFINISHED).exists():
-        raise ValueError(f"{location} is the output of a run that did not finish.")
+        raise ValueError(f"{location} is the output of a run that did not finish. Resume that run.")
     try:
         if not is_store(location):
             size, needed = location.fs.size(location.path), _classic_bytes(location)

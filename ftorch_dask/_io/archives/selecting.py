@@ -114,6 +114,8 @@ def _cells(data: xr.Dataset, name: str, text: str) -> tuple[np.ndarray, bool]:
     if holds_dates(labels):
         if re.match(r":?\d{4}", text):
             return _by_period(data, labels, text.replace("_", "T")), False
+        if labels.size and xr.DataArray(labels.values).dt.year.min() < 1000:
+            raise ValueError("write a year with four digits, as in 0850, or use --isel")
         labels = times.as_numbers(xr.Dataset({name: labels})).variables[name]
     values, (low, colon, high) = labels.values, text.partition(":")
     if values.dtype.kind not in "iufm":

@@ -16,12 +16,14 @@ import xarray as xr
 from ftorch_dask._engine.planning import metadata
 from ftorch_dask._grids.time_labels import is_dated, is_time
 
+Variables = dict[Hashable, xr.Variable]
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _GREGORIAN = {"standard", "proleptic_gregorian"}  # which have the same dates from _REFORM on
 _REFORM = np.datetime64("1582-10-15")
 _CLOCK = ("units", "calendar")  # the attributes that say which date a number means
 _RANGES = ("actual_range", "valid_range", "valid_min", "valid_max")
-_FINER_UNITS = ("hours", "minutes", "seconds", "microseconds", "nanoseconds")
+_FINER_UNITS = ("seconds", "microseconds", "nanoseconds")
+_NO_DATE = np.iinfo("int64").min  # as which xarray stores NaT among integers
 _ROUND_SECONDS = (1e-3, 1, 60, 600, 900, 1800, 3600)
 _MOST_TO_LOAD = 1 << 22  # values; a field of dates is left to xarray, which decodes it lazily
 _CODER = xr.coders.CFDatetimeCoder(time_unit="us")  # nanoseconds end in 2262
@@ -58,7 +60,8 @@ def _whole_numbers(values: np.ndarray, attrs: Mapping[str, Any]) -> tuple[np.nda
     if not (abs(given) < 2.0**62).all():
         raise ValueError("some times are missing")
     slack = abs(np.spacing(values)) * step * (2 if values.dtype == "float64" else 0.5)
-    found = np.rint(given)
+    # A late float32 has hours of slack, and must not take 01:30 for the rounding of 02:00.
+    found, slack = np.rint(given), slack * (given % 1.8e9 != 0)
     for length in (1e6 * each for each in _ROUND_SECONDS):
         near = np.rint(given / length) * length
         found = np.where(abs(near - given) <= slack, near, found)
@@ -76,7 +79,7 @@ def decoded(data: xr.Dataset) -> xr.Dataset:
             changed[name] = _CODER.decode(time)
         elif is_dated(time) and name not in changed:
             with contextlib.suppress(ValueError):
-                for each, numbers in _with_bounds(data, name):
+                for each, numbers in _with_clock(data, name).items():
                     changed[each] = _decoded(numbers, data.variables[each].attrs)
     return data.assign(changed)
 
@@ -87,12 +90,13 @@ def _decoded(numbers: xr.Variable, attrs: Mapping[str, Any]) -> xr.Variable:
     # Without a calendar, xarray would write these dates in the proleptic Gregorian one.
     encoding = {"units": numbers.attrs["units"], "calendar": calendar(numbers)}
     encoding |= {"dtype": numbers.dtype, "as_stored": (distinct, _clock(attrs))}
-    return xr.Variable(numbers.dims, dates(numbers).data, _without_clock(attrs), encoding)
+    kept = {key: value for key, value in attrs.items() if key not in _CLOCK}
+    return xr.Variable(numbers.dims, dates(numbers).data, kept, encoding)
 
 
 def as_numbers(data: xr.Dataset) -> xr.Dataset:
     """Give the times that `decoded` made the numbers, units and calendar of their files."""
-    changed = {}
+    changed, owners = {}, {each: x for n, x in data.variables.items() for each in bounds(data, n)}
     for name, variable in data.variables.items():
         numbers, attrs = variable.encoding.get("as_stored", (None, {}))
         if numbers is None or variable.dtype.kind not in "MO" or not numbers.size:
@@ -100,11 +104,18 @@ def as_numbers(data: xr.Dataset) -> xr.Dataset:
         units = numbers.attrs["units"]
         if _clock(variable.encoding) != {"units": units, "calendar": calendar(numbers)}:
             continue  # the user has asked for others
+        if name not in owners or _clock(owners[name].encoding) != _clock(variable.encoding):
+            attrs = numbers.attrs  # bounds that have left their time need its units
         known, wanted = dates(numbers).values, np.asarray(variable.values)
         places = np.minimum(known.searchsorted(wanted), len(known) - 1)
         values = numbers.values[places]
         if (new := known[places] != wanted).any():  # such as steps past the data's end
-            values = np.where(new, _encoded(wanted, units, calendar(numbers)), values)
+            try:
+                exact = numbers.dtype.kind != "f"
+                later = _encoded(wanted, units, calendar(numbers), "float64", exact)
+            except ValueError:
+                continue  # they need finer units
+            values = np.where(new, later, values)
             if np.array_equal(narrow := np.nan_to_num(values).astype(numbers.dtype), values):
                 values = narrow
         changed[name] = xr.Variable(variable.dims, values, variable.attrs | attrs)
@@ -115,36 +126,35 @@ def _clock(attrs: Mapping[Any, Any]) -> dict[str, Any]:
     return {key: attrs[key] for key in _CLOCK if key in attrs}
 
 
-def _without_clock(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: value for key, value in attrs.items() if key not in _CLOCK}
-
-
 def bounds(data: xr.Dataset, name: Hashable) -> list[str]:
     """Name the variables that hold a time's bounds, where the data has them."""
     named = metadata.references(data.variables[name], metadata.BOUNDS).values()
     return [each for names in named for each in names if each in data.variables]
 
 
-def _with_bounds(data: xr.Dataset, name: Hashable) -> Iterator[tuple[Hashable, xr.Variable]]:
-    """Yield a time and then its bounds, which take from it any units and calendar they lack."""
-    time = data.variables[name]
-    for each in [name, *bounds(data, name)]:
-        if (old := data.variables[each]).dtype.kind in "iuf":
-            yield each, xr.Variable(old.dims, old.values, _clock(time.attrs) | _clock(old.attrs))
+def with_bounds(data: xr.Dataset, name: Hashable) -> Variables:
+    """Give a time, and then any variables that hold its bounds."""
+    return {each: data.variables[each] for each in (name, *bounds(data, name))}
+
+
+def _with_clock(data: xr.Dataset, name: Hashable) -> Variables:
+    """Give the numbers of a time and its bounds, which take any units and calendar they lack."""
+    clock = _clock(data.variables[name].attrs)
+    group = ((each, x) for each, x in with_bounds(data, name).items() if x.dtype.kind in "iuf")
+    return {each: xr.Variable(x.dims, x.values, clock | _clock(x.attrs)) for each, x in group}
 
 
 def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
     """Convert each time, and its bounds, to the units and calendar of the first file with it."""
     files = dict(files)
-    dated = [(x, name) for x in files.values() for name, y in x.variables.items() if is_dated(y)]
-    edges = {each for x, name in dated for each in bounds(x, name)}  # which go with their time
+    dated = [(f, name) for f, x in files.items() for name, y in x.variables.items() if is_dated(y)]
+    edges = {each for f, name in dated for each in bounds(files[f], name)}  # go with their time
     for name in dict.fromkeys(name for _, name in dated if name not in edges):
-        found = {file: x.variables[name] for file, x in files.items() if name in x.variables}
-        found = {file: variable for file, variable in found.items() if is_dated(variable)}
+        found = {file: files[file].variables[name] for file, each in dated if each == name}
         (first, like), *others = found.items()
-        own = ([files[file][x] for x in (name, *bounds(files[file], name))] for file in found)
+        own = (with_bounds(files[file], name).values() for file in found)
         clocks = [[(_clock(x.attrs), x.dtype == "float32") for x in each] for each in own]
-        if all(each == clocks[0] for each in clocks):
+        if all(each == clocks[0] for each in clocks) and not _has_twins([*found.values()]):
             continue
         for file, variable in others:
             if not _have_the_same_dates(like, variable):
@@ -153,73 +163,99 @@ def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
                     f"{calendar(variable)!r} in {file}. Apply the model to each on its own."
                 )
         try:
-            units, dtype = _common_units(list(found.values()))
-            files |= {file: with_units(files[file], name, units, dtype, like) for file in found}
+            files |= restated({file: files[file] for file in found}, name)
         except ValueError as error:
-            labels = " and ".join(dict.fromkeys(repr(x.attrs["units"]) for x in found.values()))
-            raise ValueError(
-                f"{name!r} is in {labels}, the first in {first}, and those cannot be read as "
-                "dates. Apply the model to each file on its own."
-            ) from error
+            if len(labels := dict.fromkeys(repr(x.attrs["units"]) for x in found.values())) > 1:
+                raise ValueError(
+                    f"{name!r} is in {' and '.join(labels)}, the first in {first}, and those "
+                    "cannot be read as dates. Apply the model to each file on its own."
+                ) from error
     return files
+
+
+def _has_twins(times: Sequence[xr.Variable]) -> bool:
+    """Tell whether two floats in the same units are one date, as 5 / 24 and 5 * (1 / 24) are."""
+    if times[0].dtype.kind == "f" and times[0].ndim < 2:
+        values = np.unique(np.concatenate([x.values for x in times], None))
+        with contextlib.suppress(ValueError):
+            found = _dates_with_gaps(xr.Variable("n", values, times[0].attrs))
+            return bool((found[1:] == found[:-1]).any())
+    return False
+
+
+def can_hold(name: str, other: str) -> bool:
+    """Tell whether the calendar with this `name` has the dates of an `other`."""
+    names = {calendar(xr.Variable((), 0, {"calendar": each})) for each in (name, other)}
+    return len(names) == 1 or names == _GREGORIAN
 
 
 def _have_the_same_dates(a: xr.Variable, b: xr.Variable) -> bool:
     if {calendar(a), calendar(b)} != _GREGORIAN:
         return calendar(a) == calendar(b)
     with contextlib.suppress(ValueError):
-        return all(x.dtype.kind == "M" and (x.values >= _REFORM).all() for x in map(dates, (a, b)))
+        found = (_dates_with_gaps(x) for x in (a, b))
+        return all(x.dtype.kind == "M" and not (x < _REFORM).any() for x in found)
     return False
 
 
-def with_units(
-    data: xr.Dataset,
-    name: Hashable,
-    units: str,
-    dtype: Any = "float64",
-    like: xr.Variable | None = None,
-) -> xr.Dataset:
-    """Convert one of a dataset's times, and its bounds, to other units and `like`'s calendar."""
-    like, changed = data.variables[name] if like is None else like, {}
-    for each, numbers in _with_bounds(data, name):
-        values = _in_units(numbers, units, calendar(like), dtype if each == name else "float64")
-        attrs = data.variables[each].attrs
-        clock = _clock(like.attrs) | {"units": units} if each == name else {}
+def restated(files: Mapping[str, xr.Dataset], name: Hashable) -> dict[str, xr.Dataset]:
+    """Count one time, and its bounds, in every file as the first does.
+
+    Floats go by their dates too, or the rounding that they have now would count as real.
+    """
+    given = {(f, n): x for f, data in files.items() for n, x in _with_clock(data, name).items()}
+    like, changed = next(iter(given.values())), {file: Variables() for file in files}
+    floats = any(x.dtype.kind == "f" for x in given.values())
+    moved = len({(x.attrs["units"], calendar(x)) for x in given.values()}) > 1
+    found = [_dates_with_gaps(x) for x in given.values()]
+    numbers, units = counted(found, like.attrs["units"], calendar(like), floats, exact=moved)
+    for (file, each), values in zip(given, numbers, strict=True):
+        old = files[file].variables[each]
         # One file's range would have readers mask the numbers of the others.
-        kept = {key: x for key, x in _without_clock(attrs).items() if key not in _RANGES}
-        changed[each] = xr.Variable(numbers.dims, values, kept | clock)
-    return data.assign(changed)
+        attrs = {key: x for key, x in old.attrs.items() if key not in (*_CLOCK, *_RANGES)}
+        attrs |= like.attrs | {"units": units} if each == name else {}
+        changed[file][each] = xr.Variable(old.dims, values, attrs)
+    return {file: data.assign(changed[file]) for file, data in files.items()}
 
 
-def _in_units(variable: xr.Variable, units: str, name: str, dtype: Any = "float64") -> np.ndarray:
-    """Give a variable's times in these `units`, of the calendar with this `name`."""
-    if (variable.attrs["units"], calendar(variable)) != (units, name):
-        return _encoded(dates(variable).values, units, name, dtype)
-    # Floats go by their dates too, or the rounding that they have now would count as real.
-    with contextlib.suppress(ValueError):
-        if variable.dtype.kind == "f":
-            return _encoded(dates(variable).values, units, name).astype(dtype)
-    return variable.values.astype(dtype)
+def _dates_with_gaps(variable: xr.Variable) -> np.ndarray:
+    gaps = np.isnan(values := variable.values) | (values == _NO_DATE)
+    found = dates(variable.copy(data=np.where(gaps, values[~gaps].max(initial=0), values))).values
+    return np.where(gaps, np.datetime64("NaT"), found)
 
 
-def _encoded(values: np.ndarray, units: str, calendar: str, dtype: Any = "float64") -> np.ndarray:
-    encoding = {"units": units, "calendar": calendar, "dtype": np.dtype(dtype)}
-    with warnings.catch_warnings(action="ignore"):
-        numbers = _CODER.encode(xr.Variable("n", values.ravel(), encoding=encoding)).values
-    return numbers.astype(dtype).reshape(values.shape)
+def counted(
+    arrays: Sequence[np.ndarray], units: str, calendar: str, floats: bool, *, exact: bool = True
+) -> tuple[list[np.ndarray], str]:
+    """Turn dates into numbers, and give their units too.
+
+    These are finer than `units` where xarray would not read back the `exact` dates, as for ten
+    minutes in days. The numbers are integers, unless `floats` are asked for or a date is missing.
+    """
+    gaps = any(pd.isna(each).any() for each in arrays)
+    finer = [f"{step} since {units.partition(' since ')[2]}" for step in _FINER_UNITS]
+    tried = [(units, "float64" if floats else "int64"), *((x, "int64") for x in finer)]
+    for each, dtype in [(x, "float64") for x in (units, *finer) if gaps] + tried:
+        with contextlib.suppress(ValueError, OverflowError, KeyError):
+            return [_encoded(x, each, calendar, dtype, exact) for x in arrays], each
+    raise ValueError(f"Some dates cannot be stored as {units}, in the {calendar} calendar.")
 
 
-def _common_units(variables: Sequence[xr.Variable]) -> tuple[str, Any]:
-    """Choose units and a dtype for all these times. Integers stay exact, in finer units."""
-    first, name = variables[0].attrs["units"], calendar(variables[0])
-    if all((x.attrs["units"], calendar(x)) == (first, name) for x in variables):
-        return first, np.result_type(*(x.dtype for x in variables))
-    step, _, origin = first.partition(" since ")
-    if all(each.dtype.kind in "iu" for each in variables):
-        for units in (f"{each} since {origin}" for each in (step, *_FINER_UNITS)):
-            if not any((_in_units(each, units, name) % 1).any() for each in variables):
-                return units, "int64"
-    return first, "float64"
+def _encoded(dates: np.ndarray, units: str, calendar: str, dtype: str, exact: bool) -> np.ndarray:
+    clock, known = {"units": units, "calendar": calendar}, ~np.asarray(pd.isna(dates))
+    numbers = np.full(dates.shape, np.nan if dtype == "float64" else _NO_DATE, dtype)
+    if known.any():
+        # Where nanoseconds reach, xarray reads in those, and so shows a float's rounding.
+        near = (
+            dates.dtype.kind == "M" and (abs(dates[known].astype("M8[Y]").astype(int)) < 290).all()
+        )
+        coder = xr.coders.CFDatetimeCoder(dates.dtype.kind == "O" or None, "ns" if near else "us")
+        with warnings.catch_warnings(action="ignore"):
+            given = xr.Variable("n", dates[known], encoding=clock | {"dtype": np.dtype(dtype)})
+            numbers[known] = coder.encode(given).values
+            if exact and not coder.decode(xr.Variable("n", numbers[known], clock)).equals(given):
+                raise ValueError(f"{units} are too coarse")
+    return numbers
 
 
 def label(variable: xr.Variable, value: object) -> str:

@@ -1,7 +1,5 @@
 """Joining new steps to those in a store, and refusing any that do not belong there."""
 
-import contextlib
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,22 +10,44 @@ import pandas as pd
 import xarray as xr
 
 from ftorch_dask._engine.planning import metadata
-from ftorch_dask._grids.time_labels import is_dated
+from ftorch_dask._grids.time_labels import holds_dates, is_dated
 from ftorch_dask._io.archives import times
 from ftorch_dask._io.archives.files import InputFile
+from ftorch_dask._io.archives.times import with_bounds
 from ftorch_dask._io.results import record as records
-from ftorch_dask._io.results.encoding import in_seconds, with_bounds
 from ftorch_dask._io.results.record import Record
 from ftorch_dask._spec.errors import OptionError, warn
-from ftorch_dask._spec.units import conversion
+from ftorch_dask._spec.units import same_units
 
 _AGAIN = "Write the store again, with overwrite=True."
+
+
+def require_steps(out: xr.Dataset, dim: str) -> None:
+    """Check that a result has steps along `dim` which others can follow."""
+    if dim not in out.indexes.keys() & out.dims:
+        raise ValueError(
+            f"append needs labels along {dim!r}, and the result has them only along "
+            f"{list(out.indexes)}."
+        )
+    labels = out.variables[dim]
+    ordered = labels.dtype.kind in "iufmM" or holds_dates(labels)
+    if not out.indexes[dim].is_unique or (ordered and not out.indexes[dim].is_monotonic_increasing):
+        raise ValueError(f"Cannot append: the new steps are not in rising order along {dim!r}.")
+    if any(dim in job.grid.dims for job in records.jobs_behind(out)):
+        raise ValueError(
+            f"The model reads neighbours along {dim!r}, so parts that are appended along it would "
+            "have seams. Apply it to the whole grid at once."
+        )
 
 
 def joint_record(old: xr.Dataset, out: xr.Dataset, record: Record, name: str) -> Record:
     """Check that `out` was computed as the store's steps were, and give a record of them all."""
     if not (found := records.stored(old)):
-        raise FileExistsError(f"{name} was not written by ftorch_dask, so it cannot add to it.")
+        raise FileExistsError(
+            f"{name} was not written by ftorch_dask, or has lost its {records.ATTRIBUTE!r} "
+            "attribute since, as it does to xarray's to_zarr(mode='a'). So it cannot be added to."
+        )
+    levels = found.get("levels", {})
     if "options" in found and "method" not in found:
         cause = f"release 0.1 wrote {name}, and did not record how its steps were computed"
     elif "ftorch_seed" in old.attrs and "version" not in found:
@@ -38,27 +58,25 @@ def joint_record(old: xr.Dataset, out: xr.Dataset, record: Record, name: str) ->
         cause = f"the seed changed since {name} was written"
     elif any(found[x] != record[x] for x in found.keys() & record.keys() & {"method", "calls"}):
         cause = f"the options changed since {name} was written"
+    elif dims := [dim for dim, x in record["levels"].items() if levels.get(dim, x) != x]:
+        cause = f"the inputs' {dims[0]!r} has other labels, or another order, than for {name}"
     else:
         units = found.get("units", {})
         for each in units.keys() & record["units"].keys():
             _require_units(f"the input {each!r}", record["units"][each], units[each], name)
-        both = {key: found.get(key, {}) | record[key] for key in ("sources", "units")}
+        both = {key: found.get(key, {}) | record[key] for key in ("sources", "units", "levels")}
         return found | record | both | {"appended": True}
     raise OptionError(f"Cannot append: {cause}. {_AGAIN}", "overwrite")
 
 
 def _require_units(what: str, given: Any, stored: Any, name: str) -> None:
-    try:
-        same = bool(given) == bool(stored) and conversion(what, {"units": given}, stored) == (1, 0)
-    except ValueError:
-        same = False
-    if not same:
+    if not same_units(given, stored):
         raise ValueError(
             f"Cannot append: {what} has other units in {name}: {stored!r}, and now {given!r}."
         )
 
 
-def comparable(old: xr.Dataset, out: xr.Dataset, name: str) -> tuple[xr.Dataset, xr.Dataset]:
+def comparable(old: xr.Dataset, out: xr.Dataset, name: str) -> list[xr.Dataset]:
     """Put the store's times and the new ones in the same units, which hold them all exactly."""
     shared = [each for each in out.variables if each in old.variables]
     dated = [x for x in shared if is_dated(out.variables[x]) and is_dated(old.variables[x])]
@@ -66,39 +84,20 @@ def comparable(old: xr.Dataset, out: xr.Dataset, name: str) -> tuple[xr.Dataset,
     for each in (each for each in shared if each not in timed):
         given, stored = (x.variables[each].attrs.get("units") for x in (out, old))
         _require_units(repr(each), given, stored, name)
-    first, second = times.in_common_units({name: old, "the new steps": out}).values()
-    for each in dated:
-        # No float is exactly ten minutes in days, so such steps need finer units.
-        if _exact(out, each) and not _exact(second, each):
-            first = first.assign(_in_seconds(old, each, old.variables[each]))
-            second = second.assign(_in_seconds(out, each, old.variables[each]))
-    return first, second
-
-
-def _exact(data: xr.Dataset, name: Hashable) -> bool:
-    """Tell whether xarray reads a time and its bounds as the very dates that they stand for."""
-    group = xr.Dataset(with_bounds(data, name))
-    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-        return times.decoded(group).equals(xr.decode_cf(group.copy()))
-    return False
-
-
-def _in_seconds(data: xr.Dataset, name: Hashable, like: xr.Variable) -> dict[Hashable, xr.Variable]:
-    data = times.with_units(data, name, in_seconds(like.attrs["units"]), like=like)
-    group = with_bounds(data, name).items()
-    return {n: x if (x.values % 1).any() else x.astype("int64") for n, x in group}
+    return list(times.in_common_units({name: old, "the new steps": out}).values())
 
 
 def later_steps(
     old: xr.Dataset, out: xr.Dataset, dim: str, files: Sequence[InputFile], name: str
-) -> xr.Dataset:
-    """Select the steps that the store lacks, and check that it has the others as they are now."""
+) -> tuple[xr.Dataset, list[str]]:
+    """Select the steps that the store lacks, and check that it has the others as they are now.
+
+    It also gives the places of files that have further steps in the store, which stay in doubt.
+    """
     if dim not in old.indexes:
         raise ValueError(f"{name} has no labels along {dim!r}, to tell which steps are new.")
     have, labels = (times.decoded(x[[dim]]).variables[dim].values for x in (old, out))
     numbers, ordered = out.variables[dim], old.variables[dim].dtype.kind in "iufm"
-    if not out.indexes[dim].is_unique or (ordered and not out.indexes[dim].is_monotonic_increasing):
-        raise ValueError(f"Cannot append: the new steps are not in rising order along {dim!r}.")
     places = {label: i for i, label in enumerate(pd.Index(have))}
     found = np.array([places.get(label, -1) for label in pd.Index(labels)], int)
     fresh, stored = found < 0, old.variables[dim].values
@@ -109,13 +108,15 @@ def later_steps(
             "overwrite",
         )
     # A step from a file that the store knows needs no second look. Any other is computed again.
-    known = (records.stored(old) or {}).get("sources", {})
+    known = records.stored(old).get("sources", {})
     trusted, doubted, timeless = np.zeros_like(fresh), np.zeros_like(fresh), []
+    unchecked, others = [], pd.Index(have).difference(pd.Index(labels), sort=False)
     for file in files:
         (place, state), own = records.source(file), file.labels(dim)
         steps = np.ones_like(fresh) if own is None else pd.Index(labels).isin(pd.Index(own))
         if known.get(place) != state:
             doubted |= steps
+            unchecked += [place] * bool(own is not None and others.isin(pd.Index(own)).any())
             timeless += [file.location.name] * (own is None and place in known)
         elif own is not None:
             trusted |= steps
@@ -136,13 +137,13 @@ def later_steps(
         )
         for text in times.irregularities(dim, joined):
             warn(text)
-    return out.isel({dim: slice((~fresh).sum(), None) if ordered else fresh})
+    return out.isel({dim: slice((~fresh).sum(), None) if ordered else fresh}), unchecked
 
 
 def _require_same_values(old: xr.Dataset, new: xr.Dataset, dim: str, name: str) -> None:
-    differences = []
+    differences, old, new = [], times.decoded(old), times.decoded(new)
     for each, given in new.data_vars.variables.items():
-        if dim in given.dims and each not in with_bounds(new, dim):
+        if dim in given.dims:
             stored = _counterpart(old, each, given, dim).chunk(given.chunksizes or -1)
             same = (stored == given) | (stored.isnull() & given.isnull())
             differences.append(~same.all([other for other in given.dims if other != dim]).data)
@@ -167,40 +168,37 @@ def extended(old: xr.Dataset, given: xr.Dataset, new: xr.Dataset, dim: str) -> x
 
     `given` is `old` with its times in the units of `new`.
     """
-    variables: dict[Hashable, xr.Variable] = {}
-    for name, added in new.variables.items():
-        if name in new.data_vars or dim in added.dims:
-            _counterpart(given, name, added, dim)
+    for name in dict.fromkeys([*new.variables, *(x for x in new.dims if x in old.indexes)]):
+        ours, stored = new.variables.get(name), given.variables.get(name)
+        if ours is not None and (name in new.data_vars or dim in ours.dims):
+            _counterpart(given, name, ours, dim)
         if (
-            dim not in added.dims
-            and name in old.variables
-            and not added.equals(given[name].variable)
+            ours is None
+            or stored is None
+            or not (dim in ours.dims or ours.equals(stored))
+            or metadata.projection(ours) != metadata.projection(stored)
         ):
             raise ValueError(f"Cannot append: {name!r} differs from that in the store.")
-    timed = {
-        x for name in old.variables if is_dated(old.variables[name]) for x in with_bounds(old, name)
-    }
-    restated = {
-        each
-        for name in timed
-        if given.variables[name].attrs.get("units") != old.variables[name].attrs.get("units")
-        for each in with_bounds(old, name)
-    }
+    timed = {n for x in old.variables if is_dated(old.variables[x]) for n in with_bounds(old, x)}
+    moved = (x for x in timed if given[x].attrs.get("units") != old[x].attrs.get("units"))
+    restated, variables = {each for x in moved for each in with_bounds(old, x)}, {}
     for name, stored in old.variables.items():
-        before = given.variables[name]
         if dim not in stored.dims and name not in restated:
             continue
         data: Any
-        parts = [before, _counterpart(new, name, stored, dim)][: 1 + (dim in stored.dims)]
+        before = given.variables[name]
+        parts = [before, _counterpart(new, name, stored, dim)] if dim in stored.dims else [before]
         encoding, axis = dict(stored.encoding), (*stored.dims, dim).index(dim)
         if name in timed or name == dim or stored.dtype.kind not in "biufc":
             data = np.concatenate([x.values for x in parts], axis) if parts[1:] else before.values
-            kept = name not in restated
-            if kept and (narrow := data.astype(stored.dtype)).tolist() == data.tolist():
+            with np.errstate(invalid="ignore"):
+                narrow = data.astype(stored.dtype)
+            fits = data.dtype.kind not in "OT" and narrow.tolist() == data.tolist()
+            if fits and name not in restated:
                 data = narrow
             else:  # the store's dtype cannot hold the new values
                 encoding = {"chunks": encoding["chunks"], "_FillValue": None}
-        elif parts[1].dtype != stored.dtype:
+        elif not np.can_cast(parts[1].dtype, stored.dtype, "equiv"):
             raise ValueError(f"Cannot append: {name!r} is {stored.dtype} in the store.")
         else:
             lengths = dict(zip(stored.dims, encoding["chunks"], strict=True))
@@ -208,6 +206,8 @@ def extended(old: xr.Dataset, given: xr.Dataset, new: xr.Dataset, dim: str) -> x
             data = da.concatenate(arrays, axis).rechunk(encoding["chunks"])
         attrs = {key: x for key, x in before.attrs.items() if key != "actual_range"}
         variables[name] = xr.Variable(stored.dims, data, attrs, encoding)
-    attrs = old.attrs | {key: new.attrs[key] for key in {"time_coverage_end"} & new.attrs.keys()}
+    stale = {"time_coverage_end", "time_coverage_duration"}
+    attrs = {key: x for key, x in old.attrs.items() if key not in stale}
+    attrs |= {key: new.attrs[key] for key in {"time_coverage_end"} & new.attrs.keys()}
     attrs["history"] = metadata.with_line(old.attrs, f"ftorch_dask: appended along {dim}")
     return xr.Dataset(variables, attrs=attrs)

@@ -21,12 +21,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from ftorch_dask._io.archives.opening import UNFINISHED
+from ftorch_dask._io.archives.files import ROOT_DOCUMENTS, UNFINISHED
 from ftorch_dask._io.location import Location
 from ftorch_dask._io.results import lock
 
 CONSOLIDATED = (".zmetadata", "zarr.json")
-_ROOT_DOCUMENTS = (*CONSOLIDATED, ".zgroup")
 _RUNS = ".run"  # the folder in OUTPUT.partial with each run's own folder, and the latest's state
 # A new store replaces the old one. New chunks are merged into a store, whose old metadata reads
 # them rightly. Where it would not, since the times have new units, the store is restated.
@@ -49,7 +48,7 @@ class Destination:
         for written, given in itertools.product(ours, inputs):
             if _overlap(written, given):
                 raise ValueError(f"The output would be written over the input {given}.")
-        signs = (path / name for name in (*_ROOT_DOCUMENTS, UNFINISHED))
+        signs = (path / name for name in (*ROOT_DOCUMENTS, UNFINISHED))
         if path.is_dir() and path.fs.ls(path.path) and not any(x.exists() for x in signs):
             raise FileExistsError(
                 f"{path} is a folder that is not a Zarr store. Choose another output."
@@ -68,9 +67,12 @@ class Destination:
                     self._recover()
                 raise
 
-    def unfinished(self) -> dict[str, Any] | None:
+    def unfinished(self) -> dict[str, Any]:
         """Give what the run that left ``OUTPUT.partial`` passed to `begin`."""
-        return json.loads(text) if (text := self._state.read()) else None
+        if text := self._state.read():
+            return json.loads(text)
+        earlier = (self.partial / UNFINISHED).exists()  # as release 0.2 marked it
+        return {"record": {}, "base": self.version()} if earlier else {}
 
     def root(self) -> dict[str, str]:
         """Read the output's consolidated metadata. It is empty unless that is a finished store."""
@@ -102,7 +104,7 @@ class Destination:
     def publish(self, documents: Mapping[str, str], change: Change) -> None:
         """Make what was written, with these metadata `documents`, the output."""
         self.confirm()
-        state = (self.unfinished() or {}) | {"documents": documents, "change": change}
+        state = self.unfinished() | {"documents": documents, "change": change}
         self._mark(state)
         self._complete(state)
 
@@ -131,7 +133,7 @@ class Destination:
     def _recover(self) -> None:
         """Complete a publication that was cut short, if a reader could tell that it had begun."""
         path, state = self.path, self.unfinished()
-        if state and "documents" in state:
+        if "documents" in state:
             root = {key: x for key, x in state["documents"].items() if key in CONSOLIDATED}
             withdrawn = (path / UNFINISHED).read() == state["run"].encode()
             aside = self._replaced.exists() and not path.exists()
@@ -155,7 +157,7 @@ class Destination:
         if change != "merge":
             # Nothing swaps many objects at once. No store at all is better than a mix of two.
             upload(path, {UNFINISHED: state["run"].encode()})
-            for name in _ROOT_DOCUMENTS:
+            for name in ROOT_DOCUMENTS:
                 (path / name).remove()
             if change == "replace":
                 old = path.files().keys() - {UNFINISHED}
@@ -166,7 +168,7 @@ class Destination:
         self.confirm()
         # Readers go by the root's documents. A store that they can open changes with its root, so
         # that comes first. One that they cannot open must not open until the rest is there.
-        root = {key: documents.pop(key) for key in _ROOT_DOCUMENTS if key in documents}
+        root = {key: documents.pop(key) for key in ROOT_DOCUMENTS if key in documents}
         steps = [{key: text} for key, text in root.items()]
         for files in [*steps, documents] if self.root() else [documents, *steps]:
             upload(path, files)

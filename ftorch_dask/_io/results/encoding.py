@@ -1,7 +1,7 @@
 """How a result is encoded for storage: its chunks, its attributes, and its times as numbers."""
 
 import json
-import warnings
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,7 +15,8 @@ from ftorch_dask._spec.errors import OptionError
 
 _SMALL_BYTES = 1 << 24
 _PACKING = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
-_CODER = xr.coders.CFDatetimeCoder()
+_CHUNK_BYTES, _RUN_BYTES = 1 << 22, 1 << 16  # in a NetCDF file
+_COARSE = ("day", "hour", "minute")
 
 
 def require_plain_names(out: xr.Dataset) -> None:
@@ -28,18 +29,20 @@ def require_plain_names(out: xr.Dataset) -> None:
 def encoded(out: xr.Dataset) -> xr.Dataset:
     """Drop the inputs' packing, make chunks regular, load the labels, and count the times."""
     out = out.copy()
-    if packed := {n: x for n, x in out.data_vars.variables.items() if _PACKING & x.attrs.keys()}:
+    packed = {n: x for n, x in out.variables.items() if _PACKING & x.attrs.keys()}
+    if packed := {name: x for name, x in packed.items() if name not in out.indexes}:
         how: Any = dict.fromkeys(("decode_times", "decode_timedelta", "decode_coords"), False)
-        out.update(xr.decode_cf(xr.Dataset(packed), **how).variables)
-    references = (metadata.references(x) for x in out.variables.values())
-    named = {name for each in references for names in each.values() for name in names}
+        out = out.assign(xr.decode_cf(xr.Dataset(packed), **how).variables)
+    named = set(metadata.named(out.variables.values()))
     small = {}
     for name, x in out.variables.items():
         placing = name in out.coords or name in named
         if x.dtype.kind not in "biufc" or (x.nbytes < _SMALL_BYTES and (placing or not x.chunks)):
             small[name] = x
         elif name not in out.indexes:
-            x.data = _regular(x.data if x.chunks else x.chunk("auto").data)
+            array = x.data if x.chunks else x.chunk("auto").data
+            # Zarr needs chunks of one length, but for a shorter last one.
+            x.data = array.rechunk(tuple(max(1, n) for n in array.chunksize))
     for name, x in xr.Dataset(small).compute().variables.items():
         if name not in out.indexes:
             out.variables[name].data = x.data
@@ -53,11 +56,6 @@ def encoded(out: xr.Dataset) -> xr.Dataset:
         placing = name in out.coords or name in named
         x.encoding = _encoding(x, placing, name in out.data_vars and placing)
     return out
-
-
-def _regular(array: Any) -> Any:
-    """Give an array in chunks of one length, but for a shorter last one, as Zarr needs."""
-    return array.rechunk(tuple(max(1, n) for n in array.chunksize))
 
 
 def _encoding(variable: xr.Variable, placing: bool, plain: bool) -> dict[str, Any]:
@@ -75,61 +73,68 @@ def _encoding(variable: xr.Variable, placing: bool, plain: bool) -> dict[str, An
     return kept | ({"coordinates": None} if plain else {})
 
 
-def with_bounds(data: xr.Dataset, name: Hashable) -> dict[Hashable, xr.Variable]:
-    """Give a time, and any variables that hold its bounds."""
-    return {each: data.variables[each] for each in (name, *times.bounds(data, name))}
-
-
 def _counted(out: xr.Dataset, name: Hashable) -> xr.Dataset:
     """Turn a time and its bounds into numbers, as their file had them if that is exact."""
-    group = {each: x for each, x in with_bounds(out, name).items() if holds_dates(x)}
-    own = group[name].encoding
-    dates = np.concatenate([x.values.ravel() for x in group.values()])
-    floats = "units" in own and np.dtype(own.get("dtype", "int64")).kind == "f"
+    group = {each: x for each, x in times.with_bounds(out, name).items() if holds_dates(x)}
+    dates, own = [np.asarray(x.values) for x in group.values()], group[name].encoding
+    usual = xr.coders.CFDatetimeCoder().encode(xr.Variable("n", dates[0].ravel()[:1])).attrs
+    units = own.get("units", f"seconds since {usual['units'].partition(' since ')[2]}")
     # With no calendar a file means the standard one, where xarray would take the proleptic.
-    calendar = own.get(
-        "calendar", "standard" if "units" in own and dates.dtype.kind == "M" else None
-    )
-    joint = _numbers(dates, own.get("units"), calendar, "float64" if floats else "int64")
-    if "units" not in own and joint.attrs["units"].startswith(("day", "hour", "minute")):
-        joint = _numbers(dates, in_seconds(joint.attrs["units"]), calendar, "int64")
-    if "calendar" not in own and joint.attrs["calendar"] == "standard":
-        del joint.attrs["calendar"]
-    parts, changed = np.split(joint.values, np.cumsum([x.size for x in group.values()])), {}
-    for (each, x), values in zip(group.items(), parts, strict=False):
-        narrow = values.astype(x.encoding.get("dtype", values.dtype))
-        values = narrow if np.array_equal(narrow, values) else values
-        attrs = x.attrs | (joint.attrs if each == name else {})
-        changed[each] = xr.Variable(x.dims, values.reshape(x.shape), attrs, x.encoding)
+    real = "units" in own and dates[0].dtype.kind == "M"
+    calendar = own.get("calendar", "standard" if real else usual["calendar"])
+    calendar = calendar if times.can_hold(calendar, usual["calendar"]) else usual["calendar"]
+    floats = "units" in own and np.dtype(own.get("dtype", "int64")).kind == "f"
+    numbers, units = times.counted(dates, units, calendar, floats)
+    stated = "calendar" in own or calendar != "standard"
+    clock, changed = {"units": units} | ({"calendar": calendar} if stated else {}), {}
+    for (each, x), values in zip(group.items(), numbers, strict=True):
+        with np.errstate(invalid="ignore"):
+            narrow = values.astype(x.encoding.get("dtype", values.dtype))
+        fits = units == own.get("units") and narrow.tolist() == values.tolist()
+        values = narrow if fits else values
+        attrs = x.attrs | (clock if each == name else {})
+        changed[each] = xr.Variable(x.dims, values, attrs, x.encoding)
     return out.assign(changed)
-
-
-def _numbers(dates: np.ndarray, units: str | None, calendar: str | None, dtype: str) -> xr.Variable:
-    """Encode dates. For integers, xarray takes finer units if it must."""
-    encoding = {"units": units, "calendar": calendar, "dtype": np.dtype(dtype)}
-    with warnings.catch_warnings(action="ignore"):
-        return _CODER.encode(xr.Variable("n", dates.ravel(), encoding=encoding))
-
-
-def in_seconds(units: str) -> str:
-    return f"seconds since {units.partition(' since ')[2]}"
 
 
 def appendable(out: xr.Dataset) -> xr.Dataset:
     """Store times so that later steps fit: in a long chunk, and as doubles if they count days."""
     out = out.copy()
     for name in [name for name, x in out.variables.items() if is_dated(x) and not x.chunks]:
-        if (units := out.variables[name].attrs["units"]).startswith(("day", "hour", "minute")):
-            if any(x.dtype == "float32" for x in with_bounds(out, name).values()):
-                out = times.with_units(out, name, units)  # as a double, its rounding would count
-            group = with_bounds(out, name).items()
-            out = out.assign({n: x.copy(data=x.values.astype("float64")) for n, x in group})
-            for each, _ in group:
+        if out.variables[name].attrs["units"].startswith(_COARSE):
+            if any(x.dtype == "float32" for x in times.with_bounds(out, name).values()):
+                out = times.restated({"": out}, name)[""]  # as a double, its rounding would count
+            for each, x in times.with_bounds(out, name).items():
+                out[each] = x.copy(data=x.values.astype("float64"))
                 out.variables[each].encoding.setdefault("_FillValue", None)
     timed = {dim for dim in out.dims if is_time(dim, out.variables.get(dim))}
     for x in out.variables.values():
         if not x.chunks and 0 < x.size <= 4 * max((x.sizes.get(d, 0) for d in timed), default=0):
             x.encoding["chunks"] = tuple(max(n, 4096 * (d in timed)) for d, n in x.sizes.items())
+    return out
+
+
+def for_netcdf(out: xr.Dataset, unlimited: set[Any], compress: bool) -> xr.Dataset:
+    """Choose chunks that each task writes whole. The library's own would be read back.
+
+    No chunks at all is quicker still, where the file allows it and each task writes long runs.
+    """
+    out = out.copy()
+    for name, x in out.variables.items():
+        if not (x.ndim and x.size) or name in out.indexes or x.dtype.kind not in "biuf":
+            continue
+        x.encoding |= {"zlib": True, "complevel": 1, "shuffle": True} if compress else {}
+        if x.chunks:
+            sizes = list(x.data.chunksize)
+            cut = max((axis for axis, n in enumerate(x.data.numblocks) if n > 1), default=0)
+            long = math.prod(sizes[cut:]) * x.dtype.itemsize >= _RUN_BYTES
+            for axis in range(len(sizes) - 1):
+                if math.prod(sizes) * x.dtype.itemsize > _CHUNK_BYTES:
+                    sizes[axis] = 1
+            if compress or unlimited & set(x.dims) or not long:
+                x.encoding["chunksizes"] = tuple(sizes)
+        elif unlimited & set(x.dims):
+            x.encoding["chunksizes"] = x.shape
     return out
 
 

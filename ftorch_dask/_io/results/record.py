@@ -2,16 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xarray as xr
-import zarr
 from dask.base import tokenize
 
+from ftorch_dask._engine.job import Job
 from ftorch_dask._io.archives.files import InputFile
-from ftorch_dask._io.location import Location
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._workflows.rollout.graph import jobs_of
 
@@ -26,25 +24,27 @@ def describe(out: xr.Dataset, files: Sequence[InputFile], given: Mapping[str, An
 
     `settings` must match for a run to be resumed. Appended steps need only share the `calls`.
     """
-    lazy = [x.data for x in out.variables.values() if x.chunks is not None]
-    jobs = jobs_of(lazy)
+    jobs = jobs_behind(out)
     calls = sorted({repr((x.options.precision, [halo.rules for halo in x.halos])) for x in jobs})
     layout = [(n, x.dims, x.attrs, x.chunks or x.data) for n, x in out.variables.items()]
     # Dask names an array by how it is computed, and our readers' names follow the files.
-    settings = given.get("settings") or [array.name for array in lazy]
+    settings = given.get("settings") or [
+        x.data.name for x in out.variables.values() if x.chunks is not None
+    ]
     record = {
         "version": VERSION,
         "model": digest([out.attrs.get(name) for name in MODEL_ATTRIBUTES]),
         "inputs": digest(sorted(each.stamp for each in files)),
         "sources": dict(map(source, files)),
         "units": json.loads(out.attrs.get("ftorch_input_units", "{}")),
+        "levels": {d: x for job in jobs for d, x in job.level_hashes if d not in out.indexes},
     }
     record |= {"calls": digest(calls)} if calls else {}
     return record | dict(given) | {"settings": tokenize(settings, layout, out.attrs)}
 
 
-def _layers(arrays: Iterable[Any]) -> dict[Any, Any]:
-    return {name: layer for x in arrays for name, layer in x.dask.layers.items()}
+def jobs_behind(out: xr.Dataset) -> list[Job]:
+    return jobs_of(x.data for x in out.variables.values() if x.chunks is not None)
 
 
 def source(file: InputFile) -> tuple[str, str]:
@@ -52,8 +52,8 @@ def source(file: InputFile) -> tuple[str, str]:
     return digest(str(file.location))[:10], file.stamp[:10]
 
 
-def stored(data: xr.Dataset) -> Record | None:
-    return json.loads(data.attrs[ATTRIBUTE]) if ATTRIBUTE in data.attrs else None
+def stored(data: xr.Dataset) -> Record:
+    return json.loads(data.attrs.get(ATTRIBUTE, "{}"))
 
 
 def require_same(found: Record, record: Record, name: str) -> None:
@@ -74,25 +74,6 @@ def require_same(found: Record, record: Record, name: str) -> None:
     else:
         return
     raise OptionError(f"Cannot resume: {cause}. To start again, pass overwrite=True.", "overwrite")
-
-
-def opened_by_xarray(data: xr.Dataset) -> Iterator[InputFile | None]:
-    """Yield the local files that xarray's own readers gave this data, and None for any other.
-
-    xarray names a store's arrays by the time of its folder, which stays as chunks are rewritten.
-    """
-    layers, paths = _layers(x.data for x in data.variables.values() if x.chunks is not None), set()
-    for name in (x for x in layers if str(x).startswith(("original-open_", "original-from-zarr"))):
-        array = layers[name].get(name)
-        while hasattr(array, "array"):  # each of xarray's wrappers
-            array = array.array
-        if isinstance(stored := getattr(array, "_array", array), zarr.Array):
-            paths.add(getattr(stored.store, "root", None))
-        else:
-            paths.add(getattr(getattr(array, "datastore", None), "_filename", None))
-    for path in paths:
-        local = isinstance(path, str | Path) and Path(path).exists()
-        yield InputFile.of(Location.of(path)) if local else None  # type: ignore[arg-type]
 
 
 def digest(part: Any) -> str:

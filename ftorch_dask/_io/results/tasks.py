@@ -4,85 +4,93 @@ Dask fuses only chains, so a model with five outputs would cost the scheduler si
 """
 
 import contextlib
+import functools
 import sys
 import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import dask.array as da
 import dask.threaded
+import numpy as np
 from dask.base import get_scheduler
 from dask.diagnostics import ProgressBar
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Alias, Task, TaskRef
-from distributed import Client, progress
+from dask.task_spec import Alias, List, Task, TaskRef
+from distributed import Client, futures_of, progress
 
-from ftorch_dask._engine.graph.layers import PickledOnce, Source, source_of
+from ftorch_dask._engine.graph.layers import PickledOnce, source_of
 from ftorch_dask._engine.worker import local_threads
 from ftorch_dask._workflows.rollout.resuming import paced
 
 Block = tuple[int, ...]
 # Arrays that are cut alike share their tasks. A chunk is that `cut`, and a place in it.
 Chunk = tuple[Block, Block]
-Put = Callable[[Any, Block], None]  # writes one array's block, given its place
+Put = Callable[[tuple[slice, ...], Any], None]  # writes one of an array's blocks to these cells
 
 
-def cut(array: da.Array) -> Block:
+def blocks(array: da.Array) -> dict[Chunk, Block]:
+    """Give an array's blocks, by the chunk that each is part of."""
+    cut, every = _cut(array), np.ndindex(array.numblocks) if array.size else ()
+    return {(cut, place): x for place, x in zip(np.ndindex(cut), every, strict=False)}
+
+
+def _cut(array: da.Array) -> Block:
     """Count an array's blocks along each axis that has several."""
     return tuple(n for n in array.numblocks if n > 1)
 
 
-def block_at(numblocks: Block, place: Block) -> Block:
+def _block_at(numblocks: Block, place: Block) -> Block:
     rest = iter(place)
     return tuple(next(rest) if n > 1 else 0 for n in numblocks)
 
 
 def write(arrays: Sequence[tuple[da.Array, Put]], chunks: Collection[Chunk]) -> None:
-    """Compute these chunks of each array on the current scheduler, and put them away."""
+    """Compute these chunks of regular arrays on the current scheduler, and put them away."""
     # A new name each time, since a cluster may still hold the keys of a killed run.
     name, writes = f"ftorch_write-{uuid.uuid4().hex}", dict[Any, Task]()
     keys = {chunk: (name, i) for i, chunk in enumerate(sorted(chunks))}
+    if not keys:
+        return
 
     def writer(array: da.Array, block: Block) -> Any:
         place = tuple(i for i, n in zip(block, array.numblocks, strict=True) if n > 1)
-        return keys.get((cut(array), place))
+        return keys.get((_cut(array), place))
 
     waiting = paced([array for array, _ in arrays], writer)
-    arrays = [(array, put) for array, (_, put) in zip(waiting, arrays, strict=True)]
-    sources: dict[Block, dict[Source, int]] = {}
-    puts: dict[Block, list[tuple[int, int | None, Put]]] = {}
-    for array, put in arrays:
-        (source, number), known = source_of(array), sources.setdefault(cut(array), {})
-        puts.setdefault(cut(array), []).append((known.setdefault(source, len(known)), number, put))
-    writers = {shape: PickledOnce(_Writer(each)) for shape, each in puts.items()}
-    for (shape, place), key in keys.items():
-        given = (TaskRef((x.name, *block_at(x.numblocks, place))) for x in sources[shape])
-        writes[key] = Task(key, writers[shape], place, *given)
-    if not writes:
-        return
+    sources: dict[Block, dict[tuple[str, Block], int]] = {}
+    puts: dict[Block, list[Any]] = {}
+    for array, put in ((x, put) for x, (_, put) in zip(waiting, arrays, strict=True) if x.size):
+        (source, number), known = source_of(array), sources.setdefault(_cut(array), {})
+        where = known.setdefault(source, len(known)), number, array.numblocks, array.chunksize
+        puts.setdefault(_cut(array), []).append((put, *where))
+    writers = {cut: PickledOnce(functools.partial(_write_chunk, x)) for cut, x in puts.items()}
+    for (cut, place), key in keys.items():
+        given = (TaskRef((layer, *_block_at(counts, place))) for layer, counts in sources[cut])
+        writes[key] = Task(key, writers[cut], place, *given)
+    # The scheduler would tell the client of every key that it waits for, so it waits for one.
+    done = Task((name.replace("write", "written"), 0), len, List(*map(TaskRef, writes)))
     needed = list({key for task in writes.values() for key in task.dependencies})
-    whole = HighLevelGraph.merge(*(array.dask for array, _ in arrays))
+    whole = HighLevelGraph.merge(*(array.dask for array in waiting))
     graph = da.optimize(whole.cull_layers({key[0] for key in needed}), needed)
     if isinstance(graph, HighLevelGraph):  # fusion is switched off, to keep annotations
         below = {name: {key[0] for key in needed} & graph.layers.keys()}
-        graph = HighLevelGraph({**graph.layers, name: writes}, {**graph.dependencies, **below})
+        layers = {**graph.layers, name: {**writes, done.key: done}}
+        graph = HighLevelGraph(layers, {**graph.dependencies, **below})
     else:
         _fuse(graph, list(writes.values()))
-    run(graph, list(writes))
+        graph[done.key] = done
+    run(graph, [done.key])
 
 
-@dataclass(frozen=True)
-class _Writer:
-    """Writes a chunk. Each array's block is one of those given, or one of the results in it."""
-
-    puts: list[tuple[int, int | None, Put]]
-
-    def __call__(self, place: Block, *given: Any) -> None:
-        for source, number, put in self.puts:
-            put(given[source] if number is None else given[source][number], place)
+def _write_chunk(puts: list[Any], place: Block, *given: Any) -> None:
+    """Put away each array's block, which is one of those given, or one of the results in it."""
+    for put, source, number, numblocks, lengths in puts:
+        block = given[source] if number is None else given[source][number]
+        starts = (i * n for i, n in zip(_block_at(numblocks, place), lengths, strict=True))
+        put(tuple(slice(i, i + n) for i, n in zip(starts, np.shape(block), strict=True)), block)
 
 
 def _fuse(graph: dict[Any, Any], writes: list[Task]) -> None:
@@ -114,7 +122,7 @@ def runs_here() -> bool:
     return get_scheduler(cls=da.Array) in (dask.threaded.get, dask.get)
 
 
-def run(graph: Any, keys: list[Any]) -> None:
+def run(graph: Any, keys: list[Any]) -> Any:
     """Compute these keys on the current scheduler. A terminal gets a progress bar."""
     get, shown = get_scheduler(cls=da.Array), sys.stderr.isatty()
     if not isinstance(getattr(get, "__self__", None), Client):
@@ -122,15 +130,16 @@ def run(graph: Any, keys: list[Any]) -> None:
         # A pool of our own, so that no task is still writing once an error has been reported.
         with ThreadPoolExecutor(local_threads()) as pool, bar:
             options: Mapping[str, Any] = {"pool": pool} if get is dask.threaded.get else {}
-            get(graph, keys, **options)
-        return
+            return get(graph, keys, **options)
+    if isinstance(graph, dict):  # which the client would first hash, task by task
+        graph = HighLevelGraph({"tasks": graph}, {"tasks": set()})
     futures = get(graph, keys, sync=False)
     try:
         if shown:
             with contextlib.redirect_stdout(sys.stderr):
                 progress(futures, notebook=False)
             print(file=sys.stderr)
-        get.__self__.gather(futures)
+        return get.__self__.gather(futures)
     finally:
-        for future in futures:  # or the rest would run on, for as long as the error is kept
+        for future in futures_of(futures):  # or the rest would run on, while the error is kept
             future.release()

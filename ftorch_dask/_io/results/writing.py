@@ -1,25 +1,28 @@
 """`write`: a new output, the rest of one that was cut short, or more steps for a store."""
 
+import contextlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import dask.config
 import xarray as xr
+from xarray.backends.common import ArrayWriter
 
-from ftorch_dask._engine.graph.layers import source_of
 from ftorch_dask._io.archives import opening
-from ftorch_dask._io.archives.files import InputFile
+from ftorch_dask._io.archives.files import UNFINISHED, InputFile
 from ftorch_dask._io.archives.lazy import input_files
 from ftorch_dask._io.location import Location
-from ftorch_dask._io.results import appending, encoding, netcdf, record as records, store
+from ftorch_dask._io.results import appending, encoding, record as records, store, tasks
 from ftorch_dask._io.results.destination import Change, Destination, upload
 from ftorch_dask._io.results.record import Record
 from ftorch_dask._io.results.store import Skeleton
 from ftorch_dask._io.results.tasks import Chunk
 from ftorch_dask._spec.errors import OptionError, one_of, warn
-from ftorch_dask._workflows.rollout.resuming import continued
 
 
 def write(
@@ -85,32 +88,30 @@ class OutputExistsError(OptionError, FileExistsError):
     """An output is in the way, and `overwrite` would replace it."""
 
 
+@dataclass
 class Output:
     """One output, and how to write it. Making it raises the errors that need no result.
 
     A NetCDF file that is `one_of_many` keeps its record, so that a resumed run can pass over it.
     """
 
-    def __init__(
-        self,
-        path: Location,
-        overwrite: bool,
-        resume: bool,
-        append: str | None,
-        zarr_format: int = 2,
-        compress: bool = False,
-        one_of_many: bool = False,
-    ) -> None:
-        self.path, self._to, self._is_zarr = path, Destination(path), path.suffix == ".zarr"
-        self._overwrite, self._resume, self._append = overwrite, resume, append
-        self._format, self._compress = one_of(zarr_format, (2, 3), "zarr_format"), compress
-        self._recorded, self._files = self._is_zarr or one_of_many, list[InputFile]()
-        if overwrite and (append or resume):
+    path: Location
+    overwrite: bool
+    resume: bool
+    append: str | None
+    zarr_format: int
+    compress: bool
+    one_of_many: bool = False
+
+    def __post_init__(self) -> None:
+        self._to, self._is_zarr = Destination(self.path), self.path.suffix == ".zarr"
+        self._files: list[InputFile] = []
+        if self.overwrite and (self.append or self.resume):
             raise ValueError("overwrite starts again, so it goes with neither append nor resume.")
-        asked = {"resume": resume and not one_of_many, "append": append}
-        for option, value in (asked | {"Zarr format 3": zarr_format == 3}).items():
-            if value and not self._is_zarr:
-                raise ValueError(f"{option} is for Zarr outputs. A NetCDF file is written whole.")
+        asked = {"resume": self.resume and not self.one_of_many, "append": self.append}
+        asked["Zarr format 3"] = one_of(self.zarr_format, (2, 3), "zarr_format") == 3
+        if not self._is_zarr and (option := next(filter(asked.get, asked), None)):
+            raise ValueError(f"{option} is for Zarr outputs. A NetCDF file is written whole.")
 
     def check(self, result: xr.Dataset, inputs: Sequence[Location]) -> None:
         """Raise the errors that can be found without taking the output's lock."""
@@ -119,32 +120,17 @@ class Output:
             raise ValueError(f"The output's name must end in .zarr or .nc, and {name} does not.")
         self._require_free()
         encoding.require_plain_names(result)
-        if self._append is not None and self._append not in result.indexes.keys() & result.dims:
-            raise ValueError(
-                f"append needs labels along {self._append!r}, and the result has them only along "
-                f"{list(result.indexes)}."
-            )
-        jobs = records.jobs_of(x.data for x in result.variables.values() if x.chunks)
-        if any(self._append in job.grid.dims for job in jobs):
-            raise ValueError(
-                f"The model reads neighbours along {self._append!r}, so parts that are appended "
-                "along it would have seams. Apply it to the whole grid at once."
-            )
+        if self.append is not None:
+            appending.require_steps(result, self.append)
 
     def earlier(self) -> Record:
         """Give the record of the run that this one would go on with. It is empty for none."""
-        if not (self._resume or self._append):
+        if not (self.resume or (self.append and not self._to.root())):
             return {}
-        state = self._to.unfinished() if self._resume or not self._to.root() else None
-        if state and state.get("adding") in (None, self._append) and "record" in state:
+        state = self._to.unfinished()
+        if state.get("adding") in (None, self.append) and "record" in state:
             return state["record"]
-        return {} if self._append else self._finished_record()
-
-    def _finished_record(self) -> Record:
-        if not (self._to.root() if self._is_zarr else self.path.exists()):
-            return {}
-        with store.read(self.path) if self._is_zarr else opening.raw(self.path, None) as old:
-            return records.stored(old) or {}
+        return {} if self.append else self._finished_record()
 
     def write(self, result: xr.Dataset, known: Mapping[str, Any] = {}) -> tuple[int, int]:
         """Write a result. Give the number of chunks that were computed, and their total.
@@ -153,31 +139,30 @@ class Output:
         """
         if self.path.is_local and not self.path.parent.is_dir():
             raise FileNotFoundError(f"There is no local folder {self.path.parent} to write in.")
-        others = list(records.opened_by_xarray(result))
-        self._files = list(dict.fromkeys([*input_files(result), *filter(None, others)]))
+        self._files = list(filter(None, found := input_files(result)))
         self.check(result, [file.location for file in self._files])
         self._require_unchanged()
         out = encoding.with_attributes(encoding.encoded(result), self._is_zarr)
         out.attrs.pop(records.ATTRIBUTE, None)
-        unknown = {"settings": uuid.uuid4().hex} if None in others else {}
+        given = {"settings": uuid.uuid4().hex} if None in found else {}  # which no run can match
         record = records.describe(
-            out, self._files, {"zarr_format": self._format, **known, **unknown}
+            out, self._files, {"zarr_format": self.zarr_format, **known, **given}
         )
         with self._to.claimed():
             self._require_free()
-            if self._append and self._to.root():
-                return self._add(out, record, self._append)
-            out.attrs |= {records.ATTRIBUTE: json.dumps(record)} if self._recorded else {}
+            if self.append and self._to.root():
+                return self._add(out, record, self.append)
+            if self._is_zarr or self.one_of_many:
+                out.attrs[records.ATTRIBUTE] = json.dumps(record)
             return (self._write_store if self._is_zarr else self._write_file)(out, record)
 
     def _require_free(self) -> None:
         path, partial = self.path, self._to.partial
-        if self._overwrite or self._resume or self._append:
+        if self.overwrite or self.resume or self.append:
             return
-        if path.exists() and not (path / opening.UNFINISHED).exists():
-            raise OutputExistsError(
-                f"{path} exists. To replace it, pass overwrite=True.", "overwrite"
-            )
+        if path.exists() and not (path / UNFINISHED).exists():
+            message = f"{path} exists. To replace it, pass overwrite=True."
+            raise OutputExistsError(message, "overwrite")
         if path.exists() or partial.exists():
             go_on = "Resume it, or to" if self._is_zarr else "To"
             message = f"{path} has an unfinished run. {go_on} start again pass overwrite=True."
@@ -190,104 +175,102 @@ class Output:
                 f"old and new values. {self.path.name} is left as it was."
             )
 
-    def _not_ours(self) -> OutputExistsError:
-        return OutputExistsError(
-            f"{self.path} was not written by this run. Move it away, or pass overwrite=True.",
-            "overwrite",
-        )
+    def _require_ours(self, ours: Any) -> Any:
+        if not ours:
+            raise OutputExistsError(
+                f"{self.path} was not written by this run. Move it away, or pass overwrite=True.",
+                "overwrite",
+            )
+        return ours
+
+    def _finished_record(self) -> Record:
+        if not (self._to.root() if self._is_zarr else self.path.exists()):
+            return {}
+        with store.read(self.path) if self._is_zarr else opening.raw(self.path, None) as old:
+            return records.stored(old)
 
     def _write_file(self, out: xr.Dataset, record: Record) -> tuple[int, int]:
-        lazy = [x.data.npartitions for x in out.variables.values() if x.chunks is not None]
-        total = max(lazy, default=1)
-        if self._resume and self.path.exists():
-            if not (found := self._finished_record()):
-                raise self._not_ours()
+        """Write a NetCDF file beside its place, and then put it there."""
+        to, unlimited = self._to, set(out.encoding.get("unlimited_dims", ())) & set(out.dims)
+        lazy = {n: (x.dims, x.data) for n, x in out.variables.items() if x.chunks is not None}
+        total = max((array.npartitions for _, array in lazy.values()), default=1)
+        if self.resume and self.path.exists():
+            found = self._require_ours(self._finished_record())
             records.require_same(found, record, self.path.name)
             return 0, total
-        netcdf.write(out, self._to, self._compress, self._require_unchanged)
+        out = encoding.for_netcdf(out, unlimited, self.compress)
+        with contextlib.ExitStack() as stack:
+            stack.callback(to.discard)
+            to.begin()
+            if not tasks.runs_here():
+                # xarray's lock between workers fails now and then, so they write a store first.
+                skeleton = Skeleton(xr.Dataset(lazy), 2)
+                skeleton.fill(to, skeleton.every)
+                out = skeleton.stored(out, to.folder)
+                stack.enter_context(dask.config.set(scheduler="threads"))
+            temporary = tempfile.TemporaryDirectory(dir=to.own.path if to.path.is_local else None)
+            _write_netcdf(out, file := f"{stack.enter_context(temporary)}/result.nc", unlimited)
+            self._require_unchanged()
+            to.publish_file(file)
         return total, total
 
     def _write_store(self, out: xr.Dataset, record: Record) -> tuple[int, int]:
-        to, path, out = self._to, self.path, encoding.appendable(out)
-        skeleton, state = Skeleton(out, self._format), to.unfinished() or {}
-        going_on, missing = self._resume or self._append, skeleton.every
-        if going_on and "record" in state and not state.get("adding"):
-            if state["base"] != to.version():  # finishing would replace something else
-                raise self._not_ours()
+        to, going_on = self._to, self.resume or self.append
+        skeleton, state = Skeleton(encoding.appendable(out), self.zarr_format), to.unfinished()
+        if adopt := bool(going_on and "record" in state and not state.get("adding")):
+            self._require_ours(state["base"] == to.version())  # or it would replace something else
             records.require_same(state["record"], record, to.partial.name)
-            to.begin(adopt=True, record=record)
-            skeleton, missing = _rest(skeleton, out, to.folder, missing)
-            skeleton.remove(to.folder, missing)
-        elif going_on and (earlier := self._left_by_earlier_release()):
-            records.require_same({}, record, earlier.name)
-        elif going_on and path.exists():
-            return self._repair(skeleton, out, record, state.get("adding"))
-        else:
-            to.begin(record=record)
-        self._complete(skeleton, missing, skeleton.documents, "replace")
-        return len(missing), len(skeleton.every)
+        elif going_on and self.path.exists():
+            return self._repair(skeleton, record, state.get("adding"))
+        to.begin(adopt=adopt, record=record)
+        return self._complete(skeleton, skeleton.every, skeleton.documents, "replace", adopt)
 
-    def _left_by_earlier_release(self) -> Location | None:
-        folders = [self._to.partial] if self._to.root() else [self._to.partial, self.path]
-        return next((x for x in folders if (x / opening.UNFINISHED).exists()), None)
-
-    def _repair(
-        self, skeleton: Skeleton, out: xr.Dataset, record: Record, adding: str | None
-    ) -> tuple[int, int]:
+    def _repair(self, skeleton: Skeleton, record: Record, adding: str | None) -> tuple[int, int]:
         """Compute any chunks that this run's finished store has lost."""
-        path = self.path
-        if not (found := self._finished_record()):
-            raise self._not_ours()
+        path, found = self.path, self._require_ours(self._finished_record())
         if adding and found != record:
             message = f"The unfinished run was adding to {path.name}. Pass append={adding!r} too."
             raise OptionError(message, "append")
         records.require_same(found, record, path.name)
-        skeleton, missing = _rest(skeleton, out, path, skeleton.every)
-        if missing:
-            if skeleton.differs(store.documents(path), shapes=True):
-                raise self._not_ours()
-            self._to.begin()
-            self._complete(skeleton, missing, self._to.root(), "merge")
-        return len(missing), len(skeleton.every)
+        if not (missing := skeleton.unwritten(path, skeleton.every)):
+            return 0, len(skeleton.every)
+        self._require_ours(not skeleton.differs(store.documents(path), shapes=True))
+        self._to.begin()
+        return self._complete(skeleton, missing, self._to.root(), "merge", adopted=False)
 
     def _add(self, out: xr.Dataset, record: Record, dim: str) -> tuple[int, int]:
         """Add the steps that the store lacks. Its chunks past the end are invisible until then."""
-        to, name, old = self._to, self.path.name, store.read(self.path)
+        # Someone may have added steps, and left the consolidated metadata as it was.
+        to, name, old = self._to, self.path.name, store.read(self.path, consolidated=False)
         joint = appending.joint_record(old, out, record, name)
         joint["zarr_format"] = 3 if "zarr.json" in to.root() else 2
         before, out = appending.comparable(old, out, name)
-        new = appending.later_steps(before, out, dim, self._files, name)
+        new, unchecked = appending.later_steps(before, out, dim, self._files, name)
+        joint["sources"] |= dict.fromkeys(unchecked)
         whole = appending.extended(old, before, new, dim)
         whole.attrs[records.ATTRIBUTE] = json.dumps(joint)
         skeleton = Skeleton(whole, joint["zarr_format"], kept := store.documents(self.path))
         if not new.sizes[dim]:
             return 0, len(skeleton.every)
-        past = {}
-        for each, blocks in skeleton.blocks_of(skeleton.every).items():
-            # The first of these chunks may hold old steps too, and is written again with them.
-            axis = whole.variables[each].get_axis_num(dim)
-            first = old.sizes[dim] // skeleton.arrays[each].chunksize[axis]
-            past[each] = [block for block in blocks if block[axis] >= first]
-        missing, state = skeleton.chunks_of(past), to.unfinished() or {}
-        mine: Record = {"record": record, "adding": dim, "base": to.version()}
-        if adopt := self._resume and all(state.get(key) == x for key, x in mine.items()):
-            to.begin(adopt=adopt, **mine)
-            skeleton, missing = _rest(skeleton, whole, to.folder, missing)
-            skeleton.remove(to.folder, missing)
-        else:
-            if "record" in state and not state.get("adding"):
-                warn(f"An unfinished run that was to replace {name} is given up, to append to it.")
-            to.begin(**mine)
+        state, mine = to.unfinished(), {"record": record, "adding": dim, "base": to.version()}
+        if "record" in state and not state.get("adding"):
+            warn(f"An unfinished run that was to replace {name} is given up, to append to it.")
+        adopt = self.resume and all(state.get(key) == x for key, x in mine.items())
+        to.begin(adopt=adopt, **mine)
         changed = {key: x for key, x in skeleton.documents.items() if kept.get(key) != x}
-        self._complete(skeleton, missing, changed, "restate" if skeleton.differs(kept) else "merge")
-        return len(missing), len(skeleton.every)
+        change: Change = "restate" if skeleton.differs(kept) else "merge"
+        chunks = skeleton.chunks_after(dim, old.sizes[dim])
+        return self._complete(skeleton, chunks, changed, change, adopt)
 
     def _complete(
-        self, skeleton: Skeleton, missing: set[Chunk], documents: dict[str, str], change: Change
-    ) -> None:
+        self, skeleton: Skeleton, chunks: set[Chunk], documents: dict, change: Change, adopted: bool
+    ) -> tuple[int, int]:
+        """Write the chunks, but for those that an `adopted` run finished, and publish them."""
         to = self._to
+        if adopted:
+            skeleton.remove(to.folder, chunks := skeleton.unwritten(to.folder, chunks))
         try:
-            skeleton.fill(to, missing)
+            skeleton.fill(to, chunks)
             to.confirm()
             upload(to.folder, skeleton.small)
         except OSError as error:
@@ -302,17 +285,12 @@ class Output:
             to.discard()
             raise
         to.publish(documents, change)
+        return len(chunks), len(skeleton.every)
 
 
-def _rest(
-    skeleton: Skeleton, out: xr.Dataset, folder: Location, among: set[Chunk]
-) -> tuple[Skeleton, set[Chunk]]:
-    """Find the chunks that a resumed run must write, and the arrays to take them from."""
-    if not (missing := skeleton.missing(folder, among, read=True)) or missing == among:
-        return skeleton, missing
-    if found := continued(out, skeleton.stored(out, folder), skeleton.blocks_of(missing)):
-        return skeleton.with_arrays(found[0]), missing | skeleton.chunks_of(found[1])
-    # With no seed, a chunk that is computed again is another draw. That would not fit the stored
-    # chunks, unless each is the model's own and so stands alone.
-    derived = [x for x in skeleton.arrays.values() if source_of(x)[1] is None]
-    return skeleton, among if any(job.call_id for job in records.jobs_of(derived)) else missing
+def _write_netcdf(out: xr.Dataset, path: str, unlimited: set[Any]) -> None:
+    with xr.backends.NetCDF4DataStore.open(path, "w") as file:
+        file.ds.set_fill_off()  # or the library would first write every cell as missing
+        out.dump_to_store(file, writer=(lazy := ArrayWriter()), unlimited_dims=unlimited)
+        arrays = [(x, y.__setitem__) for x, y in zip(lazy.sources, lazy.targets, strict=True)]
+        tasks.write(arrays, {chunk for x in lazy.sources for chunk in tasks.blocks(x)})

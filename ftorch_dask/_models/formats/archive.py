@@ -35,7 +35,7 @@ _CHECKPOINT = (
 
 
 @dataclass(frozen=True)
-class Archive:
+class ModelArchive:
     """A model's bytes. Two archives are equal when their bytes are.
 
     `original` is a pickle of the live module that it was compiled from, and `persisted` is its key
@@ -46,15 +46,15 @@ class Archive:
     data: bytes = field(repr=False, compare=False)
     format: Format = field(compare=False)
     name: str = field(compare=False)
-    original: "Archive | None" = field(default=None, repr=False, compare=False)
+    original: "ModelArchive | None" = field(default=None, repr=False, compare=False)
     persisted: Any = field(default=None, repr=False, compare=False)
 
     @classmethod
-    def of(cls, data: bytes, name: str, format: Format | None = None) -> "Archive":
+    def of(cls, data: bytes, name: str, format: Format | None = None) -> "ModelArchive":
         return cls(hashlib.sha256(data).hexdigest(), data, format or _identify(data, name), name)
 
     @classmethod
-    def read(cls, source: Any, storage_options: Mapping[str, Any] | None = None) -> "Archive":
+    def read(cls, source: Any, storage_options: Mapping[str, Any] | None = None) -> "ModelArchive":
         """Take a copy of a model, so that later changes to its source do not reach it."""
         if isinstance(source, str | os.PathLike):
             with fsspec.open(str(source), "rb", expand=False, **(storage_options or {})) as file:
@@ -113,19 +113,19 @@ class Archive:
             ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Archive, (self.sha256, self.data, self.format, self.name)
+        return ModelArchive, (self.sha256, self.data, self.format, self.name)
 
     def __dask_tokenize__(self) -> str:
         return self.sha256
 
 
-def _from_module(module: torch.nn.Module) -> Archive:
+def _from_module(module: torch.nn.Module) -> ModelArchive:
     name, module = type(module).__name__, live.frozen_copy(module)
     if (data := live.as_torchscript(module)) is None:
-        return Archive.of(live.write(module), name, "pickle")
-    compiled = Archive.of(data, name, "torchscript")
+        return ModelArchive.of(live.write(module), name, "pickle")
+    compiled = ModelArchive.of(data, name, "torchscript")
     try:
-        return replace(compiled, original=Archive.of(live.write(module), name, "pickle"))
+        return replace(compiled, original=ModelArchive.of(live.write(module), name, "pickle"))
     except Exception:  # it holds something that only TorchScript can save, or that it leaves out
         return compiled
 

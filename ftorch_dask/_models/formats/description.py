@@ -12,7 +12,7 @@ import zipfile
 from typing import Any
 
 from ftorch_dask._models.formats import torchscript
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 
 _Weights = list[tuple[str, list[int]]]  # the dtype and shape of each
 # TorchScript names a dtype by its storage class, and torch.export by a number.
@@ -22,7 +22,7 @@ _KEYS = [*(f"{each}Storage" for each in _STORAGES), *range(1, 9), 12, 13]
 _DTYPES = {key: f"torch.{name}" for key, name in zip(_KEYS, _NAMES * 2, strict=True)}
 
 
-def describe(archive: Archive) -> str:
+def describe(archive: ModelArchive) -> str:
     """Give two lines on a file: the signature of its `forward`, and the number of its weights."""
     try:
         with zipfile.ZipFile(io.BytesIO(archive.data)) as file:

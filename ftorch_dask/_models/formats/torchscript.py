@@ -65,13 +65,9 @@ def write(module: Any, extra_files: dict[str, str] | None = None) -> bytes:
     return buffer.getvalue()
 
 
-def script(module: torch.nn.Module, forward: str | None = None) -> Any:
-    """Compile a module. One that has no `forward` method is given this source as that."""
+def script(module: torch.nn.Module) -> Any:
     with quietly():
-        scripted = _function("script")(module)
-        if forward:
-            scripted.define(forward)
-    return scripted
+        return _function("script")(module)
 
 
 def is_compiled(model: Any) -> bool:
@@ -149,13 +145,13 @@ def constants(module: Any) -> list[torch.Tensor]:
     return [value.toIValue() for value in values if value.type().kind() == "TensorType"]
 
 
-def result_paths(module: Any) -> list[str] | str:
-    """Give the index of each tensor in nested results, or else "ListType" or "DictType"."""
+def flat_results(module: Any, found: Any) -> list[Any] | str:
+    """Index the nested tuples that a module `found`, or else give "ListType" or "DictType"."""
 
-    def paths(kind: Any) -> list[str]:
+    def leaves(kind: Any, x: Any) -> list[Any]:
         if kind.kind() != "TupleType":
-            return [""]
-        return [f"[{i}]{path}" for i, each in enumerate(kind.elements()) for path in paths(each)]
+            return [x]
+        return [leaf for i, each in enumerate(kind.elements()) for leaf in leaves(each, x[i])]
 
     kind = module.forward.schema.returns[0].type
-    return kind.kind() if kind.kind() in ("ListType", "DictType") else paths(kind)
+    return kind.kind() if kind.kind() in ("ListType", "DictType") else leaves(kind, found)

@@ -20,7 +20,7 @@ from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.staggering import centred
 from ftorch_dask._grids.time_labels import VALID_TIME, read_times
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec.errors import OptionError, whole_number
 from ftorch_dask._spec.options import Options
 from ftorch_dask._spec.spec import Spec
@@ -79,7 +79,7 @@ class Rollout:
     def labelled(self, results: Sequence[Any], keep: Sequence[str] | None = None) -> xr.Dataset:
         """Give the kept steps of the stepper's variables as a Dataset."""
         spec, stepper, found = self.step.spec, self.stepper, {}
-        attrs = [var.result_attrs for var in spec.outputs.variables]
+        attrs = [self.step.attrs_of(var) for var in spec.outputs.variables]
         for name in (variable.name for variable in stepper.variables[len(attrs) :]):
             stated, given = spec.inputs.listings[name].units, self.step.data.variables[name].attrs
             kept = {key: given[key] for key in _KEPT_ATTRS if key in given}
@@ -131,7 +131,7 @@ class Rollout:
 
 def plan_rollout(
     spec: Spec,
-    archive: Archive,
+    archive: ModelArchive,
     data: Any,
     boundary: Boundary,
     options: Options,
@@ -249,10 +249,17 @@ def _first_step(
     initial = initial[started].drop_vars(moving - set(started), errors="ignore")
     scalars = [name for name, x in initial.coords.items() if not x.ndim and name not in inputs_]
     first = data.drop_vars([*moving - set(inputs_), *started, *scalars], errors="ignore")
-    # Dates that no input reads, as of the archive that the start came from, need not match.
     read = {d for name in inputs_ if name in first.variables for d in first.variables[name].dims}
-    dated = [x for x in data.dims if x not in read and read_times(initial.variables.get(x))]
-    first = first.drop_dims(dated, errors="ignore")
+    if clash := [name for name in scalars if name in read]:
+        raise ValueError(
+            f"initial is at one {clash[0]!r}, but inputs in the data lie along all of it. To step "
+            f"through them, run along {clash[0]!r} and not {dim!r}. Otherwise select the same one "
+            "from the data, or drop that label to start each of them from initial."
+        )
+    # Labels that no input reads, as of the archive that the start came from, need not match.
+    unread = (x for x in data.dims if x not in read)
+    spare = [x for x in unread if x in scalars or read_times(initial.variables.get(x))]
+    first = first.drop_dims(spare, errors="ignore")
     first = first.drop_indexes(dim, errors="ignore")  # if the labels themselves are forcing
     try:
         first, initial = xr.align(first, initial, join="exact", copy=False)

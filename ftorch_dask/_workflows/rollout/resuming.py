@@ -23,7 +23,7 @@ def continued(
     That is None unless `result` is a rollout's, unchanged. A random model with no seed takes
     another course from there, so then all that follows is to be written: remove it first.
     """
-    if (layer := _unchanged(x.data for x in result.variables.values() if x.chunks)) is None:
+    if (layer := unchanged_rollout(x.data for x in result.variables.values() if x.chunks)) is None:
         return None
     rollout, arrays, finished = replace(layer.rollout, final=False), [], dict[Block, int]()
     horizontal, dim = rollout.step.horizontal, rollout.stepper.dim
@@ -52,7 +52,7 @@ def paced(arrays: Sequence[da.Array], writer: Callable[[da.Array, Block], Any]) 
     Then results cannot pile up, in whatever order Dask takes tasks. `writer` gives the key of the
     task that writes one of an array's blocks, or None if none does.
     """
-    if (layer := _unchanged(arrays)) is None:
+    if (layer := unchanged_rollout(arrays)) is None:
         return list(arrays)
     writes = defaultdict(list)
     for array in (x for x in arrays if x.name in layer.results):
@@ -69,7 +69,7 @@ def _place(layer: RolloutLayer, dims: Sequence[Any], block: Block) -> tuple[Bloc
     return tuple(own.get(dim, 0) for dim in layer.rollout.chunks), own[layer.rollout.stepper.dim]
 
 
-def _unchanged(arrays: Iterable[da.Array]) -> RolloutLayer | None:
+def unchanged_rollout(arrays: Iterable[da.Array]) -> RolloutLayer | None:
     """Find a rollout whose results are among these arrays, with none computed from them."""
     users: dict[int, tuple[RolloutLayer, set[str]]] = {}
     for array in arrays:

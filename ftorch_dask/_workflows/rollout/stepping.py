@@ -266,8 +266,7 @@ def carried_inputs(
             "dtype": np.result_type(source.dtype, made, *(() if whole else ["float32"])),
         }
         carried.append(_Carried(source.array, tuple(terms), bool(rates)))
-    inputs = (x.mapped(lambda y: replace(y, **changes.get(y.array, {}))) for x in job.inputs)
-    return replace(job, inputs=tuple(inputs)), tuple(carried)
+    return job.with_inputs(lambda x: replace(x, **changes.get(x.array, {}))), tuple(carried)
 
 
 def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from ftorch_dask._engine.trials import inspect_here
 from ftorch_dask._grids.boundaries import Boundary
 from ftorch_dask._grids.geometry import inner_cells
 from ftorch_dask._models.devices import CPU
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._models.loaded import LoadedModel, load_model
 from ftorch_dask._spec.arguments import EntryList, Signature
 from ftorch_dask._spec.dtypes import torch_dtype
@@ -36,10 +36,11 @@ from ftorch_dask._spec.entries import mapped, members
 from ftorch_dask._spec.errors import whole_number
 from ftorch_dask._spec.horizontal import by_dim
 from ftorch_dask._spec.options import Options
+from ftorch_dask._spec.outputs import Outputs
 from ftorch_dask._spec.spec import Spec
-from ftorch_dask._workflows.training.ranks import Rows, Share, current_rank
 from ftorch_dask._workflows.training.scaling import target
 
+Rows = Sequence[torch.Tensor]
 # The shuffling pool mixes at least this many pieces. A lazy piece costs a read of its whole chunk.
 _PIECES_IN_A_POOL = {"lazy": 16, "in memory": 64}
 _MOST_WORKERS = 1024
@@ -52,7 +53,7 @@ class Batches(torch.utils.data.IterableDataset):
     def __init__(
         self,
         spec: Spec,
-        archive: Archive | None,
+        archive: ModelArchive | None,
         data: Any,
         boundary: Boundary,
         mask: Mask,
@@ -64,7 +65,8 @@ class Batches(torch.utils.data.IterableDataset):
     ) -> None:
         self._size, self._shuffle = whole_number(size, "batch_size"), shuffle
         self._seed = np.random.SeedSequence(seed).entropy
-        data = inputs.as_dataset(masked(spec, data, mask, targets=True), spec)
+        data, spec = masked(spec, data, mask, targets=True), spec.without_derived_outputs()
+        data = inputs.as_dataset(data, spec)
         if absent := [name for name in spec.outputs.names if name not in data.variables]:
             raise ValueError(f"Training needs the outputs in the data too, and it lacks {absent}.")
         if any(by_dim(spec.scale, dim) != 1 for dim in spec.halo):
@@ -75,8 +77,8 @@ class Batches(torch.utils.data.IterableDataset):
             x if len(members(x)) == 1 else mapped(x, lambda y: y.changed(dtype=None))
             for x in targets.entries
         )
-        both = EntryList((*spec.inputs.entries, *entries))
-        reading = replace(spec, inputs=both, outputs=EntryList(()), fixed_batch=None, state={})
+        both = EntryList((*spec.inputs.entries, *entries), inherited=spec.inputs.first_units)
+        reading = replace(spec, inputs=both, outputs=Outputs(()), fixed_batch=None, state={})
         options = Options.read(**features.OPTIONS)
         plan = plan_inputs(reading, data, boundary, options)
         check_half_levels(plan)  # which a model's own plan would miss for a target
@@ -107,7 +109,7 @@ class Batches(torch.utils.data.IterableDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         """Tell a DataLoader's worker its parent's rank, since one that is spawned has no group."""
-        return vars(self) | {"_rank": current_rank() or self._rank}
+        return vars(self) | {"_rank": _current_rank() or self._rank}
 
     def __iter__(self) -> Iterator[tuple[tuple[Any, ...], tuple[torch.Tensor, ...]]]:
         worker = torch.utils.data.get_worker_info()
@@ -115,7 +117,7 @@ class Batches(torch.utils.data.IterableDataset):
         epoch = int(self._epochs[number % _MOST_WORKERS])
         self._epochs[number % _MOST_WORKERS] += 1
         room = max(1, self._pool_rows // workers)
-        rank, ranks = current_rank() or self._rank
+        rank, ranks = _current_rank() or self._rank
         edges, random = self._piece_edges(room, workers * ranks), None
         sizes = np.ravel(math.prod(np.ix_(*map(np.diff, edges.values()))))
         pieces = np.arange(len(sizes))
@@ -127,7 +129,7 @@ class Batches(torch.utils.data.IterableDataset):
             random = np.random.default_rng(seeds)
         pieces = pieces[number::workers]
         counted = ranks == 1 or self._job.missing != "skip"
-        share = Share(pieces, sizes[pieces] if counted else None, rank, ranks)
+        share = _Share(pieces, sizes[pieces] if counted else None, rank, ranks)
         order = random.permutation(share.pieces) if random else share.pieces
         stream = share.rows(order, lambda x: self._read(edges, x, bool(worker)), self._size)
         batches = _batched(stream, self._size, min(room, self._samples), random)
@@ -171,6 +173,66 @@ class Batches(torch.utils.data.IterableDataset):
         tensors = [x.permute(y.permute).contiguous() if y.permute else x for x, y in pairs]
         given = self._signature.filled(tensors, lambda const: const.on(CPU))
         return tuple(given), tuple(tensors[len(self._signature.places) :])
+
+
+def _current_rank() -> tuple[int, int] | None:
+    """Give this process's rank and the number of ranks, if it is in a process group."""
+    group = torch.distributed
+    joined = group.is_available() and group.is_initialized()
+    return (group.get_rank(), group.get_world_size()) if joined else None
+
+
+class _Share:
+    """One rank's share of some `pieces` of the data, which every rank must list in one order.
+
+    Ranks never talk to each other about it. Each sample goes to one rank, and all ranks get as many
+    batches, since DistributedDataParallel would hang if one ran out before the others.
+
+    Pieces with equal numbers of samples are dealt out whole. Every rank reads those that are left
+    over, and takes its share of their rows. So it does with all, if the `sizes` are not known.
+    """
+
+    def __init__(self, pieces: np.ndarray, sizes: np.ndarray | None, rank: int, ranks: int) -> None:
+        self._rank, self._ranks, self._common = rank, ranks, set(pieces.tolist())
+        own = []
+        for size in () if sizes is None else np.unique(sizes):
+            alike = pieces[sizes == size].tolist()
+            dealt = alike[: len(alike) - len(alike) % ranks]
+            own += dealt[rank::ranks]
+            self._common -= set(dealt)
+        self.pieces = pieces[np.isin(pieces, [*own, *self._common])]
+        self._lacks_a_batch = False
+
+    def rows(self, order: Iterable[int], read: Callable, batch_size: int) -> Iterator[Rows]:
+        """Yield this rank's rows of its pieces, which it may `read` in any `order`."""
+        rank, ranks, count, odd = self._rank, self._ranks, 0, {}
+        for piece in order:
+            for block, rows in enumerate(read(piece)):
+                if piece in self._common:
+                    even = len(rows[0]) - len(rows[0]) % ranks
+                    odd[piece, block] = [x[even:].clone() for x in rows]
+                    rows = [x[rank:even:ranks] for x in rows]
+                count += len(rows[0])
+                yield rows
+        if not (rest := [torch.cat(x) for x in zip(*map(odd.get, sorted(odd)), strict=True)]):
+            return
+        yield [x[rank::ranks] for x in rest]
+        count += len(rest[0]) // ranks
+        # Ranks that have one more sample then need one more batch for it.
+        if 0 < len(rest[0]) % ranks <= rank and count % batch_size == 0:
+            self._lacks_a_batch = count > 0 and batch_size > 1
+            if not self._lacks_a_batch:  # there is no batch to split, so a sample must repeat
+                yield [x[-1:] for x in rest]
+
+    def evened(self, batches: Iterator[list[torch.Tensor]]) -> Iterator[list[torch.Tensor]]:
+        """Yield the batches of `rows`, with the last in two if other ranks have one more."""
+        if (last := next(batches, None)) is None:
+            return
+        for batch in batches:
+            yield last
+            last = batch
+        parts = zip(*(x.tensor_split(1 + self._lacks_a_batch) for x in last), strict=True)
+        yield from map(list, parts)
 
 
 class _RowMaker:

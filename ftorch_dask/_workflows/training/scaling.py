@@ -19,7 +19,7 @@ from ftorch_dask._engine.planning import features, inputs
 from ftorch_dask._engine.planning.fills import likely_fills
 from ftorch_dask._engine.planning.masks import Mask, masked
 from ftorch_dask._engine.planning.plan import Plan
-from ftorch_dask._models.formats.archive import Archive
+from ftorch_dask._models.formats.archive import ModelArchive
 from ftorch_dask._spec import units
 from ftorch_dask._spec.arguments import EntryList
 from ftorch_dask._spec.entries import Group, members
@@ -45,12 +45,13 @@ class _Moments(NamedTuple):
 def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str, mask: Mask) -> Spec:
     """Fill in the scaling, ranges and units that a spec lacks. `names` renames it to the data's."""
     one_of(method, ("standard", "range"), "method")
-    theirs = spec.renamed(names)
-    data = inputs.as_dataset(masked(theirs, data, mask, targets=True), theirs)
+    theirs = spec.renamed(names).without_derived_outputs()
+    data = inputs.as_dataset(masked(spec.renamed(names), data, mask, targets=True), theirs)
     given = [var for var in theirs.inputs.members if not isinstance(var, Noise)]
     targets = [x for x in _unscaled(theirs.outputs) if x.name in data.variables]
     # What a Derived is made from gets no scaling, but a fill value in it would spoil that of both.
-    given += [features.physical(var) for var in theirs.inputs.variables if var not in given]
+    arguments = [theirs.inputs.with_units(x) for x in theirs.inputs.variables if x not in given]
+    given += [features.physical(var) for var in arguments]
     variables = [*given, *map(target, targets)]
     plan = features.by_cell(theirs, variables, data)
     check_inverses(replace(plan, spec=theirs))
@@ -65,11 +66,11 @@ def fitted(spec: Spec, names: Mapping[str, Any] | None, data: Any, method: str, 
     for var, (physical, _) in moments.items():
         _refuse_fills(read[var], physical, plan)
 
-    def with_fit(own: EntryList, renamed: EntryList) -> EntryList:
+    def with_fit(own: Any, renamed: EntryList) -> Any:
         twins = iter(renamed.members)
 
         def changed(var: Var) -> Var:
-            if (twin := next(twins)) not in moments:
+            if var in spec.outputs.derived or (twin := next(twins)) not in moments:
                 return var
             physical, seen = moments[twin]
             profile = functools.partial(_profile, var=var, twin=twin, plan=plan)
@@ -217,9 +218,9 @@ def _profile(values: np.ndarray, var: Var, twin: Var, plan: Plan) -> xr.DataArra
     return xr.DataArray(values.reshape(twin.shape(plan.levels.sizes)), labels, var.dims)
 
 
-def out_of_range(spec: Spec, archive: Archive | None, data: Any) -> xr.Dataset:
+def out_of_range(spec: Spec, archive: ModelArchive | None, data: Any) -> xr.Dataset:
     """Flag the values of each input that are outside its training range."""
-    if not (ranged := [var for var in spec.inputs.all_variables if var.training_range]):
+    if not (ranged := spec.inputs.ranged):
         raise ValueError(
             f"No input of {spec.name} has a training_range. Give one, or use fit_scaling."
         )

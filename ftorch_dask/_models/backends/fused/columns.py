@@ -1,8 +1,8 @@
 """A column model as one compiled function, from the chunk to the result.
 
 Each SIMD lane holds one sample, and a tile of samples goes through every layer while it is in the
-cache. `lowering` turns a Program into a `graph` of steps, `steps` writes the machine code for each,
-and `driver` is the loop around them.
+cache. `lowering` turns a Program into a `graph` of steps, `schedule` gives those their memory,
+`steps` writes the routine for each, and `driver` is the loop around them.
 """
 
 import copy
@@ -15,28 +15,35 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ftorch_dask._models.backends import UnsupportedError
+from ftorch_dask._models.backends import OutOfRangeError, UnsupportedError
 from ftorch_dask._models.backends.fused import driver, ir, steps
-from ftorch_dask._models.backends.fused.graph import Graph, Step, allocate, simplify, split
+from ftorch_dask._models.backends.fused.graph import Graph, Step, simplify, split
 from ftorch_dask._models.backends.fused.lowering import Draw, Lowering
-from ftorch_dask._models.backends.fused.steps import Column, Records, aligned
+from ftorch_dask._models.backends.fused.schedule import Schedule, in_pieces
+from ftorch_dask._models.backends.fused.steps import VECTORS, Tile, aligned
 from ftorch_dask._models.dispatch import Supply, sample
 from ftorch_dask._models.program import Program
 
-_MOST_SAMPLE_BYTES = 1 << 19  # in one tensor. A tile of more would not stay near the processor
+_MOST_SAMPLE_BYTES = 1 << 20  # in one tensor. A tile of more would not stay near the processor
 _MOST_CELL_BYTES = 1 << 26  # in all that a tile holds at once
-_MOST_WEIGHT_BYTES = 1 << 25  # each tile reads them all, so they must fit in the last cache
+_MOST_WEIGHT_BYTES = 513 << 20  # with room for biases. The kernel keeps a copy of its own
+_CACHED_WEIGHT_BYTES = 1 << 23  # past this, a longer tile makes more use of each that is fetched
+_CACHED_CELL_BYTES = 1 << 20  # past this, a shorter tile stays nearer to the processor
 _BLOCK_BYTES, _MOST_TILES = 1 << 17, 6  # in a block, which is read and written at once
 _RUN_FLOPS, _RUN_BYTES = 1 << 33, 1 << 24  # in one call from Python
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6, *[ctypes.c_int64] * 5)
 
 
 class Strided(NamedTuple):
-    """An array whose first `axes` count through the samples, from the one numbered `first`."""
+    """An array whose first `axes` count through the samples, from the one numbered `first`.
+
+    A result is NaN for a skipped sample, or else `zero`.
+    """
 
     array: np.ndarray
     axes: int = 1
     first: int = 0
+    zero: bool = False
 
 
 class Fused:
@@ -45,12 +52,13 @@ class Fused:
     def __init__(self, program: Program) -> None:
         rows = program.inputs[0].shape[0]
         moved = sum(x.nbytes for x in program.inputs + program.outputs)
-        if max(program.widest, 8 * moved) > _MOST_SAMPLE_BYTES * rows:
+        if max(program.widest, 4 * moved) > _MOST_SAMPLE_BYTES * rows:
             raise UnsupportedError("one sample is too large")
-        if sum({x.storage: x.nbytes for x in program.constants}.values()) > _MOST_WEIGHT_BYTES:
+        if program.weight_bytes > _MOST_WEIGHT_BYTES:
             raise UnsupportedError("its weights are too large")
-        self._target, self._outputs, lowered = ir.host(), program.outputs, Lowering(program)
+        self._target, self.program, lowered = ir.host(), program, Lowering(program)
         graph, inputs, self.draws = lowered.graph, lowered.inputs, lowered.draws
+        self.flags = lowered.flags
         work, count = simplify(graph, lowered.outputs), len(program.inputs)
         # For an ensemble: the steps that depend on no draw, and the rest, which read those results.
         self.halves: tuple[Fused, Fused] | None = None
@@ -58,7 +66,7 @@ class Fused:
         if self.draws and (found := split(graph, work, inputs[count:], lowered.outputs)):
             (before, writes), (after, reads) = found
             shared, own = copy.copy(self), copy.copy(self)
-            shared.draws = []
+            shared.draws, shared.flags = [], False
             shared._assemble(graph, before, inputs[:count], writes)
             own._assemble(graph, after, [*reads, *inputs[count:]], lowered.outputs)
             self.halves = shared, own
@@ -67,56 +75,53 @@ class Fused:
         self, graph: Graph, work: list[Step], inputs: list[Step], outputs: list[Step]
     ) -> None:
         """Lay out the memory for these steps, and compile them."""
-        products, ends = [step for step in work if step.weights is not None], inputs + outputs
-        self._lanes = self._target.width // max([4, *(ir.BYTES[step.kind] for step in products)])
-        self._flops = sum(step.flops for step in work)
+        ends, self._flops = inputs + outputs, sum(step.flops for step in work)
+        self.dtypes = [np.dtype(f"f{ir.BYTES[x.kind]}") for x in inputs]
         self.written = [(len(x.cells), np.dtype(f"f{ir.BYTES[x.kind]}")) for x in outputs]
-
-        # A block is a few tiles, with a row for each value that is read or written.
-        tile = steps.VECTORS * self._lanes
-        sizes = np.cumsum([0, *(step.cells.size * ir.BYTES[step.kind] for step in ends)]).tolist()
-        self._bytes, self._kinds = sizes[-1], [step.kind for step in ends]
-        self._block = tile * min(1 + _BLOCK_BYTES // (tile * self._bytes), _MOST_TILES)
-        self._rows, addresses = [size * self._block for size in sizes], np.full(graph.count, -1)
-        for step, start in zip(ends, self._rows, strict=False):
-            pitch = self._block * ir.BYTES[step.kind]
-            addresses[step.cells[:, 0]] = start + pitch * np.arange(len(step.cells))
-        in_rows, cells = addresses >= 0, allocate(graph, work, addresses, tile)
-        if cells > _MOST_CELL_BYTES:
+        self._bytes = sum(step.cells.size * ir.BYTES[step.kind] for step in ends)
+        schedule = self._schedule(graph, work, inputs, outputs)
+        if schedule.cell_bytes > _MOST_CELL_BYTES:
             raise UnsupportedError("one sample is too large")
+        self._kinds, self._lanes = [step.kind for step in ends], schedule.tile.lanes
+        self._block, self._rows = schedule.block, schedule.rows
         room = driver.room(self._block, self._lanes, self._bytes // 4)
-        self._memory = np.cumsum([0, cells, self._rows[-1], room]).tolist()
+        self._memory = np.cumsum([0, schedule.cell_bytes, self._rows[-1], room]).tolist()
+        self._calls = list(schedule.calls())
+        self._table = steps.linked(self._calls, self._target)
+        self._run = _SIGNATURE(ir.compiled(self._target, driver.driver, schedule.tile))
+        self.summary = f"{len(work)} steps on {schedule.tile.samples} samples at a time"
 
-        self._records = Records(self._target, self._lanes)
-        for step in work:
-            self._add(step, graph, addresses, in_rows)
-        self._table = self._records.take()
-        self._run = _SIGNATURE(ir.compiled(self._target, driver.driver, self._lanes))
-        self.summary = f"{len(work)} steps on {tile} samples at a time"
+    def _schedule(
+        self, graph: Graph, work: list[Step], inputs: list[Step], outputs: list[Step]
+    ) -> Schedule:
+        """Choose the tile that suits these steps. No choice changes the bits of a result."""
+        products = [step for step in work if step.weights is not None and not step.picks]
+        lanes = self._target.width // max([4, *(ir.BYTES[step.kind] for step in products)])
 
-    def _add(self, step: Step, graph: Graph, addresses: np.ndarray, in_rows: np.ndarray) -> None:
-        def column(cells: np.ndarray) -> Column:
-            if cells[0] > 0:
-                place = "row" if in_rows[cells[0]] else "cell"
-                return place, graph.maker(cells[0]).kind, addresses[cells]
-            numbers = [graph.constants[i] for i in (-cells).tolist()]
-            values = torch.tensor(numbers, dtype=torch.float64)
-            kind = "float" if values.float().double().equal(values) else "double"
-            return "constant", kind, values.numpy()
+        def lay_out(vectors: int, work: list[Step] = work) -> Schedule:
+            tile = Tile(lanes, vectors, self._target.registers)
+            tiles = min(1 + _BLOCK_BYTES // (tile.samples * self._bytes), _MOST_TILES)
+            return Schedule(graph, work, inputs + outputs, tile, tiles * tile.samples)
 
-        if step.weights is not None:
-            offsets = addresses[step.operands], addresses[step.cells]
-            self._records.product(step.weights, *offsets, steps.VECTORS, step.expression)
-        elif step.expression:
-            columns = map(column, [*step.operands.T, step.cells[:, 0]])
-            self._records.map(step.expression, list(columns), steps.VECTORS)
+        # A layer that runs at many levels can fill the registers with those, in place of samples.
+        lone = [step for step in products if len(step.operands) < VECTORS]
+        if 8 * sum(step.flops for step in lone) < self._flops:
+            usual = lay_out(VECTORS)
+            fits = usual.cell_bytes <= _CACHED_CELL_BYTES
+            return usual if fits else lay_out(1, in_pieces(graph, work, outputs))
+        weights = {id(step.weights): np.asarray(step.weights).nbytes for step in lone}
+        if sum(weights.values()) > _CACHED_WEIGHT_BYTES:
+            long = lay_out(4 * VECTORS)
+            if long.cell_bytes <= _MOST_CELL_BYTES // 4:
+                return long
+        return lay_out(VECTORS)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        rows = len(tensors[0])
-        results = [torch.empty(rows, *x.shape[1:], dtype=x.dtype) for x in self._outputs]
-        sources, targets = ([Strided(x.numpy()) for x in each] for each in (tensors, results))
-        self.run(sources, targets, range(rows), self.scratch())
-        return results
+        rows, outputs = len(tensors[0]), self.program.outputs
+        sources = [x.numpy().astype(t, copy=False) for x, t in zip(tensors, self.dtypes)]  # noqa: B905
+        targets = [np.empty((rows, *x.shape[1:]), t) for x, (_, t) in zip(outputs, self.written)]  # noqa: B905
+        self.run([*map(Strided, sources)], [*map(Strided, targets)], range(rows), self.scratch())
+        return [torch.from_numpy(y).to(x.dtype) for x, y in zip(outputs, targets, strict=True)]
 
     def batch(self, most: int) -> int:
         """Choose the samples in one run: enough to hide Python's cost, few enough to interrupt."""
@@ -142,7 +147,10 @@ class Fused:
         numbers come from the `supply`, or else from torch.
         """
         drawn = [_draw(each, samples, supply) for each in self.draws]
-        self.bound([*sources, *drawn], targets, scratch, skip)(samples)
+        flags = [Strided(np.empty(len(samples), "f4"), 1, samples.start)] if self.flags else []
+        self.bound([*sources, *drawn], [*targets, *flags], scratch, skip)(samples)
+        if flags and (flags[0].array == 1).any():
+            raise OutOfRangeError
 
     def bound(
         self, sources: Sequence[Strided], targets: Sequence[Strided], memory: np.ndarray, skip: bool
@@ -161,11 +169,13 @@ class Fused:
     def _link(self, arrays: Sequence[Strided], start: int, *actions: str) -> list[np.ndarray]:
         """Make the driver's linked list of arrays. Return its head, and all that it points to."""
         records: list[np.ndarray] = []
-        for end, (array, axes, first) in reversed(list(enumerate(arrays, start))):
+        for end, (array, axes, first, zero) in reversed(list(enumerate(arrays, start))):
             kind, lanes = self._kinds[end], self._lanes
-            assert array.dtype == f"f{ir.BYTES[kind]}"
             offsets = _offsets(array.shape[axes:], array.strides[axes:])
-            record = [ir.compiled(self._target, driver.mover, x, kind, lanes) for x in actions]
+            size = (self._rows[end + 1] - self._rows[end]) // self._block
+            assert array.dtype == f"f{ir.BYTES[kind]}" and len(offsets) * array.itemsize == size
+            moves = ("zero" if zero and x == "blank" else x for x in actions)
+            record = [ir.compiled(self._target, driver.mover, x, kind, lanes) for x in moves]
             record += [records[0].ctypes.data if records else 0, array.ctypes.data, first]
             record += [self._rows[end], len(offsets), offsets.ctypes.data, axes]
             for axis in reversed(range(axes)):

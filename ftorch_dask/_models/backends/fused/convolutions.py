@@ -1,9 +1,7 @@
 """A stack of 2-D convolutions, with SIMD lanes along x, a band of rows at a time.
 
 Each layer keeps the last rows that it read for the next band, so no row is computed twice and the
-wide layers never exist for a whole tile. Rows go in pairs, through Winograd's F(2, 3) or F(2, 5).
-Unlike its larger forms, these compute a row from that row's own three or five alone, so no value
-reaches further than it does in the saved model.
+wide layers never exist for a whole tile. Rows go in pairs, as `winograd` needs them.
 """
 
 import ctypes
@@ -16,15 +14,12 @@ import numpy as np
 import torch
 
 from ftorch_dask._models.backends import UnsupportedError
-from ftorch_dask._models.backends.fused import ir, steps
+from ftorch_dask._models.backends.fused import ir, steps, winograd
 from ftorch_dask._models.backends.fused.graph import Expression, Operand
-from ftorch_dask._models.backends.fused.steps import Column, Records, aligned
+from ftorch_dask._models.backends.fused.steps import Call, Column, Tile, aligned
 from ftorch_dask._models.program import Operation, Value
 
 ACTIVATIONS = set("relu leaky_relu elu celu gelu silu mish tanh sigmoid hardtanh softplus".split())
-# Winograd's evaluation points besides infinity, by kernel height. These round least of those tried.
-_POINTS = {3: (0, 1, -1), 5: (0, 1, -1, 0.5, -2)}
-_LEAST_DENSITY = 24  # products for each channel read or written, below which mixing costs too much
 _LEAST_WEIGHTS = 8192  # in the average layer
 _LARGEST = 1e25  # past this, mixing could overflow, and it turns infinity into NaN
 _BAND = 12  # rows, for each thread
@@ -43,14 +38,14 @@ class ConvolutionStack:
         self._real, self._shape = real, operations[-1].results[0].shape
         self._layers = functools.cache(self._build)
 
-    def _build(self, winograd: bool, threads: int) -> list["_Layer"]:
+    def _build(self, finite: bool, threads: int) -> list["_Layer"]:
         """Make the layers, last first, since each writes into the rows that the next one keeps."""
         # At the image's end, each layer adds its padding and the row that had no pair to a band.
         extra = np.cumsum([2 * group[0].args["padding"][0] + 1 for group in self._groups]).tolist()
         band, layers = min(threads * _BAND, self._groups[0][0].reads[0].shape[2]) + 2, []
         shape = (self._shape[1], band + extra[-1], _pitch(self._shape[3]))
         for group, more in zip(self._groups[::-1], extra[::-1], strict=True):
-            layers.append(_Layer(group, self._real, band + more, shape, winograd))
+            layers.append(_Layer(group, self._real, band + more, shape, finite))
             shape = layers[-1].shape
             if max(np.prod(shape), np.prod(layers[-1].target)) >= 1 << 29:
                 raise UnsupportedError("a band is too large for the tables' offsets")
@@ -120,7 +115,7 @@ class _Layer:
     """
 
     def __init__(
-        self, group: _Group, real: _Lookup, rows: int, target: _Shape, winograd: bool
+        self, group: _Group, real: _Lookup, rows: int, target: _Shape, finite: bool
     ) -> None:
         args, self._group, self._real = group[0].args, group, real
         weights, self._lanes = real(args["weight"]), ir.host().width // 4
@@ -131,28 +126,27 @@ class _Layer:
         self.span = self._row_step * (height - 1)
         self.width, self.target = group[0].results[0].shape[3], target
         self.shape = (n_in, rows + self.span, _pitch(self.width + self._shifts[-1]))
-        dense = weights[:, :, 0].size >= _LEAST_DENSITY * (n_out + n_in)
-        if winograd and dense and self._row_step == 1 and height in _POINTS:
-            self._mixing, spread, self._unmixing = _winograd_matrices(height)
+        if finite and self._row_step == 1 and winograd.suit(weights):
+            self._mixing, spread, self._unmixing = winograd.matrices(height)
             matrices = np.einsum("ik,ockw->iocw", spread, weights)
         else:
             self._mixing, self._unmixing = np.eye(self.span + 2), np.eye(2)
             matrices = np.stack([weights.swapaxes(1, 2)] * 2)
         bias = np.zeros(n_out) if args["bias"] is None else real(args["bias"])
-        # Both rows take the product at the point 1 once, so that one has the bias.
         biases = [bias * (i == 1 or len(matrices) == 2) for i in range(len(matrices))]
         pairs = zip(biases, matrices, strict=True)
         self._weights = [np.column_stack([b, x.reshape(n_out, -1)]).astype("f4") for b, x in pairs]
-        self._records, self.cell_bytes = Records(ir.host(), self._lanes), 0
+        self._calls, self._panels, self.cell_bytes = list[Call](), dict[Any, np.ndarray](), 0
         whole, rest = divmod(self.width, steps.VECTORS * self._lanes)
         strips = (steps.VECTORS, 0, whole), (-(-rest // self._lanes), self.width - rest, rest > 0)
         self._strips = [(self._steps(vectors), x, n) for vectors, x, n in strips if n]
         self._code = _SIGNATURE(ir.compiled(ir.host(), _driver, steps.VECTORS * self._lanes))
 
     def _steps(self, vectors: int) -> np.ndarray:
-        records, n_in, n_out = self._records, self.shape[0], self.target[0]
+        calls, n_in, n_out = list[Call](), self.shape[0], self.target[0]
         # A cell is a tile, and as many more vectors as the kernel's shifts need.
         wider = vectors + -(-self._shifts[-1] // self._lanes)
+        tile, wide = (Tile(self._lanes, int(n), ir.host().registers) for n in (vectors, wider))
         count = len(self._mixing) * n_in
         offsets = 4 * self._lanes * wider * np.arange(count + len(self._weights) * n_out + 1)
         cells, sums = offsets[:count].reshape(-1, n_in), offsets[count:-1].reshape(-1, n_out)
@@ -160,19 +154,21 @@ class _Layer:
         sources = 4 * np.arange(np.prod(self.shape), step=self.shape[2]).reshape(self.shape[:2]).T
         for factors, results in zip(self._mixing, cells, strict=True):
             terms, columns = _sum(factors, [("row", "float", x) for x in sources])
-            records.map(terms, [*columns, ("cell", "float", results)], int(wider))
+            calls.append(steps.map_call(terms, [*columns, ("cell", "float", results)], wide))
         shifted = cells[:, :, None] + 4 * self._shifts
         for i, weights in enumerate(self._weights):
             rows = slice(i, i + self.span + 1, self._row_step)
             operands = shifted[rows if len(sums) == 2 else i]
-            records.product(weights, operands.reshape(1, -1), sums[i : i + 1], vectors)
+            given = weights, operands.reshape(1, -1), sums[i : i + 1]
+            calls += steps.product_calls("float", *given, tile, None, self._panels)
         for row, factors in enumerate(self._unmixing):
             terms, columns = _sum(factors, [("cell", "float", x) for x in sums])
             for operation in self._group[1:]:
                 terms = _applied(terms, operation, columns, self._real)
             targets = 4 * self.target[2] * (row + self.target[1] * np.arange(n_out))
-            records.map(terms, [*columns, ("row", "float", targets)], vectors)
-        return records.take()
+            calls.append(steps.map_call(terms, [*columns, ("row", "float", targets)], tile))
+        self._calls += calls
+        return steps.linked(calls, ir.host())
 
     def run(self, source: np.ndarray, target: np.ndarray, cells: np.ndarray, rows: int) -> None:
         for table, x, count in self._strips:
@@ -194,17 +190,6 @@ def _driver(tile: int) -> ir.Routine:
         block, pitch = (ir.where(at < reads, *pair) for pair in ((source, target), pitches))
         code.call(table.load("ptr", at), table.at(at, "i64"), cells, block, y * pitch + x, queue)
     return code
-
-
-def _winograd_matrices(height: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give Winograd's three transforms: of the image's rows, the kernel's, and the products."""
-    points = _POINTS[height]
-    others = [np.poly([q for q in points if q != p]) for p in points]
-    mixing = [*(np.append(each[::-1], 0) for each in others), np.poly(points)[::-1]]
-    pairs = zip(points, others, strict=True)
-    spread = [p ** np.arange(height) / np.polyval(x, p) for p, x in pairs]
-    unmixing = [[*[1] * height, 0], [*points, 1]]
-    return np.array(mixing), np.array([*spread, np.eye(height)[-1]]), np.array(unmixing)
 
 
 def _sum(factors: np.ndarray, columns: Sequence[Column]) -> tuple[Expression, list[Column]]:

@@ -7,14 +7,14 @@ list of sample numbers, so it can leave out land. Its last tile is filled with i
 import math
 
 from ftorch_dask._models.backends.fused.ir import BYTES, Local, Routine, Term, where
-from ftorch_dask._models.backends.fused.steps import RECORD, VECTORS
+from ftorch_dask._models.backends.fused.steps import RECORD, Tile
 
 # An array's record has these fields, then a length and stride for each batch axis, fastest first.
 _MOVE, _MOVE_MISSING, _NEXT, _ADDRESS, _FIRST_SAMPLE, _ROWS, _FEATURES, _OFFSETS, _AXES = range(9)
 _MAGIC = 1.5 * 2.0**52  # adding this leaves a whole number in a double's lowest bits
 
 
-def driver(lanes: int) -> Routine:
+def driver(shape: Tile) -> Routine:
     """Write the routine that runs the samples from `start` to `stop`.
 
     `inputs` and `outputs` are linked lists of arrays. `size` is the samples in a block.
@@ -22,7 +22,7 @@ def driver(lanes: int) -> Routine:
     code = Routine(*["ptr"] * 6, *["i64"] * 5)
     inputs, outputs, steps, cells, rows, lists, step_count, size, start, stop, skip = code.arguments
     numbers, land, places, flags, queue = (lists.at(size * i, "i64") for i in (0, 3, 4, 6, 7))
-    tile, zero = VECTORS * lanes, code.literal("i64", 0)
+    lanes, tile, zero = shape.lanes, shape.samples, code.literal("i64", 0)
 
     def move(arrays: Term, which: int, samples: Term, count: Term, block: Term) -> None:
         array, top = Local(arrays), code.label()
@@ -111,7 +111,7 @@ def _locate(array: Term, numbers: Term) -> Term:
 
 
 def mover(action: str, kind: str, lanes: int) -> Routine:
-    """Write the routine that will "read", "write", "scan" for NaN or "blank" some samples.
+    """Write the routine that will "read", "write", "scan" for NaN, "blank" or "zero" some samples.
 
     It takes an array's record, the samples' numbers and count, the block's rows or a scan's flags,
     the length of a row, room for the offsets, and the prefetch queue. The queue is a head, a tail
@@ -133,8 +133,8 @@ def mover(action: str, kind: str, lanes: int) -> Routine:
             x = there.load(kind, 0, width)
             block.store(block.load("i8", i, width) | (x != x).convert("zext", "i8"), i)
         else:
-            nan = code.literal(kind, math.nan, width)
-            there.store(row.load(kind, i, width) if action == "write" else nan)
+            fill = code.literal(kind, math.nan if action == "blank" else 0, width)
+            there.store(row.load(kind, i, width) if action == "write" else fill)
 
     with code.when(count > 0):
         span = (places.load("i64", count - 1) - places.load("i64")) * count / (count - 1)

@@ -120,6 +120,19 @@ def expm1(x: Term) -> Term:
     return where(_abs(x) < 1e-18, x, 2 * fma(half, p, half - 0.5))
 
 
+def _quick_exp(x: Term, extra: Term | None = None) -> tuple[Term, Term]:
+    """Give s and p such that exp(x + extra) is s (1 + p), in a third fewer steps than `exp`.
+
+    Within a factor of 2 of underflow s is 0, and as near to overflow it is infinite.
+    """
+    x, (high, low) = clamp(x, _pick(x, -88, -709), _pick(x, 89, 710)), _split(x, _LN2)
+    magic = _pick(x, 1.5 * 2.0**23 + 127, 1.5 * 2.0**52 + 1023)  # with the exponent's bias
+    shifted = fma(x, 1 / math.log(2), magic)
+    r = fma(n := shifted - magic, -low, fma(n, -high, x))
+    r = r if extra is None else r + extra
+    return (_bits(shifted) << _pick(x, 23, 52)).convert("bitcast", x.kind), _exp_series(r, r)
+
+
 def _normalized(x: Term) -> tuple[Term, Term]:
     """Give k and f such that x is 2^k (1 + f), with 1 + f within a factor of sqrt(2) of 1."""
     tiny, places, magic = x < 2.0 ** _pick(x, -126, -1022), _pick(x, 23, 52), _magic(x)
@@ -193,20 +206,24 @@ def power(x: Term, y: Any) -> Term:
 
 
 def tanh(x: Term) -> Term:
-    e = expm1(2 * clamp(_abs(x), None, 20))
+    scale, p = _quick_exp(2 * clamp(_abs(x), None, 20))
+    e = fma(scale, p, scale - 1)
     return (e / (e + 2)).call("copysign", x)
 
 
-def sigmoid(x: Term) -> Term:
-    return 1 / (1 + exp(-x))
+def sigmoid(x: Term, times: Any = 1) -> Term:
+    scale, p = _quick_exp(-x)
+    return times / fma(scale, p + 1, 1)
 
 
-def _erfc(x: Term, factor: float) -> Term:
+def _erfc(x: Term, factor: float, quick: bool = True) -> Term:
     """Give erfc(sqrt(factor) |x|), for a power of two, without rounding the exponent."""
     x = clamp(_abs(x), None, _pick(x, 10.5, 28) / math.sqrt(factor))
     r, exponent = 1 / fma(x, math.sqrt(factor), 3), x * -factor * x
     fitted = _polynomial(fma(x, math.sqrt(factor), -3) * r, [*map(float, _ERFC[x.kind].split())])
-    return r * fitted * exp(exponent, fma(x * -factor, x, -exponent))
+    rest = fma(x * -factor, x, -exponent)
+    scale, p = _quick_exp(exponent, rest)
+    return r * fitted * (fma(scale, p, scale) if quick else exp(exponent, rest))
 
 
 def erf(x: Term) -> Term:
@@ -217,7 +234,7 @@ def erf(x: Term) -> Term:
 
 def gelu(x: Term, approximate: str) -> Term:
     if approximate == "tanh":
-        return x * sigmoid(math.sqrt(8 / math.pi) * x * fma(x * x, 0.044715, 1))
+        return sigmoid(math.sqrt(8 / math.pi) * x * fma(x * x, 0.044715, 1), x)
     tail = 0.5 * _erfc(x, 0.5)
     return x * where(x < 0, tail, 1 - tail)
 
@@ -252,6 +269,12 @@ def _elu(x: Term, alpha: float, scale: float, inner: float) -> Term:
     return where(x > 0, x * scale, expm1(x * inner) * (alpha * scale))
 
 
+def _lerp(a: Term, b: Term, weight: Any) -> Term:
+    """Start from the nearer end, as torch does, so that a weight of 0 or 1 gives that end."""
+    near = _abs(weight := a.like(weight)) < 0.5
+    return fma(where(near, weight, weight - 1), b - a, where(near, a, b))
+
+
 def _nan_to_num(x: Term, nan: Any, high: Any, low: Any) -> Term:
     most = float(np.finfo(_pick(x, "f4", "f8")).max)
     bounded = where(x == -math.inf, -most if low is None else low, x)
@@ -277,6 +300,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "div": operator.truediv,
     "addcmul": lambda x, a, b, value: x + value * a * b,
     "addcdiv": lambda x, a, b, value: x + value * a / b,
+    "lerp": _lerp,
     "abs": _abs,
     "round": lambda x: x.call("roundeven"),
     "reciprocal": lambda x: 1 / x,
@@ -288,17 +312,18 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "rad2deg": lambda x: x * (180 / math.pi),
     "log2": lambda x: _log_to_base(x, _LN2),
     "log10": lambda x: _log_to_base(x, _LN10),
-    "erfc": lambda x: where(x < 0, 2 - (tail := _erfc(x, 1)), tail),
+    "erfc": lambda x: where(x < 0, 2 - (tail := _erfc(x, 1, quick=False)), tail),
     "isnan": _isnan,
     "isinf": lambda x: _abs(x) == math.inf,
     "where": lambda condition, a, b: where(condition != 0, a, b),
     "masked_fill": lambda x, mask, value: where(mask != 0, value, x),
     "nan_to_num": _nan_to_num,
     "relu": lambda x: where(x < 0, 0, x),
+    "threshold_backward": lambda gradient, x, threshold: where(x <= threshold, 0, gradient),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
-    "silu": lambda x: x / (1 + exp(-x)),
+    "silu": lambda x: sigmoid(x, x),
     "mish": lambda x: x * tanh(log1p(exp(x))),
     "softplus": lambda x, beta, limit: where(x * beta > limit, x, log1p(exp(x * beta)) / beta),
     "log_sigmoid_forward": lambda x: clamp(x, None, 0) - log1p(exp(-_abs(x))),

@@ -1,4 +1,4 @@
-"""The steps that one sample goes through: building them, merging them and giving them memory.
+"""The steps that one sample goes through: building them, and merging them.
 
 A cell holds one number for each sample. A tensor is an array of ids, one for each element: an id of
 0 or less is a constant, and any other names a cell and a sample. Views and joins only rearrange
@@ -6,6 +6,7 @@ ids, so they cost nothing at run time, and an operation that mixes samples shows
 """
 
 import bisect
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftorch_dask._models.backends import UnsupportedError
-from ftorch_dask._models.backends.fused.ir import BYTES
 
 Ids = np.ndarray
 _MOST_OPERANDS = 1 << 24  # in all steps, each of which is an address to be read for every tile
@@ -40,7 +40,8 @@ class Step:
     """Computes each row of `cells` from that row of `operands`, where 0 or less is a constant.
 
     A product has `weights`, with the bias as their first column, and may end in an `expression`. A
-    step with neither is an input.
+    lookup has them too: it `picks` the one that its operand names. Weights that are integers are
+    cells, and so differ between samples. A step with no weights or expression is an input.
     """
 
     kind: str
@@ -48,6 +49,15 @@ class Step:
     cells: np.ndarray
     expression: Expression | None = None
     weights: np.ndarray | None = None
+    picks: bool = False
+
+    @property
+    def reads(self) -> np.ndarray:
+        """The cells that it reads."""
+        cells = self.operands[self.operands > 0]
+        if self.weights is None or self.weights.dtype.kind == "f":
+            return cells
+        return np.append(cells, self.weights)
 
     @property
     def computes(self) -> bool:
@@ -67,6 +77,7 @@ class Graph:
         self._starts: list[int] = []
         self._numbers = {0: 0}  # of the constants, by their bits
         self._weights: dict[Any, np.ndarray] = {}
+        self._maps: dict[tuple[str, bytes], Step] = {}
         self._operands = 0
 
     def constant(self, values: Any) -> Ids:
@@ -79,6 +90,14 @@ class Graph:
     def maker(self, cell: int) -> Step:
         """Find the step that computes a cell."""
         return self.steps[bisect.bisect(self._starts, cell) - 1]
+
+    def follow_products(self, ids: Ids) -> bool:
+        """Whether each of these is a constant, or is computed from the result of a product."""
+        found = np.zeros(self.count, bool)
+        for step in self.steps:
+            product = step.weights is not None and not step.picks
+            found[step.cells] = product or found[step.operands.clip(0)].any(1)[:, None]
+        return bool(found[self._decode(ids[ids > 0])[0]].all())
 
     def input(self, shape: tuple[int, ...], kind: str) -> tuple[Step, Ids]:
         """Add cells that are read from outside, for a tensor whose first axis is the batch."""
@@ -96,6 +115,11 @@ class Graph:
         step.expression = Expression("identity", kind, kind, (Operand(0),))
         return step
 
+    def in_every_sample(self, ids: Ids) -> Ids:
+        """Give the distinct cells among `ids`, in a row for each sample."""
+        cells = self._as_cells(np.unique(self._decode(ids)[0]), "float")
+        return cells * (self._shared + 1) + np.arange(self._shared)[:, None]
+
     def map(self, name: str, kind: str, *args: Any, result: str | None = None) -> Ids:
         """Apply an elementwise function to ids, which are broadcast, and to literals."""
         arrays = np.broadcast_arrays(*(x for x in args if isinstance(x, np.ndarray | np.integer)))
@@ -103,18 +127,47 @@ class Graph:
         for column in rows.T:
             if column.min() <= 0 < column.max():
                 column[:] = self._as_cells(column, self.maker(column.max()).kind)
-        step, columns = self._add(result or kind, rows, 1), map(Operand, range(len(arrays)))
+        columns = map(Operand, range(len(arrays)))
         terms = (next(columns) if isinstance(x, np.ndarray | np.integer) else x for x in args)
-        step.expression = Expression(name, kind, step.kind, tuple(terms))
+        expression = Expression(name, kind, result or kind, tuple(terms))
+        # A model may work out one mask twice, as in y[x > 0] = net(x[x > 0]).
+        if not (step := self._maps.get(key := (repr(expression), rows.tobytes()))):
+            step = self._maps[key] = self._add(result or kind, rows, 1)
+            step.expression = expression
         return (step.cells[places, 0] * (self._shared + 1) + samples).reshape(arrays[0].shape)
 
     def product(self, kind: str, x: Ids, weights: np.ndarray, bias: np.ndarray | None) -> Ids:
-        """Multiply the last axis of `x` by `weights`, which are (outputs, inputs)."""
-        rows, places, samples = self._distinct(x.reshape(-1, x.shape[-1]), "a product")
-        step = self._add(kind, self._as_cells(rows, kind), len(weights))
-        joined = np.column_stack([np.zeros_like(weights[:, 0]) if bias is None else bias, weights])
+        """Multiply the last axis of `x` by constant `weights`, which are (outputs, inputs)."""
+        joined = np.empty((len(weights), 1 + weights.shape[1]), weights.dtype)
+        joined[:, 0], joined[:, 1:] = 0 if bias is None else bias, weights
         # A recurrent layer has the same weights at every level.
-        step.weights = self._weights.setdefault((kind, joined.shape, joined.tobytes()), joined)
+        key = kind, joined.shape, hashlib.sha256(joined.data).digest()
+        return self._weighted(kind, x, self._weights.setdefault(key, joined), self._shared, False)
+
+    def contract(self, kind: str, x: Ids, y: Ids, picks: bool = False) -> Ids:
+        """Multiply data by data: each matrix of `x` by the transpose of that matrix of `y`.
+
+        If it `picks`, `x` has a column of indices, each of which names one of the row in `y`.
+        """
+        y = y if picks else np.pad(y, [(0, 0), (0, 0), (1, 0)])  # a bias of 0
+        matrices, places, samples = self._distinct(y.reshape(len(y), -1), "a product")
+        result = np.empty((*x.shape[:2], y.shape[1]), "i8")
+        for number, cells in enumerate(self._as_cells(matrices, kind)):
+            own, weights = places == number, cells.reshape(y.shape[1:])
+            result[own] = self._weighted(kind, x[own], weights, samples[own, None], picks)
+        return result
+
+    def look_up(self, kind: str, indices: Ids, choices: np.ndarray) -> Ids:
+        """Give the constants that `indices` name."""
+        return self._weighted(kind, indices[..., None], choices[None], self._shared, True)[..., 0]
+
+    def _weighted(self, kind: str, x: Ids, weights: np.ndarray, owners: Any, picks: bool) -> Ids:
+        """Add a step with `weights`, which belong to the samples `owners`, for each row of `x`."""
+        rows, places, samples = self._distinct(x.reshape(-1, x.shape[-1]), "a product")
+        owners = np.broadcast_to(owners, x.shape[:-1]).ravel()
+        samples = self._sample(np.column_stack([samples, owners]), "a product")
+        step = self._add(kind, self._as_cells(rows, "double" if picks else kind), len(weights))
+        step.weights, step.picks = weights, picks
         ids = step.cells[places] * (self._shared + 1) + samples[:, None]
         return ids.reshape(*x.shape[:-1], -1)
 
@@ -135,12 +188,20 @@ class Graph:
     def _distinct(self, rows: Ids, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give the distinct rows of cells, which of them each row is, and each row's sample."""
         cells, samples = self._decode(rows)
+        # Sorting one hash for each row is many times faster than sorting the rows.
+        hashes = cells @ np.random.default_rng(0).integers(1 << 63, size=cells.shape[1])
+        _, first, places = np.unique(hashes, return_index=True, return_inverse=True)
+        if (cells[first][places] != cells).any():
+            first = places = np.arange(len(cells))
+        order = np.lexsort(cells[first].T[2::-1])  # so that a step goes through memory in order
+        return cells[first[order]], np.argsort(order)[places], self._sample(samples, name)
+
+    def _sample(self, samples: np.ndarray, name: str) -> np.ndarray:
+        """Give the one sample that each row belongs to."""
         sample = samples.min(1)
         if ((samples != sample[:, None]) & (samples != self._shared)).any():
             raise UnsupportedError(f"{name} reads across samples")
-        keys = np.ascontiguousarray(cells.astype(">i4")).view(f"V{4 * cells.shape[1]}").ravel()
-        _, first, places = np.unique(keys, return_index=True, return_inverse=True)
-        return cells[first], places, sample
+        return sample
 
     def _as_cells(self, cells: np.ndarray, kind: str) -> np.ndarray:
         """Put the constants among these in cells of their own."""
@@ -160,7 +221,7 @@ def simplify(graph: Graph, outputs: Sequence[Step]) -> list[Step]:
         needed = uses[step.cells].any(1)
         if step.computes and needed.any():
             step.operands, step.cells = step.operands[needed], step.cells[needed]
-            np.add.at(uses, step.operands[step.operands > 0], 1)
+            np.add.at(uses, step.reads, 1)
             steps.append(step)
     for step in reversed(steps):
         if step.expression:
@@ -178,11 +239,11 @@ def split(
     """
     late, before, after = np.zeros(graph.count, bool), list[Step](), list[Step]()
     for step in (*draws, *steps):
-        if step in (*draws, *outputs) or late[step.operands[step.operands > 0]].any():
+        if step in (*draws, *outputs) or late[step.reads].any():
             late[step.cells] = True
         (after if late[step.cells.flat[0]] else before).extend([step] * step.computes)
-    read = np.unique(np.concatenate([step.operands.ravel() for step in after]))
-    passed = [cell for cell in read[read > 0].tolist() if not late[cell]]
+    read = np.unique(np.concatenate([step.reads for step in after]))
+    passed = [cell for cell in read.tolist() if not late[cell]]
     if not passed or sum(step.flops for step in before) < _PASSING_FLOPS * len(passed):
         return None
     # The cells in one column of a step must be of one kind, and all inputs or none.
@@ -238,32 +299,7 @@ def _merge_activation(graph: Graph, step: Step, uses: np.ndarray) -> None:
     assert step.expression
     if step.expression.name in ("relu", "leaky_relu") and step.expression.args[0] == Operand(0):
         maker, places = _source(graph, step.operands[:, 0], uses) or (step, ())
-        if maker.weights is not None and not maker.expression and maker.cells.size == len(places):
+        bare = maker.weights is not None and not (maker.expression or maker.picks)
+        if bare and maker.cells.size == len(places):
             maker.cells = step.cells[np.argsort(places)].reshape(maker.cells.shape)
             maker.expression, step.expression = step.expression, None
-
-
-def allocate(graph: Graph, steps: Sequence[Step], fixed: np.ndarray, samples: int) -> int:
-    """Give an address to each cell that has -1 in `fixed`, and return the bytes that they span.
-
-    A cell is `samples` numbers. Its memory is reused after the last step that reads it.
-    """
-    last = np.zeros(graph.count, "i8")
-    for number, step in enumerate(steps):
-        last[step.cells] = number
-        last[step.operands[step.operands > 0]] = number
-    free = {kind: np.empty(0, "i8") for kind in ("float", "double")}
-    dying: list[list[tuple[str, np.ndarray]]] = [[] for _ in steps]
-    size = 0
-    for number, step in enumerate(steps):
-        cells, pitch = step.cells[fixed[step.cells] < 0], samples * BYTES[step.kind]
-        new = max(0, len(cells) - len(free[step.kind]))
-        stack = np.concatenate([size + pitch * np.arange(new), free[step.kind]])
-        size += pitch * new
-        free[step.kind], taken = np.split(stack, [len(stack) - len(cells)])
-        fixed[cells] = np.sort(taken)
-        for end in np.unique(last[cells]):
-            dying[end].append((step.kind, fixed[cells[last[cells] == end]]))
-        for kind, addresses in dying[number]:
-            free[kind] = np.concatenate([free[kind], addresses])
-    return size

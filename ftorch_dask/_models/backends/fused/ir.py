@@ -1,4 +1,9 @@
-"""Writing LLVM functions with Python's operators, and compiling them."""
+"""Writing routines with Python's operators, printing them as LLVM, and compiling them.
+
+A Routine is a list of instructions, which `c_printer` also prints, so a new kind of instruction
+needs a form in both. That printer runs a vector's lanes a few at a time. So a step must reach its
+samples through whole vectors alone, and never through a scalar load or store of one lane.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,23 @@ from ftorch_dask._models.backends import UnsupportedError
 BYTES = {"float": 4, "double": 8, "i32": 4, "i64": 8, "i8": 1, "ptr": 8}
 _LOCK = threading.Lock()
 _ENGINES: list[Any] = []
+# How each instruction is printed, from its operands and its result `y`.
+_FORMS = {
+    "binary": "{y.name} = {0} {1}, {2.name}",
+    "negate": "{y.name} = fneg {0}",
+    "splat": "{y.name}.first = insertelement {y.type} poison, {0}, i32 0\n{y.name} = shufflevector "
+    "{y.type} {y.name}.first, {y.type} poison, <{y.lanes} x i32> zeroinitializer",
+    "convert": "{y.name} = {0} {1} to {y.type}",
+    "select": "{y.name} = select {0}, {1}, {2}",
+    "at": "{y.name} = getelementptr {0}, {1}, {2}",
+    "load": "{y.name} = load {y.type}, {0}, align 1",
+    "store": "store {0}, {1}, align 1",
+    "get": "{y.name} = load {y.type}, ptr {0.name}",
+    "set": "store {1}, ptr {0.name}",
+    "when": "br {0}, label %then{1}, label %end{1}\nthen{1}:",
+    "end": "br label %{1}\nend{0}:",
+    "label": "br label %{0}\n{0}:",
+}
 
 
 class Target(NamedTuple):
@@ -80,7 +102,7 @@ def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Any:
         a, b = (self.like(other), self) if swap else (self, self.like(other))
         operator = on_floats if self.kind in ("float", "double") else on_integers
         kind = "i1" if "cmp" in operator else self.kind
-        return self.code.emit(kind, self.lanes, f"{operator} {a}, {b.name}")
+        return self.code.emit(kind, self.lanes, "binary", operator, a, b)
 
     return method
 
@@ -89,10 +111,11 @@ class Term:
     """A scalar, or a vector of `lanes`, whose `kind` is an LLVM type such as "float".
 
     Each operator writes one instruction. None reorders or contracts floating-point arithmetic.
+    A literal has a `value`.
     """
 
-    def __init__(self, code: Routine, kind: str, lanes: int, name: str) -> None:
-        self.code, self.kind, self.lanes, self.name = code, kind, lanes, name
+    def __init__(self, code: Routine, kind: str, lanes: int, name: str, value: Any = None) -> None:
+        self.code, self.kind, self.lanes, self.name, self.value = code, kind, lanes, name, value
         self.type = f"<{lanes} x {kind}>" if lanes else kind
 
     def __str__(self) -> str:
@@ -109,7 +132,7 @@ class Term:
     __eq__, __ne__ = _binary("fcmp oeq", "icmp eq"), _binary("fcmp une", "icmp ne")
 
     def __neg__(self) -> Term:
-        return self.code.emit(self.kind, self.lanes, f"fneg {self}")
+        return self.code.emit(self.kind, self.lanes, "negate", self)
 
     def like(self, value: Any) -> Term:
         """Give a number or a scalar this term's type."""
@@ -118,16 +141,10 @@ class Term:
         return self.code.literal(self.kind, value, self.lanes)
 
     def splat(self, lanes: int) -> Term:
-        if lanes == self.lanes:
-            return self
-        none = Term(self.code, self.kind, lanes, "poison")
-        first = self.code.emit(self.kind, lanes, f"insertelement {none}, {self}, i32 0")
-        text = f"shufflevector {first}, {none}, <{lanes} x i32> zeroinitializer"
-        return self.code.emit(self.kind, lanes, text)
+        return self if lanes == self.lanes else self.code.emit(self.kind, lanes, "splat", self)
 
     def convert(self, how: str, kind: str) -> Term:
-        target = Term(self.code, kind, self.lanes, "").type
-        return self.code.emit(kind, self.lanes, f"{how} {self} to {target}")
+        return self.code.emit(kind, self.lanes, "convert", how, self)
 
     def to(self, kind: str) -> Term:
         """Cast a float or a condition to a float of this kind."""
@@ -142,13 +159,11 @@ class Term:
 
     def at(self, offset: Any, kind: str = "i8") -> Term:
         """Move an address on by `offset` items, which may be a vector."""
-        lanes = getattr(offset, "lanes", 0)
-        index = offset if isinstance(offset, Term) else f"i64 {offset}"
-        return self.code.emit("ptr", lanes, f"getelementptr {kind}, {self}, {index}")
+        index = offset if isinstance(offset, Term) else self.code.literal("i64", offset)
+        return self.code.emit("ptr", index.lanes, "at", kind, self, index)
 
     def load(self, kind: str, index: Any = 0, lanes: int = 0) -> Term:
-        text = f"load {Term(self.code, kind, lanes, '').type}, {self.at(index, kind)}, align 1"
-        return self.code.emit(kind, lanes, text)
+        return self.code.emit(kind, lanes, "load", self.at(index, kind))
 
     def prefetch(self, cache: int) -> None:
         """Ask for the line at this address, into the cache of this level. Any address is safe."""
@@ -156,78 +171,101 @@ class Term:
         self.code.call("@llvm.prefetch", self, *options)
 
     def store(self, value: Term, index: Any = 0) -> None:
-        self.code.lines.append(f"store {value}, {self.at(index, value.kind)}, align 1")
+        self.code.do("store", value, self.at(index, value.kind))
 
 
 def where(condition: Term, a: Any, b: Any) -> Term:
     x = a if isinstance(a, Term) else b
-    return x.code.emit(x.kind, x.lanes, f"select {condition}, {x.like(a)}, {x.like(b)}")
+    return x.code.emit(x.kind, x.lanes, "select", condition, x.like(a), x.like(b))
 
 
 class Local:
     """A variable that a loop may change. It ends up in a register."""
 
     def __init__(self, first: Term) -> None:
-        self._first, self._name = first, f"%local{len(first.code.locals)}"
-        first.code.locals.append(f"{self._name} = alloca {first.type}")
+        code = first.code
+        self._place = Term(code, first.kind, first.lanes, f"%local{len(code.locals)}")
+        code.locals.append(self._place)
         self.set(first)
 
     def get(self) -> Term:
-        x = self._first
-        return x.code.emit(x.kind, x.lanes, f"load {x.type}, ptr {self._name}")
+        x = self._place
+        return x.code.emit(x.kind, x.lanes, "get", x)
 
     def set(self, value: Term) -> None:
-        value.code.lines.append(f"store {value}, ptr {self._name}")
+        value.code.do("set", self._place, value)
+
+
+class Instruction(NamedTuple):
+    """One of `_FORMS`, or a "call". Any other `name` is LLVM's own text, which has no form in C."""
+
+    name: str
+    operands: tuple[Any, ...]
+    result: Term | None = None
 
 
 class Routine:
-    """The text of one function, whose `arguments` are of the given kinds."""
+    """One function, whose `arguments` are of the given kinds. Its text is LLVM's."""
 
     def __init__(self, *kinds: str) -> None:
         self.arguments = [Term(self, kind, 0, f"%argument{i}") for i, kind in enumerate(kinds)]
-        self.lines: list[str] = []
-        self.locals: list[str] = []
-        self._declared: dict[str, None] = {}
+        self.instructions: list[Instruction] = []
+        self.locals: list[Term] = []
 
     def __str__(self) -> str:
+        declared: dict[str, None] = {}
+        lines = [f"{x.name} = alloca {x.type}" for x in self.locals]
+        for name, operands, y in self.instructions:
+            if name in _FORMS:
+                lines.append(_FORMS[name].format(*operands, y=y))
+                continue
+            if name == "call":
+                (called, *given), result = operands, y.type if y else "void"
+                if isinstance(called, str):
+                    types = ", ".join(x.type for x in given)
+                    called += f".{hashlib.md5(types.encode()).hexdigest()[:6]}"
+                    declared[f"declare {result} {called}({types})"] = None
+                listed = ", ".join(map(str, given))
+                name = f"call {result} {getattr(called, 'name', called)}({listed})"
+            lines.append(f"{y.name} = {name}" if y else name)
         head = f"define void @kernel({', '.join(map(str, self.arguments))}) nounwind #0 {{"
         # Without this, LLVM splits 512-bit vectors on processors that once slowed down for them.
         tail = 'ret void\n}\nattributes #0 = {"prefer-vector-width"="512"}'
-        return "\n".join([*self._declared, head, *self.locals, *self.lines, tail])
+        return "\n".join([*declared, head, *lines, tail])
 
-    def emit(self, kind: str, lanes: int, text: str) -> Term:
-        term = Term(self, kind, lanes, f"%term{len(self.lines)}")
-        self.lines.append(f"{term.name} = {text}")
+    def emit(self, kind: str, lanes: int, name: str, *operands: Any) -> Term:
+        """Add an instruction, and give its result."""
+        term = Term(self, kind, lanes, f"%term{len(self.instructions)}")
+        self.instructions.append(Instruction(name, operands, term))
         return term
 
+    def do(self, name: str, *operands: Any) -> None:
+        """Add an instruction that has no result."""
+        self.instructions.append(Instruction(name, operands))
+
     def literal(self, kind: str, value: Any, lanes: int = 0) -> Term:
+        text = value
         if kind in ("float", "double"):
             with np.errstate(over="ignore"):
-                rounded = np.array(value, f"f{BYTES[kind]}").item()
-            value = f"0x{struct.pack('>d', rounded).hex()}"
-        return Term(self, kind, lanes, f"splat ({kind} {value})" if lanes else str(value))
+                value = np.array(value, f"f{BYTES[kind]}").item()
+            text = f"0x{struct.pack('>d', value).hex()}"
+        return Term(self, kind, lanes, f"splat ({kind} {text})" if lanes else str(text), value)
 
     def call(self, name: str | Term, *arguments: Any, like: Term | None = None) -> Any:
         """Call an intrinsic or an address. The result, if any, has the type of `like`."""
-        result = like.type if like else "void"
-        if isinstance(name, str):
-            types = [x.type for x in arguments]
-            name += f".{hashlib.md5(repr(types).encode()).hexdigest()[:6]}"
-            self._declared[f"declare {result} {name}({', '.join(types)})"] = None
-        text = f"call {result} {getattr(name, 'name', name)}({', '.join(map(str, arguments))})"
-        return self.emit(like.kind, like.lanes, text) if like else self.lines.append(text)
+        if like:
+            return self.emit(like.kind, like.lanes, "call", name, *arguments)
+        return self.do("call", name, *arguments)
 
     @contextmanager
     def when(self, condition: Term, then: str | None = None) -> Iterator[None]:
         """Run the block if `condition` holds, and go on at the label `then`, or after it."""
-        n = len(self.lines)
-        self.lines += [f"br {condition}, label %then{n}, label %end{n}", f"then{n}:"]
+        self.do("when", condition, n := len(self.instructions))
         yield
-        self.lines += [f"br label %{then or f'end{n}'}", f"end{n}:"]
+        self.do("end", n, then or f"end{n}")
 
     def label(self) -> str:
-        name = f"loop{len(self.lines)}"
-        self.lines += [f"br label %{name}", f"{name}:"]
+        self.do("label", name := f"loop{len(self.instructions)}")
         return name
 
     @contextmanager

@@ -43,7 +43,7 @@ def generate(seed: int, draw: int, identities: np.ndarray, count: int, normal: b
     try:
         target = ir.host()
         lanes = target.width // 4
-        kernel = _SIGNATURE(ir.compiled(target, _kernel, lanes, normal))
+        kernel = _SIGNATURE(ir.compiled(target, routine, lanes, normal))
     except (ImportError, UnsupportedError):
         return _in_numpy(seed, draw, identities, blocks, normal)[:count]
     padded = np.zeros(samples + -samples % lanes, "int64")
@@ -90,7 +90,9 @@ def _polar(u: ir.Term, turns: ir.Term) -> list[ir.Term]:
     return [radius * ir.where(odd, -sin, cos), radius * ir.where(odd, cos, sin)]
 
 
-def _kernel(lanes: int, normal: bool) -> ir.Routine:
+def routine(lanes: int, normal: bool) -> ir.Routine:
+    """Write the routine that fills rows of `samples` values, four rows for each of its `blocks`."""
+
     def floats(x: ir.Term) -> ir.Term:
         return x.convert("trunc", "i32").convert("sitofp", "float")
 

@@ -11,6 +11,7 @@ import xarray as xr
 from hypothesis import given, strategies as st
 from support import (
     FORMS,
+    Lambda,
     chunkings,
     export,
     field,
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 
 import ftorch_dask as fd
 from ftorch_dask import Concat, Stack, Var
-from ftorch_dask._models.backends.fused import driver, ir, steps
+from ftorch_dask._models.backends.fused import columns, driver, ir, steps
 from ftorch_dask._models.backends.fused.graph import Expression, Operand
 
 
@@ -227,6 +228,35 @@ def test_fill_is_fused_too():
     xr.testing.assert_allclose(fused(param, data), param(data, optimize=False), atol=1e-6)
 
 
+def attends(x, embed, layer, head):
+    """Attend over 90 tokens, which are enough for the kernel to take a short tile in pieces."""
+    return head(layer(embed(x).view(len(x), 90, 16)))[:, ::30, 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "vectors"),
+    [
+        (lambda: Lambda(attends, nn.Linear(6, 1440), encoder_layer(16), nn.Linear(16, 1)), 1),
+        (lambda: mlp(6, 1500, 1500, 3), 12),
+    ],
+)
+def test_other_tiles_give_torchs_values_and_the_same_bits(make, vectors, monkeypatch):
+    net, x = make(), 280 + 20 * field(n=211, lev=6)
+    expected, got = plain(net, x), run(net, x)
+    assert f"on {vectors * ir.host().width // 4} samples" in path()
+    np.testing.assert_allclose(got, expected, atol=1e-4 * abs(expected).max())
+    np.testing.assert_array_equal(run(net, x.T.chunk(n=37)), got)
+    for limit in ("_CACHED_CELL_BYTES", "_CACHED_WEIGHT_BYTES"):
+        monkeypatch.setattr(columns, limit, 1 << 40)
+    fd.clear_cache()
+    np.testing.assert_array_equal(run(net, x), got)
+    assert f"on {3 * ir.host().width // 4} samples" in path()
+
+
+def encoder_layer(width):
+    return nn.TransformerEncoderLayer(width, 2, 8, batch_first=True, norm_first=True)
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -234,6 +264,11 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.lstm(x.unsqueeze(2))[0].flatten(1)
+
+
+def indexes(x, embed, layer):
+    tokens = layer(embed(x).view(-1, 6, 4))
+    return tokens[torch.arange(len(x)), x.argmax(1)]
 
 
 STEADY = [
@@ -244,6 +279,7 @@ STEADY = [
         nn.Sequential(mlp(6, 7, 7, activation=nn.GELU), nn.LayerNorm(7), nn.Softmax(1)),
         Branches().double(),
         Recurrent(),
+        Lambda(indexes, nn.Linear(6, 24), encoder_layer(4)),
     )
 ]
 
@@ -297,15 +333,16 @@ def test_it_compiles_for_other_processors_and_calls_no_library(target, instructi
         module, machine = ir.optimized(str(function), target)
         return machine.emit_assembly(module)
 
-    lanes, columns = target.width // 4, (("cell", "float"),) * 2
-    assert re.search(
-        instruction, assembly(steps.product("float", target.registers // 4, None, lanes, 3))
-    )
+    lanes, cells = target.width // 4, (("cell", "float"),) * 2
+    tile = steps.Tile(lanes, 3, target.registers)
+    for of_cells in (False, True):
+        product = steps.product("float", target.registers // 4, 1, None, tile, False, of_cells)
+        assert re.search(instruction, assembly(product))
     for name, *more in [("gelu", "none"), ("pow", 1.7), ("mish",), ("round",)]:
         expression = Expression(name, "double", "float", (Operand(0), *more))
         assert not re.search(
-            r"\t(callq?|blr?)\t", assembly(steps.elementwise(expression, columns, lanes, 3))
+            r"\t(callq?|blr?)\t", assembly(steps.elementwise(expression, cells, tile))
         )
     for action in ("read", "write", "scan", "blank"):
         assert "kernel" in assembly(driver.mover(action, "float", lanes))
-    assert "kernel" in assembly(driver.driver(lanes))
+    assert "kernel" in assembly(driver.driver(tile))
