@@ -25,6 +25,7 @@ import psutil
 import report
 import torch
 from contender import TUNED_PEERS
+from torch._inductor import aoti_compile_and_package
 from workloads import WORKLOADS, for_device
 
 import ftorch_dask as fd
@@ -65,7 +66,13 @@ class Process(contextlib.AbstractContextManager):
 
 
 def save_models(work, folder):
-    """Write the model's files, and return the contenders that can run."""
+    """Write the model as TorchScript, which is all that ftorch_dask needs."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.script(work.network()).save(f"{folder}/{work.name}.pt")
+
+
+def export_for_peers(work, names, folder):
+    """Write the peers' files. AOTInductor takes up to minutes, so one that is there is kept."""
     net, cells = work.network(), [32, 32] if work.horizontal else []
     dtype = getattr(torch, work.dtype)
     examples = [torch.ones(2, len(work.scales(t)[0]), *cells, dtype=dtype) for t in work.inputs]
@@ -74,7 +81,6 @@ def save_models(work, folder):
         for i, x in enumerate(examples)
     }
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.script(net).save(f"{folder}/{work.name}.pt")
         torch.onnx.export(
             net,
             tuple(examples),
@@ -83,7 +89,24 @@ def save_models(work, folder):
             dynamic_axes=free,
             dynamo=False,
         )
-    return ["ftorch_dask", *TUNED_PEERS, "apply_ufunc", *["map_overlap"] * work.horizontal]
+    if "inductor" in names and not Path(package := f"{folder}/{work.name}.pt2").exists():
+        # It tunes its code for the example's size, and takes any other.
+        size = (2, 200, 200) if work.horizontal else (16 if work.over_levels else 1024,)
+        examples = [x.new_ones(size[0], x.shape[1], *size[1:]) for x in examples]
+        shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free.values()]
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = torch.export.export(net, tuple(examples), dynamic_shapes=shapes)
+            options = {"freezing": True, "cpp.threads": 1}
+            aoti_compile_and_package(program, package_path=package, inductor_configs=options)
+
+
+def contenders(work, quick):
+    """List those that can run a workload. OpenVINO would compute a float64 model in float32."""
+    if work.jacobian:
+        return ["ftorch_dask", "jacrev", "jacfwd"]
+    names = ["ftorch_dask", "onnx", *["openvino"] * (work.dtype == "float32"), "inductor"]
+    slower = [] if quick else ["xbatcher", *["map_overlap"] * work.horizontal]
+    return [*names, "batched", *slower, "apply_ufunc"]
 
 
 def race(work, names, sizes, scheduler, rounds, folder):
@@ -106,7 +129,7 @@ def race(work, names, sizes, scheduler, rounds, folder):
         for turn in range(rounds):
             for name in np.roll(names, turn):  # so that none always follows the dense product
                 rows[name]["seconds"].append(running[name].ask("time"))
-            dense.append(running["onnx"].ask("dense"))
+            dense.append(running[names[1]].ask("dense"))
         total = work.flops() * work.chunks * math.prod(work.grid.values()) / 1e9
         for name, row in rows.items():
             row["median"] = statistics.median(row["seconds"])
@@ -116,7 +139,9 @@ def race(work, names, sizes, scheduler, rounds, folder):
 
 
 def measure(work, schedulers, rounds, folder, quick):
-    names, sizes = save_models(work, folder)[: 2 if quick else None], {}
+    names, sizes = contenders(work, quick), {}
+    save_models(work, folder)
+    export_for_peers(work, names, folder)
     for name in (name for name in names if name in TUNED_PEERS):
         if name == "xbatcher" and work.horizontal:  # its own cost is nothing beside a tile's
             sizes[name] = sizes["batched"]
@@ -167,9 +192,10 @@ def main():
     parser.add_argument(
         "--rounds", type=int, help="by default 11, or 7 with --quick; 5 for the CNN"
     )
+    parser.add_argument("--folder", help="where to keep the peers' compiled models between runs")
     parser.add_argument("--output", default="compare")
     parser.add_argument(
-        "--quick", action="store_true", help="only ONNX Runtime, on threads, in under 10 minutes"
+        "--quick", action="store_true", help="without xbatcher and map_overlap, and on threads"
     )
     parser.add_argument(
         "--gpu", nargs="?", const="cuda", metavar="DEVICE", help="race on a GPU; 'cpu' is a dry run"
@@ -178,7 +204,7 @@ def main():
     if args.gpu:
         with tempfile.TemporaryDirectory() as folder:
             races = {}
-            for name in args.workloads:
+            for name in (x for x in args.workloads if not WORKLOADS[x].jacobian):
                 races[name] = race_on_gpu(WORKLOADS[name], args.gpu, args.rounds or 5, folder)
                 report.show_gpu(name, races[name])
         Path(args.output).with_suffix(".json").write_text(json.dumps(races, indent=1))
@@ -188,7 +214,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for work in map(WORKLOADS.get, args.workloads):
             rounds = min(args.rounds or (7 if args.quick else 11), 5 if work.horizontal else 999)
-            results[work.name] = measure(work, schedulers, rounds, folder, args.quick)
+            results[work.name] = measure(
+                work, schedulers, rounds, args.folder or folder, args.quick
+            )
             report.show(work.name, results[work.name])
     report.finish(results, Path(args.output))
 

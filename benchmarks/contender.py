@@ -17,13 +17,14 @@ import numpy as np
 import peers
 import psutil
 import torch
+import xarray as xr
 from dask.system import CPU_COUNT
 from workloads import BOUNDARY, WORKLOADS, for_device
 
 import ftorch_dask as fd
 from ftorch_dask._engine.kernel.run import keep_batch_memory
 
-TUNED_PEERS = ("onnx", "batched", "xbatcher")
+TUNED_PEERS = ("onnx", "openvino", "inductor", "batched", "xbatcher", "jacrev", "jacfwd")
 PATIENCE = 600  # seconds for one command, after which the process says where it is stuck and ends
 
 
@@ -48,8 +49,10 @@ def peak_bytes():
 class Contender:
     def __init__(self, workload, name, folder):
         self.work, self.name, self.size, self.client = WORKLOADS[workload], name, None, None
-        self.path = f"{folder}/{workload}.{'onnx' if name == 'onnx' else 'pt'}"
-        self.param = self.work.parameterization(self.path) if name == "ftorch_dask" else None
+        self.path = f"{folder}/{workload}"
+        self.param = (
+            self.work.parameterization(f"{self.path}.pt") if name == "ftorch_dask" else None
+        )
         self.tiny = self.work.data(
             1, dict.fromkeys(self.work.grid, 32 if self.work.horizontal else 8)
         )
@@ -57,6 +60,9 @@ class Contender:
             keep_batch_memory()
 
     def apply(self, data):
+        if self.param and self.work.jacobian:
+            names = list(self.work.outputs), list(self.work.levels)
+            return self.param.jacobian(data, *names, device="cpu", threads=1)
         if self.param:
             # One thread a task, as the peers have, also where there is only one chunk.
             return self.param(
@@ -64,9 +70,7 @@ class Contender:
             )
         if self.name == "map_overlap":
             return peers.map_overlap(self.work, data, self.path)
-        return peers.apply_ufunc(
-            self.work, data, self.path, self.size, xbatcher=self.name == "xbatcher"
-        )
+        return peers.apply_ufunc(self.work, data, self.path, self.size, engine=self.name)
 
     def best_size(self):
         """The fastest batch or tile size, by trial with a part of a chunk on every core."""
@@ -80,10 +84,11 @@ class Contender:
         data, times = work.data(CPU_COUNT, part).persist(), {}
         seconds(self.apply(self.tiny))
         count = math.prod(part.values())
+        most = 256 if work.over_levels or work.jacobian else count  # past which each is far slower
         sizes = (
             [90, 120, 180, 240, 360, 720]
             if work.horizontal
-            else [2**n for n in range(4, 18) if count / 2048 <= 2**n <= count]
+            else [2**n for n in range(1, 18) if count / 2048 <= 2**n <= min(count, most)]
         )
         for rounds, kept in ((1, 4), (2 if work.horizontal else 6, 1)):  # all, and then the best
             for self.size in sizes * rounds:
@@ -127,8 +132,16 @@ class Contender:
         self.data = self.work.data().persist()
         if self.client:
             distributed.wait(self.data)
-        warm = self.work.data(4 * CPU_COUNT, dict.fromkeys(self.work.grid, 64))
+        warm = self.work.data(
+            4 * CPU_COUNT, dict.fromkeys(self.work.grid, 8 if self.work.jacobian else 64)
+        )
         out = self.apply(warm).transpose("time", *self.work.grid, ...).compute()
+        if self.param and self.work.jacobian:  # whose blocks are joined as the peers' are
+            blocks = [x.values.reshape(*x.shape[:4], -1) for x in out.values()]
+            out = {
+                "": xr.Variable([*"tyxrc"], np.block([blocks[i : i + 3] for i in range(0, 15, 3)]))
+            }
+        seconds(self.apply(self.data))  # for whatever a peer compiles at these shapes
         return np.concatenate([x.values.ravel()[::97] for x in out.values()]).tolist()
 
     def time(self):
@@ -173,7 +186,7 @@ class GpuContender(Contender):
             )
         function = getattr(gpu_peers, self.name)
         return peers.apply_ufunc(
-            self.work, data, self.path, self.size, function, device=self.device
+            self.work, data, f"{self.path}.pt", self.size, function, device=self.device
         )
 
     def best_size(self):

@@ -10,6 +10,8 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -19,10 +21,14 @@ from contender import seconds
 from workloads import BOUNDARY, WORKLOADS
 
 import ftorch_dask as fd
+from ftorch_dask._engine import backend
 from ftorch_dask._engine.backend import Backend
 from ftorch_dask._models import backends
 from ftorch_dask._models.backends import torch_ops
-from ftorch_dask._models.backends.fused import convolutions, ir, steps
+from ftorch_dask._models.backends.fused import columns, ir, steps, winograd
+
+# 208 MB of weights, which no cache holds.
+WIDE = replace(WORKLOADS["yog"], name="wide", grid={"ncol": 768}, widths=(61, *[4096] * 4, 148))
 
 
 def in_turn(runs, rounds=15):
@@ -55,30 +61,47 @@ def tuning(folder):
 def switched_off(folder):
     """What each speed-up buys, against the same code without it."""
 
-    def no_fusing(path):
+    def no_fusing(*args):
         raise backends.UnsupportedError("switched off")
 
-    no_stacks, unfused = (torch_ops, "_stacks", lambda program: []), (Backend, "_fuse", no_fusing)
+    no_stacks, unfused = (
+        (torch_ops, "_stacks", lambda program: []),
+        (Backend, "_build_fused", no_fusing),
+    )
     switches = [
-        ("cnn", "Winograd's forms", [], [(convolutions, "_LEAST_DENSITY", 1e9)]),
+        ("cnn", "Winograd's forms", [], [(winograd, "_LEAST_DENSITY", 1e9)]),
+        ("unet", "Winograd's forms", [], [(winograd, "_LEAST_DENSITY", 1e9)]),
         ("cnn", "stacks, against oneDNN", [], [no_stacks]),
         ("cnn", "oneDNN channels-last, against as saved", [no_stacks], None),
         ("pointwise", "prefetching the next block", [], [(steps, "_PREFETCHES", 0)]),
         ("cgdrag", "prefetching weights", [], [(steps, "_WEIGHTS_AHEAD", 0)]),
+        ("transformer", "a short tile in pieces", [], [(columns, "_CACHED_CELL_BYTES", 1e12)]),
+        ("transformer", "pieces", [], [(columns, "in_pieces", lambda graph, work, outputs: work)]),
+        ("transformer", "prefetching tables", [], [(steps, "_TABLE_AHEAD", 0)]),
+        ("wide", "a long tile", [], [(columns, "_CACHED_WEIGHT_BYTES", 1e12)]),
+        ("wide", "operands in parts", [], [(steps, "_OPERAND_BYTES", 10**12)]),
+        ("wide", "the fused kernel, against torch's operations", [], [unfused]),
+        ("yog_jacobian", "columns, against rows", [], [(backend, "_BOUNDED_SLOPES", ())]),
         ("yog", "the fused kernel, against torch's operations", [], [unfused]),
         ("yog", "torch's operations, against as saved", [unfused], None),
     ]
     for name, what, *settings in switches:
-        work, runs = WORKLOADS[name], []
+        work, runs = WORKLOADS.get(name, WIDE), []
         data = work.data(2, {"lat": 240, "lon": 480} if work.horizontal else None).persist()
+        model = fd.Model(f"{folder}/{name}.pt" if name in WORKLOADS else work.network())
         for number, patches in enumerate(settings):
-            param = work.parameterization(f"{folder}/{name}.pt", name=f"{what} {number}")
+            param = work.parameterization(model, name=f"{what} {number}")
             options = {"boundary": BOUNDARY} if work.horizontal else {}
             with contextlib.ExitStack() as stack:
                 for patch in patches or ():
                     stack.enter_context(mock.patch.object(*patch))
                 ir.compiled.cache_clear()
-                runs.append(param(data, optimize=patches is not None, threads=1, **options))
+                call = (
+                    partial(param.jacobian, of=list(work.outputs), wrt=list(work.levels))
+                    if work.jacobian
+                    else param
+                )
+                runs.append(call(data, optimize=patches is not None, threads=1, **options))
                 seconds(runs[-1])  # which builds its path under the patches
         with_it, without = in_turn(runs, 9)
         print(f"{name}: {without / with_it:.2f} times as fast with {what}")

@@ -69,16 +69,30 @@ def contender(name, folder, suffix):
         return lambda: seconds(out) * steps / 4
     run = {
         "command": lambda: arguments.main(["apply", f"{folder}/yog.pt", source, "-o", target]),
-        "apply_ufunc": lambda: write(peers.apply_ufunc(work, read(), f"{folder}/network.pt", 2048)),
+        "apply_ufunc": lambda: write(
+            peers.apply_ufunc(work, read(), f"{folder}/network", 2048, engine="batched")
+        ),
         "copy": copy,
     }[name]
 
     def timed():
+        use_memory_once(folder, 3 * Path(folder, "in.nc").stat().st_size)
         start = time.perf_counter()
         run()
         return time.perf_counter() - start
 
     return timed
+
+
+def use_memory_once(folder, size):
+    """Write and remove a file as large as the output.
+
+    A virtual machine gives idle memory back to its host. The first contender to fill the page cache
+    would pay seconds to get it again, and the next would not.
+    """
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(size >> 20):
+            file.write(bytes(1 << 20))
 
 
 def in_a_process(folder, suffix, *command):

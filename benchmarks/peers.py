@@ -6,40 +6,97 @@ rows in a batch or the side of a tile; None is a whole chunk at once.
 
 import functools
 import itertools
+import os
 import threading
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
 import torch
 import xarray as xr
+from dask.system import CPU_COUNT
 from workloads import HALO, WORKLOADS, dims
 
 _LOADING = threading.Lock()
 
 
-@functools.cache
-def _load(path):
-    if path.endswith(".onnx"):
-        import onnxruntime
+def _onnx(path):
+    import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        session = onnxruntime.InferenceSession(path, options)
-        return lambda *xs: session.run(None, {f"x{i}": x for i, x in enumerate(xs)})[0]
-    module = torch.jit.load(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(f"{path}.onnx", options)
+    return lambda *xs: session.run(None, {f"x{i}": x for i, x in enumerate(xs)})[0]
 
+
+def _for_each_thread(make):
+    """Cache what threads cannot share without waiting for each other."""
+    made = functools.cache(lambda thread, *args: make(*args))
+    return lambda *args: made(threading.get_ident(), *args)
+
+
+def _openvino(path):
+    """Compile for each shape, which is faster than for any, and in float32 and not bfloat16."""
+    import openvino
+
+    @_for_each_thread
+    def request(*shapes):
+        model = openvino.Core().read_model(f"{path}.onnx")
+        model.reshape({f"x{i}": list(shape) for i, shape in enumerate(shapes)})
+        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+        options["ENABLE_CPU_PINNING"] = False  # or every thread would take the first core
+        return openvino.Core().compile_model(model, "CPU", options).create_infer_request()
+
+    return lambda *xs: request(*(x.shape for x in xs)).infer(xs, True, True)[0]
+
+
+def _on_arrays(function):
     def forward(*xs):
-        with torch.inference_mode(), torch.jit.optimized_execution(False):
-            return module(*map(torch.from_numpy, xs)).numpy()
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            return function(*map(torch.from_numpy, xs)).numpy()
 
     return forward
 
 
-def _model(path):
+def _inductor(path):
+    import torch._inductor
+
+    def load():
+        with _LOADING:
+            return torch._inductor.aoti_load_package(f"{path}.pt2")
+
+    model = _for_each_thread(load)
+    return _on_arrays(lambda *xs: model()(*xs))
+
+
+def _jacobian(path, mode):
+    """Differentiate the live module, since torch.func takes no TorchScript."""
+    net = WORKLOADS[Path(path).name].network().requires_grad_(False)
+    jacobian, turn = _on_arrays(torch.func.vmap(getattr(torch.func, mode)(net))), threading.Lock()
+
+    def on_every_core(x):
+        """Let one task at a time have every core, since forward mode is not thread-safe."""
+        with turn:
+            torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", CPU_COUNT)))
+            return jacobian(x)
+
+    return on_every_core if mode == "jacfwd" else jacobian
+
+
+@functools.cache
+def _load(path, engine):
+    if engine in ("jacrev", "jacfwd"):
+        return _jacobian(path, engine)
+    if load := {"onnx": _onnx, "openvino": _openvino, "inductor": _inductor}.get(engine):
+        return load(path)
+    return torch.inference_mode()(_on_arrays(torch.jit.load(f"{path}.pt")))
+
+
+def _model(path, engine):
     if torch.get_num_threads() != 1:
         torch.set_num_threads(1)
     with _LOADING:
-        return _load(path)
+        return _load(path, engine)
 
 
 def _batches(columns, size, xbatcher):
@@ -61,15 +118,17 @@ def _batches(columns, size, xbatcher):
         yield slice(-left, None), {name: x[-left:] for name, x in columns.items()}
 
 
-def _columns(*arrays, name, path, size, xbatcher):
-    work, forward = WORKLOADS[name], _model(path)
+def _columns(*arrays, name, path, size, engine):
+    work, forward = WORKLOADS[name], _model(path, engine)
     pairs = list(zip(work.levels.items(), arrays, strict=True))
     columns = {var: x.reshape(-1, max(n, 1)) for (var, n), x in pairs}
     lead = arrays[0].shape[:-1]
     scales = [work.scales(tensor) for tensor in work.inputs]
     mean, std = work.scales(work.outputs)
-    out = np.empty((np.prod(lead), len(mean)), work.dtype) if size else None
-    for rows, batch in _batches(columns, size, xbatcher):
+    if work.jacobian:
+        std = std[:, None] / scales[0][1]
+    out = np.empty((np.prod(lead), *std.shape), work.dtype) if size else None
+    for rows, batch in _batches(columns, size, engine == "xbatcher"):
         tensors = []
         for tensor, (centre, spread) in zip(work.inputs, scales, strict=True):
             x = np.concatenate([batch[var] for var in tensor], axis=1)
@@ -80,10 +139,13 @@ def _columns(*arrays, name, path, size, xbatcher):
         y = forward(*tensors)
         if not work.scaled_inside:
             y = np.multiply(y, std, out=out[rows] if size else y)
-            y += mean
+            if not work.jacobian:
+                y += mean
         elif size:
             out[rows] = y
-    out = (out if size else y).reshape(*lead, -1)
+    out = (out if size else y).reshape(*lead, *std.shape)
+    if work.jacobian:
+        return out
     results = [
         out[..., s] if work.outputs[var] else out[..., s.start]
         for var, s in work.spans(work.outputs).items()
@@ -106,21 +168,21 @@ def _tiles(x, size, xbatcher):
     return zip([np.s_[..., j : j + tall, i : i + wide] for j, i in corners], tiles, strict=True)
 
 
-def _padded_field(x, path, size=None, xbatcher=False):
-    work, forward = WORKLOADS["cnn"], _model(path)
+def _padded_field(x, path, size=None, engine=None):
+    work, forward = WORKLOADS["cnn"], _model(path, engine)
     centre, spread = (each[:, None, None] for each in work.scales(work.inputs[0]))
     mean, std = (each[:, None, None] for each in work.scales(work.outputs))
     out = np.empty((len(x), 4, *(n - 2 * HALO for n in x.shape[2:])), "float32")
-    for cells, tile in _tiles((x - centre) / spread, size, xbatcher):
+    for cells, tile in _tiles((x - centre) / spread, size, engine == "xbatcher"):
         np.multiply(forward(np.ascontiguousarray(tile)), std, out=out[cells])
     out += mean
     return out
 
 
-def _field(u, v, name, path, size, xbatcher):
+def _field(u, v, name, path, size, engine):
     x = np.pad(np.stack([u, v], axis=1), [(0, 0), (0, 0), (HALO, HALO), (0, 0)], "edge")
     x = np.pad(x, [(0, 0), (0, 0), (0, 0), (HALO, HALO)], "wrap")
-    return tuple(_padded_field(x, path, size, xbatcher).swapaxes(0, 1))
+    return tuple(_padded_field(x, path, size, engine).swapaxes(0, 1))
 
 
 def apply_ufunc(work, data, path, size=None, function=None, **options):
@@ -129,18 +191,21 @@ def apply_ufunc(work, data, path, size=None, function=None, **options):
     def core(tensor):
         return [list(work.grid) if work.horizontal else dims(n) for n in tensor.values()]
 
+    made, sizes = core(work.outputs), {dims(n)[0]: n for n in work.outputs.values() if n}
+    if work.jacobian:  # as one matrix, which is the quickest way
+        made, sizes = [["row", "column"]], {"row": work.widths[-1], "column": work.widths[0]}
     results = xr.apply_ufunc(
         function or (_field if work.horizontal else _columns),
         *(data[name] for name in work.levels),
         kwargs={"name": work.name, "path": path, "size": size, **options},
         input_core_dims=core(work.levels),
-        output_core_dims=core(work.outputs),
+        output_core_dims=made,
         dask="parallelized",
-        output_dtypes=[work.dtype] * len(work.outputs),
-        dask_gufunc_kwargs={"output_sizes": {dims(n)[0]: n for n in work.outputs.values() if n}},
+        output_dtypes=[work.dtype] * len(made),
+        dask_gufunc_kwargs={"output_sizes": sizes},
     )
     results = results if isinstance(results, tuple) else [results]
-    return xr.Dataset(dict(zip(work.outputs, results, strict=True)))
+    return xr.Dataset(dict(zip(work.outputs, results, strict=False)))
 
 
 def map_overlap(work, data, path):

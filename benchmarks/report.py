@@ -1,7 +1,6 @@
 """The comparison's table, JSON and plot."""
 
 import json
-import statistics
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,7 +12,11 @@ LABELS = {
     "apply_ufunc": ("apply_ufunc", "#b0b0b0"),
     "xbatcher": ("xbatcher loop", "#c9b38c"),
     "batched": ("apply_ufunc, best batch", "#8fb4d9"),
-    "onnx": ("the same with ONNX Runtime", "#3b76af"),
+    "onnx": ("ONNX Runtime", "#3b76af"),
+    "openvino": ("OpenVINO", "#1b9e77"),
+    "inductor": ("AOTInductor", "#7570b3"),
+    "jacrev": ("jacrev", "#666666"),
+    "jacfwd": ("jacfwd", "#222222"),
     "ftorch_dask": ("ftorch_dask", "#d95f02"),
 }
 
@@ -51,23 +54,28 @@ def show_gpu(workload, race):
         )
 
 
+def lead(table):
+    """Name the fastest peer, and give our speed as a multiple of its."""
+    peer = min(set(table) - {"ftorch_dask"}, key=lambda name: table[name]["median"])
+    return peer, table[peer]["median"] / table["ftorch_dask"]["median"]
+
+
 def finish(results, output):
     schedulers = list(next(iter(results.values())))
     for scheduler in schedulers:
-        tables = [races[scheduler]["contenders"] for races in results.values()]
-        for peer in (name for name in list(LABELS)[:-1] if name in tables[0]):
-            ratios = [table[peer]["median"] / table["ftorch_dask"]["median"] for table in tables]
-            print(
-                f"{scheduler}: {statistics.geometric_mean(ratios):.2f}x {peer} "
-                f"in geometric mean, least {min(ratios):.2f}x"
-            )
+        for workload, races in results.items():
+            peer, ratio = lead(races[scheduler]["contenders"])
+            print(f"{workload} on {scheduler}: {ratio:.2f}x the fastest peer, {peer}")
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     machine = {
         "processor": next(
             (line.split(": ")[1] for line in lines if line.startswith("model name")), ""
         ),
         "cores": CPU_COUNT,
-        **{package: version(package) for package in ("torch", "dask", "xarray", "onnxruntime")},
+        **{
+            package: version(package)
+            for package in "torch dask xarray onnxruntime openvino".split()
+        },
     }
     output.with_suffix(".json").write_text(
         json.dumps({"machine": machine, "results": results}, indent=1)
@@ -76,37 +84,28 @@ def finish(results, output):
 
 
 def plot(results, schedulers, machine):
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    axes = figure.subplots(1, len(schedulers), sharey=True, squeeze=False)[0]
+    figure = Figure(figsize=(12, 1 + 2.8 * len(schedulers)), layout="constrained")
+    axes, bars = figure.subplots(len(schedulers), sharex=True, squeeze=False)[:, 0], {}
     for ax, scheduler in zip(axes, schedulers, strict=True):
-        tables = [races[scheduler]["contenders"] for races in results.values()]
-        names = [name for name in LABELS if name in tables[0]]
-        for place, name in enumerate(names):
-            label, colour = LABELS[name]
-            times = [
-                (t[name]["median"], max(t[name]["seconds"]), min(t[name]["seconds"]))
-                for t in tables
-            ]
-            middle, low, high = np.array([t[names[0]]["median"] for t in tables]) / np.transpose(
-                times
-            )
-            x = np.arange(len(tables)) + (place - (len(names) - 1) / 2) * 0.17
-            ax.bar(
-                x,
-                middle,
-                0.17,
-                yerr=[middle - low, high - middle],
-                color=colour,
-                label=label,
-                error_kw={"lw": 0.7},
-            )
-        ax.set_xticks(range(len(tables)), list(results))
+        for place, races in enumerate(results.values()):
+            table = races[scheduler]["contenders"]
+            names, best = [x for x in LABELS if x in table], table[lead(table)[0]]["median"]
+            for number, name in enumerate(names):
+                (label, colour), times = LABELS[name], table[name]["seconds"]
+                middle, low, high = best / np.array([table[name]["median"], max(times), min(times)])
+                x, error = (
+                    place + (number - (len(names) - 1) / 2) * 0.12,
+                    [[middle - low], [high - middle]],
+                )
+                bars[label] = ax.bar(
+                    x, middle, 0.12, yerr=error, color=colour, error_kw={"lw": 0.7}
+                )
+        ax.axhline(1, color="k", lw=0.5)
+        ax.set_xticks(range(len(results)), list(results))
         ax.set_title({"threads": "Threads", "cluster": "LocalCluster"}[scheduler])
+        ax.set_ylabel("speed, with the fastest peer as 1")
         ax.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel(f"speed, with {names[0]} as 1")
-    figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
-    )
+    figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
     figure.suptitle(
         f"Median and range, on {machine['cores']} cores of {machine['processor']}", size=10
     )

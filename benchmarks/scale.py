@@ -7,13 +7,15 @@ of memory and 1 GB of temporary disk.
 import argparse
 import logging
 import os
-import shutil
 import sys
 import tempfile
 import time
+import uuid
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -21,7 +23,7 @@ import numpy as np
 import psutil
 import torch
 import xarray as xr
-from distributed import Client, LocalCluster, Worker
+from distributed import Client, LocalCluster, SubprocessCluster, Worker
 from torch import nn
 
 import ftorch_dask as fd
@@ -83,6 +85,29 @@ def cluster(workers=WORKERS, memory_limit=WORKER_LIMIT):
         yield client
 
 
+@contextmanager
+def cluster_apart(config):
+    """A cluster whose scheduler has a process of its own, so that its CPU time can be told."""
+    options = {"threads_per_worker": 1, "silence_logs": logging.ERROR, **ON_LOOPBACK}
+    options |= {"worker_kwargs": {"memory_limit": 0}}
+    with dask.config.set(config | NO_PROFILER | {"logging.distributed": "error"}):
+        inherited = {"DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config)}
+    with (
+        mock.patch.dict(os.environ, inherited),
+        SubprocessCluster(n_workers=WORKERS, **options) as apart,
+        Client(apart) as client,
+    ):
+        client.wait_for_workers(WORKERS)
+        yield client
+
+
+def spent(client, hosts):
+    """Give the time, and the CPU time of the scheduler, this process and the workers' `hosts`."""
+    scheduler = client.run_on_scheduler(lambda: time.process_time())
+    workers = sum(client.run(lambda: time.process_time(), workers=hosts).values())
+    return np.array([time.perf_counter(), scheduler, time.process_time(), workers])
+
+
 def graph(folder):
     print("100,000 chunks")
     lazy = ones(100_000, 2)
@@ -120,43 +145,49 @@ def many_outputs():
     report("ten times the outputs", times[1280] / times[128], "x", most=12)
 
 
-def scheduler(client, folder, chunks=500):
-    """The scheduler shares this process. Its cost is that of every thread but the main one.
+def scheduler(client, folder, chunks=500, rounds=3):
+    """The scheduler's CPU time while idle is taken off, since more outputs take longer to write.
 
-    What it uses while idle is taken off, since more outputs keep the workers busy for longer.
+    Workers send their messages in batches, so a longer task costs the scheduler more, in Dask
+    alone too. The target is against the shortest.
     """
 
-    def counters():
-        tasks = client.cluster.scheduler.n_tasks
-        return np.array([time.process_time() - time.thread_time(), time.thread_time(), tasks])
+    def cost(run, *args):
+        before = spent(client, hosts)
+        run(*args)
+        return spent(client, hosts) - before
 
-    def cost(write, out):
-        before = counters()
-        seconds, _ = timed(write, out)
-        return (counters() - before - [idle * seconds, 0, 0]) / chunks
+    def write(data, param):
+        fd.write(param(data), folder / "tiny.zarr", overwrite=True)
 
-    def write(out):
-        fd.write(out, folder / "tiny.zarr", overwrite=True)
+    def alone(data, seconds=0):
+        def slowly(block):
+            time.sleep(seconds)
+            return block
 
-    def alone(out):
-        out.to_zarr(folder / "alone.zarr", mode="w", zarr_format=2)
+        lazy = data.u.data.map_blocks(slowly, meta=data.u.data._meta)
+        data.copy(data={"u": lazy}).to_zarr(folder / "alone.zarr", mode="w", zarr_format=2)
+
+    def tasks():
+        return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
 
     print(f"The scheduler's cost a chunk, over {chunks:,} tiny chunks, from source to store")
-    data = ones(chunks, 2)
-    alone(xr_alone(ones(8, 2), 1))
-    before = counters()
-    time.sleep(3)
-    idle = (counters() - before)[0] / 3
-    plain = cost(alone, xr_alone(data, 1))[0]
-    report("Dask alone, one task a chunk: scheduler CPU", plain * 1e3, "ms")
-    for count in (1, 5, 20):
-        param = parameterization(count)
-        write(param(ones(8, 2)))
-        seconds, here, tasks = cost(write, param(data))
-        report(f"{count} out: tasks", tasks, most=1.01)
-        report(f"{count} out: scheduler CPU", seconds * 1e3, "ms")
-        report(f"{count} out: that, over Dask's own", seconds / plain, "x", most=1.3)
-        report(f"{count} out: client CPU", here * 1e3, "ms")
+    runs = {f"{n} out": partial(write, param=parameterization(n)) for n in (1, 5, 20)}
+    runs = {"Dask alone": alone, "Dask alone, 10 ms longer": partial(alone, seconds=0.01)} | runs
+    hosts = list(client.nthreads())
+    for run in runs.values():
+        run(ones(8, 2))
+    idle, costs = cost(time.sleep, 2), {name: [] for name in runs}
+    for name, run in [*runs.items()] * rounds:
+        before, (seconds, cpu, here, _) = tasks(), cost(run, ones(chunks, 2))
+        costs[name].append([cpu - idle[1] * seconds / idle[0], here, tasks() - before])
+    costs = {name: np.median(each, 0) / chunks for name, each in costs.items()}
+    for name, (cpu, here, count) in costs.items():
+        report(f"{name}: tasks", count, most=1.01)
+        report(f"{name}: client CPU", here * 1e3, "ms")
+        report(f"{name}: scheduler CPU", cpu * 1e3, "ms")
+        if name.endswith("out"):
+            report(f"{name}: that, over Dask alone", cpu / costs["Dask alone"][0], "x", most=1.3)
 
 
 class Sleeper(nn.Module):
@@ -175,48 +206,40 @@ async def add_workers(count, dask_worker):
     logging.disable(logging.INFO)
 
 
-def spare_the_cores():
-    """Have a task only sleep and make its file. Its kernel and Zarr would fill the shared cores."""
-    from ftorch_dask._engine.graph import layers
-    from ftorch_dask._io.results import store
-
-    def run_chunk(job, archive, blocks, *place):
-        time.sleep(int(blocks[0][0, 0] > 100))
-        return blocks
-
-    def put(block, cells, target):
-        key = f"{target.name}/{cells[0].start // len(block)}.0"
-        (target.folder / key).replace(b"0", by_way_of=target.own)
-
-    layers.run_chunk, store._put = run_chunk, put
+def nap(block):
+    time.sleep(int(block[0, 0] > 100))
+    return block
 
 
-def weak(folder, spared, each=15, counts=(64, 256)):
-    """The workers share two processes, and the scheduler is in this one."""
-    what = "only sleep and make a file" if spared else "also run the kernel and Zarr"
-    print(f"Weak scaling through write: {each} chunks of 1 s a worker, whose tasks {what}")
+def weak(folder, counts, each):
+    """Time `write`, and beside it Dask alone with one sleeping task a chunk, and no files.
+
+    The workers share two processes. Efficiency is the share of the whole time that they sleep.
+    """
+
+    def ours(data):
+        fd.write(param(data, optimize=False), folder / f"{uuid.uuid4().hex}.zarr")
+
+    def alone(data):
+        data.u.data.map_blocks(nap, meta=data.u.data._meta).compute()
+
+    print(f"Weak scaling, with {each} chunks of 1 s for each worker")
     param = fd.Parameterization(Sleeper(), fd.Var("u", "lev"), fd.Var("y", "lev"))
     # A worker's watch over its own process would be kept many times over.
     rare = ["tick.interval", "tick.limit", "system-monitor.interval"]
-    watches = {f"distributed.admin.{name}": "1h" for name in rare} | NO_PROFILER
-    times, path = {}, folder / "weak.zarr"
-    with dask.config.set(watches), cluster(memory_limit=0) as client:
+    with cluster_apart({f"distributed.admin.{name}": "1h" for name in rare}) as client:
         hosts = list(client.nthreads())
-        if spared:
-            client.run(spare_the_cores)
-        for count in (WORKERS, *counts):
-            more = (count - len(client.cluster.scheduler.workers)) // WORKERS
-            client.run(add_workers, more, workers=hosts)
-            fd.write(param(ones(2 * count, 2), optimize=False), path, overwrite=True)
-            shutil.rmtree(path)
-            out, cpu = param(1000 * ones(count * each, 2), optimize=False), time.process_time()
-            times[count], _ = timed(fd.write, out, path)
-            cpu = (time.process_time() - cpu) / (count * each)
-            report(f"{count} workers: time", times[count], "s")
-            if count > WORKERS:
-                report(f"{count} workers: scheduler and client CPU a chunk", cpu * 1e3, "ms")
-                share = 100 * times[WORKERS] / times[count]
-                report(f"{count} workers: efficiency", share, "%", least=90)
+        for count in counts:
+            client.run(add_workers, (count - len(client.nthreads())) // WORKERS, workers=hosts)
+            for name, run in {"Dask alone": alone, "write": ours}.items():
+                run(ones(2 * count, 2))
+                before, case = spent(client, hosts), f"{count} workers, {name}"
+                run(1000 * ones(count * each, 2))
+                seconds, *cpu = spent(client, hosts) - before
+                for part, used in zip(("scheduler", "client", "workers"), cpu, strict=True):
+                    report(f"{case}: CPU a chunk, {part}", 1e3 * used / count / each, "ms")
+                target = 90 if run is ours else None
+                report(f"{case}: efficiency", 100 * each / seconds, "%", least=target)
 
 
 def memory(chunks=2000):
@@ -291,7 +314,9 @@ def main():
     known = ["graph", "outputs", "scheduler", "weak", "memory", "zarr", "persist"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; by default, all")
-    parts = set(parser.parse_args().parts or known)
+    parser.add_argument("--workers", type=int, nargs="+", default=[64, 256], help="for weak")
+    parser.add_argument("--each", type=int, default=30, help="chunks for each of those workers")
+    parts = set((given := parser.parse_args()).parts or known)
     if unknown := parts - set(known):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     start = time.perf_counter()
@@ -301,12 +326,12 @@ def main():
         if "outputs" in parts:
             many_outputs()
         if "weak" in parts:
-            weak(Path(folder), spared=True)
-            weak(Path(folder), spared=False)
-        if parts & {"scheduler", "memory", "zarr"}:
+            weak(Path(folder), given.workers, given.each)
+        if "scheduler" in parts:
+            with cluster_apart({}) as client:
+                scheduler(client, Path(folder))
+        if parts & {"memory", "zarr"}:
             with dask.config.set(NO_PROFILER), cluster() as client:
-                if "scheduler" in parts:
-                    scheduler(client, Path(folder))
                 if "memory" in parts:
                     memory()
                 if "zarr" in parts:

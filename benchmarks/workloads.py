@@ -1,4 +1,4 @@
-"""Seven models, in their published shapes with random weights, and data for them."""
+"""The workloads: models with random weights, and data for them."""
 
 import itertools
 import sys
@@ -9,40 +9,22 @@ import dask.array as da
 import numpy as np
 import torch
 import xarray as xr
+from architectures import OverLevels, ScalesItself, Squeezeformer, Transformer, UNet
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import ftorch_dask as fd
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 
 HALO = 10
-
-
-class ScalesItself(nn.Module):
-    """A network with its scaling inside, as files for Fortran usually have."""
-
-    def __init__(self, network, inputs, outputs):
-        super().__init__()
-        self.network = network
-        names = ("centre", "spread", "mean", "std")
-        for name, values in zip(names, (*inputs, *outputs), strict=True):
-            self.register_buffer(name, torch.tensor(values))
-
-    def forward(self, x):
-        return self.network((x - self.centre) / self.spread) * self.std + self.mean
-
-
-class OverLevels(nn.Module):
-    """A two-way LSTM down and up the column, from some profiles to others."""
-
-    def __init__(self, taken, hidden, made):
-        super().__init__()
-        self.lstm = nn.LSTM(taken, hidden, batch_first=True, bidirectional=True)
-        self.head = nn.Linear(2 * hidden, made)
-
-    def forward(self, x):
-        profiles = x.reshape(x.size(0), -1, 60).transpose(1, 2)
-        return self.head(self.lstm(profiles)[0]).transpose(1, 2).flatten(1)
+_OVER_LEVELS = {
+    "lstm": OverLevels,
+    "transformer": Transformer,
+    "squeezeformer": Squeezeformer,
+    "unet": UNet,
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +39,7 @@ class Workload:
     widths: tuple[int, ...] = ()
     dtype: str = "float32"
     scaled_inside: bool = False
+    jacobian: bool = False
 
     @property
     def levels(self):
@@ -66,14 +49,18 @@ class Workload:
     def horizontal(self):
         return self.name == "cnn"
 
+    @property
+    def over_levels(self):
+        return self.name in _OVER_LEVELS
+
     def network(self):
         torch.manual_seed(0)
         if self.name == "cgdrag":
             from published import GravityWaveDrag
 
             return GravityWaveDrag().double().eval()
-        if self.name == "lstm":
-            return OverLevels(*self.widths).eval()
+        if self.over_levels:
+            return _OVER_LEVELS[self.name](*self.widths).eval()
         pairs = list(itertools.pairwise(self.widths))
         if self.horizontal:
             layers = [nn.Conv2d(a, b, 5 if i < 2 else 3) for i, (a, b) in enumerate(pairs)]
@@ -86,8 +73,13 @@ class Workload:
 
     def flops(self):
         """For one sample or cell, counting nothing that is computed twice."""
-        uses = 60 if self.name == "lstm" else 1
-        return sum(2 * uses * w.numel() for w in self.network().parameters() if w.ndim > 1)
+        uses = 60 if self.name == "lstm" else self.widths[0] if self.jacobian else 1
+        net = self.network()
+        if self.name in ("transformer", "squeezeformer", "unet"):
+            with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+                net(torch.ones(1, 60 * self.widths[0]))
+            return counter.get_total_flops()
+        return sum(2 * uses * w.numel() for w in net.parameters() if w.ndim > 1)
 
     def scales(self, tensor):
         """The mean and std of each of a tensor's features."""
@@ -149,6 +141,14 @@ _YOG = Workload(
     chunks=6,
     widths=(61, 128, 128, 128, 128, 148),
 )
+_LSTM = Workload(
+    "lstm",
+    (dict.fromkeys(["T", "q", "cloud", "ice", "u", "v", "ozone", "p"], 60),),
+    dict.fromkeys(["heating", "moistening"], 60),
+    {"ncol": 2304},
+    chunks=4,
+    widths=(8, 128, 2),
+)
 WORKLOADS = {
     each.name: each
     for each in [
@@ -178,14 +178,10 @@ WORKLOADS = {
             chunks=8,
             widths=(27, 32, 32, 3),
         ),
-        Workload(
-            "lstm",
-            (dict.fromkeys(["T", "q", "cloud", "ice", "u", "v", "ozone", "p"], 60),),
-            dict.fromkeys(["heating", "moistening"], 60),
-            {"ncol": 2304},
-            chunks=4,
-            widths=(8, 128, 2),
-        ),
+        _LSTM,
+        replace(_LSTM, name="transformer", grid={"ncol": 768}),
+        replace(_LSTM, name="squeezeformer", grid={"ncol": 1152}),
+        replace(_LSTM, name="unet", widths=(8, 64, 2)),
         Workload(
             "cnn",
             ({"u": 0, "v": 0},),
@@ -194,6 +190,7 @@ WORKLOADS = {
             chunks=2,
             widths=(2, 128, 64, 32, 32, 32, 32, 32, 4),
         ),
+        replace(_YOG, name="yog_jacobian", grid={"lat": 48, "lon": 64}, jacobian=True),
     ]
 }
 BOUNDARY = {"lat": "edge", "lon": "periodic"}
