@@ -199,7 +199,7 @@ CASES = {
     "min": [lambda x: x.min(1).values, lambda x: x.min(1).indices],
     "argmax": [
         lambda x: x.argmax(1),
-        lambda x: x.sqrt().argmax(1),
+        lambda x: x.where(x >= 0, torch.nan).argmax(1),
         lambda x: (x > 1).int().argmax(1),
     ],
     "argmin": lambda x: grouped(x).argmin(1) // 2 - 7 % (1 + grouped(x).argmin(1)),
