@@ -153,6 +153,7 @@ class _Part:
         method = {name: options[name] for name in _METHOD}
         # No label in the store need show which cells these chose, or which levels the model saw.
         levels = [x for x in args.sel if x[0] in self._request.spec.inputs.dims and ":" in x[1]]
+        levels += [x for x in args.sel if x[0] in args.drop and x not in levels]
         cuts = sorted(x for x in args.isel + levels if x[0] != args.append)
         used = {"mask": args.mask, "cuts": cuts, "drop": args.drop}
         method |= {key: x for key, x in used.items() if x}

@@ -176,6 +176,8 @@ class Job:
     call_id: str | None = None
     # Of the core dims' labels that the spec does not state. Appended steps must have the same.
     level_hashes: tuple[tuple[str, str], ...] = ()
+    # The attributes that say how a result was made, which a variable that is taken from it lacks.
+    provenance: tuple[tuple[str, str | int], ...] = ()
 
     def load(self, archive: ModelArchive, device: torch.device = CPU) -> LoadedModel:
         """Give the model as this job runs it."""

@@ -97,11 +97,17 @@ def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
         return None
     if (bounds := _bounds(data, labels)) is not None:
         return abs(_numbers(bounds[:, 1] - bounds[:, 0]))
-    spatial = measured or {"axis", "positive"} & set(labels.attrs) or is_horizontal(data, dim)
+    vertical = re.search(
+        "pressure|height|depth|alti|_coord", str(labels.attrs.get("standard_name"))
+    )
+    spatial = (
+        measured or vertical or {"axis", "positive"} & {*labels.attrs} or is_horizontal(data, dim)
+    )
     if labels.dtype.kind not in "SU" and (timed or spatial or labels.dtype.kind == "m"):
         steps = _numbers(np.diff(labels.values))
         # Two or three labels may be evenly spaced, and months always are, yet differ in length.
-        months = timed and (steps[0] / 86400 in _MONTH or "months since" in units)
+        usual = (*_MONTH, 28) if len(steps) == 1 else _MONTH
+        months = timed and (steps[0] / 86400 in usual or "months since" in units)
         months &= "360" not in str((labels.encoding | labels.attrs).get("calendar"))
         if months or not np.allclose(steps, steps[0], rtol=1e-3, atol=0):
             raise _unknown(dim, "its steps are uneven, and have no bounds")

@@ -349,3 +349,46 @@ def test_a_repeated_meridian_counts_once(applied):
 def test_degrees_that_may_be_latitudes_get_no_plain_mean(applied):
     data = xr.Dataset({"a": field(yt=3)}, {"yt": ("yt", [0, 30, 60], {"units": "degrees"})})
     applied(data, "--mean yt", status=1, warning="neither latitudes nor cell_measures")
+
+
+@pytest.mark.parametrize(
+    ("method", "source", "first"), [("mean", "CAM", 12), (None, "CAM", 11), ("point", "other", 11)]
+)
+def test_a_result_is_selected_as_its_inputs_are(applied, method, source, first):
+    ends = np.r_[0.0, MONTHS.cumsum()]
+    clock = {"units": "days since 2000-01-01", "calendar": "noleap", "bounds": "ends"}
+    values = "time", np.arange(24.0), {"cell_methods": f"time: {method}"} if method else {}
+    variables = {"a": values, "ends": (("time", "two"), np.c_[ends[:-1], ends[1:]])}
+    data = xr.Dataset(variables, {"time": ("time", ends[1:], clock)}, {"source": source})
+    for each in (data, applied(data, "").rename(y="a")):
+        assert_array_equal(applied(each, "--sel time=2001").y, first + np.arange(12))
+
+
+def test_the_span_of_longitudes_whose_bounds_wrap(applied):
+    lon = np.arange(0, 360, 45.0)
+    variables = {"a": ("lon", lon), "ends": (("lon", "two"), np.c_[lon - 22.5, lon + 22.5] % 360)}
+    data = xr.Dataset(variables, {"lon": ("lon", lon, EAST | {"bounds": "ends"})})
+    assert_array_equal(applied(data, "--sel lon=-50:50 --mean lon").lon_span, [-67.5, 67.5])
+    assert_array_equal(applied(data, "--mean lon").lon_span, [-22.5, 337.5])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        xr.Variable("x", [1, 0.975, 0.2], {"standard_name": "atmosphere_sigma_coordinate"}),
+        xr.Variable("time", pd.to_datetime(["2001-02-01", "2001-03-01"])),
+    ],
+)
+def test_cells_of_unknown_sizes_get_no_plain_mean(applied, refused, labels):
+    (dim,) = labels.dims
+    xr.Dataset({"a": (dim, np.ones(labels.size))}, {dim: labels}).to_netcdf("f.nc")
+    refused(f"apply same.pt f.nc -o o.nc --mean {dim}", "uneven")
+
+
+def test_a_level_that_is_dropped_stays_the_same_in_appends(applied, run, refused):
+    labels = {"time": pd.date_range("2000", periods=2), "lev": [500, 850]}
+    xr.Dataset({"a": field(time=2, lev=2)}, labels).to_netcdf("f.nc")
+    start = "apply same.pt f.nc -o o.zarr --append time --drop lev --sel time=2000-01-0"
+    run(f"{start}1,lev=500")
+    refused(f"{start}2,lev=850", "options changed")
+    run(f"{start}2,lev=500")

@@ -419,3 +419,20 @@ def test_grids_with_other_poles_neither_join_nor_append():
     fd.write(fd.open_archive("0.nc"), "out.zarr")
     with pytest.raises(ValueError, match="'pole' differs"):
         fd.write(fd.open_archive("1.nc"), "out.zarr", append="time")
+
+
+def test_mpas_dates_are_in_its_own_calendar():
+    texts = [b"2004-02-28_00:00:00", b"2004-03-01_00:00:00"]
+    data = xr.Dataset({"a": ("Time", [0.0, 1]), "xtime": ("Time", texts)})
+    data.assign_attrs(config_calendar_type="noleap").to_netcdf("mpas.nc")
+    expected = xr.date_range("2004-02-28", periods=2, calendar="noleap")
+    assert fd.open_archive("mpas.nc").indexes["Time"].equals(expected)
+
+
+def test_files_join_only_if_their_numbers_mean_the_same():
+    for n, method in enumerate(["mean", "mean (interval: 30 minutes)", "maximum"]):
+        values = "time", [1.0], {"cell_methods": f"time: {method}"}
+        xr.Dataset({"a": values}, {"time": [n]}).to_netcdf(f"{n}.nc")
+    assert fd.open_archive("[01].nc").a.cell_methods == "time: mean"
+    with pytest.raises(ValueError, match=r"'time: mean' in .*0.nc but 'time: maximum' in"):
+        fd.open_archive("[02].nc", ["a"])

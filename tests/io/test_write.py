@@ -663,3 +663,92 @@ def test_an_append_leaves_no_stale_coverage():
     fd.write(DATA.isel(time=slice(3)).assign_attrs(covered), "out.zarr")
     fd.write(DATA.isel(time=slice(3, 6)), "out.zarr", append="time")
     assert covered.keys() & xr.open_zarr("out.zarr").attrs.keys() == {"time_coverage_start"}
+
+
+def _noisy(data, seed):
+    inputs = fd.Concat(fd.Var("u", "lev"), fd.Noise("z"))
+    return fd.Parameterization(mlp(4, 1), inputs, "b")(data, seed=seed).b
+
+
+OTHER = PARAM.replace(model=mlp(4, 9, 5))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        (lambda x: PARAM(x).b, lambda x: OTHER(x).b, "a model or a seed"),
+        (lambda x: _noisy(x, 0), lambda x: _noisy(x, 1), "a model or a seed"),
+        (
+            lambda x: PARAM.jacobian(x, of="b", wrt="u"),
+            lambda x: OTHER.jacobian(x, of="b", wrt="u"),
+            "a model or a seed",
+        ),
+        (
+            lambda x: PARAM(x).assign(z=PARAM(x).b),
+            lambda x: PARAM(x).assign(z=OTHER(x).b),
+            "a model or a seed",
+        ),
+        (
+            lambda x: PARAM(x.assign(ps=x.ps.assign_attrs(units="Pa"))).b,
+            lambda x: PARAM(x.assign(ps=x.ps.assign_attrs(units="hPa"))).b,
+            "other units",
+        ),
+        (
+            lambda x: x.u.isel(lev=0).assign_coords(lev=500),
+            lambda x: x.u.sum("lev"),
+            "'lev' differs",
+        ),
+        *(
+            (
+                lambda x, attrs={key: ours}: x.ps.assign_attrs(attrs),
+                lambda x, attrs={key: theirs}: x.ps.assign_attrs(attrs),
+                f"another '{key}'",
+            )
+            for key, ours, theirs in [
+                ("positive", "up", "down"),
+                ("cell_methods", "time: mean", "time: maximum"),
+                ("units_metadata", "temperature: on_scale", "temperature: difference"),
+            ]
+        ),
+    ],
+)
+def test_variables_that_are_taken_from_results_are_appended_only_if_alike(first, second, words):
+    early, late = (DATA.isel(time=part).chunk() for part in (slice(3), slice(3, 6)))
+    fd.write(first(early), "out.zarr", append="time")
+    with pytest.raises(ValueError, match=words):
+        fd.write(second(late), "out.zarr", append="time")
+    fd.write(first(late), "out.zarr", append="time")
+    assert xr.open_zarr("out.zarr").sizes["time"] == 6
+
+
+def test_several_models_are_appended_under_their_names():
+    parts = [x(DATA.chunk()).b.expand_dims(model=[n]) for n, x in [("one", PARAM), ("two", OTHER)]]
+    for part in parts:
+        fd.write(part, "out.zarr", append="model")
+    assert_stored("out.zarr", xr.concat(parts, "model").to_dataset())
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_no_range_is_left_that_would_mask_good_values(zarr_format):
+    packing = {"scale_factor": 0.5, "add_offset": 1000.0, "valid_range": np.array([0, 10], "i2")}
+    xr.Dataset({"a": ("time", np.array([2, 4], "i2"), packing)}, {"time": [0, 1]}).to_netcdf("a.nc")
+    xr.Dataset({"a": ("time", [1.0, 2], {"valid_min": 0.0})}, {"time": [2, 3]}).to_netcdf("b.nc")
+    how = {"append": "time", "zarr_format": zarr_format}
+    fd.write(xr.open_dataset("a.nc", chunks={}), "out.zarr", **how)
+    assert xr.open_zarr("out.zarr").a.attrs == {"valid_min": 1000, "valid_max": 1005}
+    fd.write(xr.open_dataset("b.nc", chunks={}), "out.zarr", **how)
+    for found in (xr.open_zarr("out.zarr").a, fd.open_archive("[ab].nc").a):
+        assert found.attrs == {} and found.values.tolist() == [1001, 1002, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x: x.stack(cell=("lev", "x")), "reset_index"),
+        (lambda x: x.assign_coords(time=x.indexes["time"].tz_localize("UTC")), "no time zone"),
+        (lambda x: x.assign_coords(x=range(4)).groupby_bins("x", [-1, 1, 5]).mean(), "'x_bins'"),
+    ],
+)
+def test_labels_that_no_file_can_hold_are_named(change, words):
+    with pytest.raises(TypeError, match=words):
+        fd.write(change(DATA.chunk()), "out.zarr")

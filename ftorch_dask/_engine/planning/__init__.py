@@ -19,9 +19,9 @@ def make_plan(
 ) -> Plan:
     """Plan a call. Pass the result to `_checks.enforce` before running it."""
     plan = plan_draws(plan_outputs(plan_inputs(spec, data, boundary, options), archive))
-    job = plan.job
+    job = replace(plan.job, provenance=tuple(plan.provenance().items()))
     if job.call_id and not spec.allow_seams and inspect_here(job, archive).shares_draws(job):
         # Without a seed, each tile would draw numbers of its own and leave seams.
         options = replace(job.options, seed=int(torch.randint(1 << 62, (), device="cpu")))
-        return replace(plan, job=replace(job, options=options))
-    return plan
+        job = replace(job, options=options)
+    return replace(plan, job=job)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
@@ -18,6 +18,8 @@ _OF_THE_GRID = ("grid_mapping", "cell_measures")
 NEXT_VALUE = "ftorch_next_value_of"  # on a state output, which is valid a step after its label
 BOUNDS = ("bounds", "climatology")
 _REFERENCES = (*_OF_THE_GRID, *BOUNDS, "formula_terms", "ancillary_variables", "edges")
+RANGES = ("actual_range", "valid_range", "valid_min", "valid_max")
+_CAM = re.compile(r"CAM|EAM|E3SM Atmosphere")
 _OF_THE_INPUT_ALONE = (
     "branded_variable branding_suffix cmor_version coordinates creation_date date_created "
     "date_issued date_modified external_variables file_name filename ftorch_run ftorch_seed "
@@ -84,6 +86,42 @@ def valid_range(variable: xr.Variable) -> tuple[float, float] | None:
             value = float(end[0]) * float(scale) + float(offset) if packed else float(end[0])
             limits[1 - side if packed and scale < 0 else side] = value
     return (limits[0], limits[1]) if np.isfinite(limits).any() else None
+
+
+def unpack_range(variable: xr.Variable) -> None:
+    """Restate a decoded variable's valid range in its decoded values, in place."""
+    packed = {"scale_factor", "add_offset", "_Unsigned"} & set(variable.encoding)
+    limits = valid_range(variable)
+    if limits and (packed or variable.encoding.get("dtype", variable.dtype) != variable.dtype):
+        variable.attrs = {key: x for key, x in variable.attrs.items() if key not in RANGES[1:]}
+        ends = zip(("valid_min", "valid_max"), limits, strict=True)
+        variable.attrs |= {key: variable.dtype.type(x) for key, x in ends if np.isfinite(x)}
+
+
+def stale_ranges(parts: Iterable[Mapping[Any, Any]]) -> set[str]:
+    """Name the ranges that need not hold for joined parts. Readers mask values by them."""
+    first, *rest = parts
+    valid = ((key, first.get(key), x.get(key)) for key in RANGES[1:] for x in rest)
+    return {"actual_range", *(key for key, a, b in valid if not np.array_equal(a, b))}  # type: ignore[arg-type]
+
+
+def _time_methods(variable: xr.Variable) -> list[str]:
+    return re.findall(r"(?i)\btime\w*: *(\w+)", str(variable.attrs.get("cell_methods")))
+
+
+def are_snapshots(data: xr.Dataset, names: Iterable[Hashable]) -> bool:
+    """Tell whether these variables hold at their times' labels, whatever bounds those have."""
+    if methods := {x for name in names for x in _time_methods(data.variables[name])}:
+        return methods == {"point"}
+    # CAM gives its snapshots bounds too, and tells them from means only by their lack of a method.
+    return bool(_CAM.match(str(data.attrs.get("source")))) and "ftorch_model" not in data.attrs
+
+
+def conflict(*parts: xr.Variable) -> str | None:
+    """Name an attribute by which the same number would mean something else in two parts."""
+    stated = {"cell_methods": [" ".join(_time_methods(x)) for x in parts]}
+    stated |= {k: [str(x.attrs.get(k, "")) for x in parts] for k in ("positive", "units_metadata")}
+    return next((k for k, each in stated.items() if len({x.lower() for x in each if x}) > 1), None)
 
 
 def with_grid_variables(
@@ -156,8 +194,15 @@ def without_absent(out: xr.Dataset) -> xr.Dataset:
 
 
 def _inherit_grid(out: xr.Dataset, data: xr.Dataset, inputs: Sequence[str], fits: Any) -> None:
-    """Give each result the grid mapping and cell measures of the first input that has them."""
+    """Give each result the grid mapping and cell measures of the first input that has them.
+
+    A snapshot with bounds says that it is one, or it would be taken for a mean between them.
+    """
+    bounded = (n for n, x in out.coords.variables.items() if references(x, ["bounds"]))
+    clocks = [n for n in bounded if is_time(n, out.variables[n]) and are_snapshots(data, inputs)]
     for variable in (out.variables[name] for name in out.data_vars):
+        if clock := next((name for name in clocks if name in variable.dims), None):
+            variable.attrs.setdefault("cell_methods", f"{clock}: point")
         dims = set(variable.dims)
         for given in (data.variables[name] for name in inputs):
             for key, names in references(given, _OF_THE_GRID).items():

@@ -94,6 +94,17 @@ class Plan:
         old = self.spec.state.get(output.name)
         return output.result_attrs | ({metadata.NEXT_VALUE: old} if old else {})
 
+    def provenance(self) -> dict[str, Any]:
+        """Give what appended steps must share. It has no date, so that two calls are identical."""
+        found: dict[str, Any] = {"ftorch_model_sha256": self.archive.sha256} if self.archive else {}
+        found["ftorch_spec_sha256"] = spec_json.sha256(self.spec.original or self.spec)
+        seed = None if self.job.call_id else self.job.options.seed  # only one that the user gave
+        found |= {} if seed is None else {"ftorch_seed": seed}
+        # The model takes these inputs in any units, so steps are appended only in the same ones.
+        plain = (x.name for x in self.spec.inputs.variables if not x.units and x.name in self.data)
+        units = {name: str(x) for name in plain if (x := self.data[name].attrs.get("units"))}
+        return found | ({"ftorch_input_units": json.dumps(units)} if units else {})
+
     def dataset(
         self,
         results: Mapping[str, xr.Variable],
@@ -106,19 +117,9 @@ class Plan:
         The history says `what` they are, as in "results of". A file has variables to `keep`.
         """
         dims = dict.fromkeys(d for x in results.values() for d in x.dims if d not in new_dims)
-        provenance = {  # with no date, so that two calls give identical results
-            "ftorch_model": self.spec.name,
-            **({"ftorch_model_sha256": self.archive.sha256} if self.archive else {}),
-            "ftorch_spec_sha256": spec_json.sha256(self.spec.original or self.spec),
-            "history": f"ftorch_dask {__version__}: {what} {self.spec.name}",
-        }
-        attrs = metadata.result_attrs(self.data.attrs, provenance)
-        seed = None if self.job.call_id else self.job.options.seed  # only one that the user gave
-        attrs |= {} if seed is None else {"ftorch_seed": seed}
-        # The model takes these inputs in any units, so steps are appended only in the same ones.
-        plain = (x.name for x in self.spec.inputs.variables if not x.units and x.name in self.data)
-        units = {name: str(x) for name in plain if (x := self.data[name].attrs.get("units"))}
-        attrs |= {"ftorch_input_units": json.dumps(units)} if units else {}
+        history = f"ftorch_dask {__version__}: {what} {self.spec.name}"
+        own = {"ftorch_model": self.spec.name, **self.provenance(), "history": history}
+        attrs = metadata.result_attrs(self.data.attrs, own)
         attrs |= {"ftorch_allow_seams": "true"} if self.spec.allow_seams else {}
         out = xr.Dataset(results, self.coords(list(dims), results), attrs)
         shared = [dim for dim in dims if dim in self.shared_dims]

@@ -13,6 +13,7 @@ from ftorch_dask._io.archives.joining import Files
 from ftorch_dask._spec.horizontal import horizontal_axis
 
 TEXT_DATES = ("Times", "xtime")  # in WRF and in MPAS, along the dim "Time"
+_MPAS_CALENDARS = {"noleap": "noleap", "gregorian_noleap": "noleap", "360day": "360_day"}
 # NEMO's names for one index, in the files of each grid point and in its mesh file.
 _NEMO_DIMS = {
     "x": r"x(_grid_[TUVWF]\w*)?",
@@ -24,14 +25,19 @@ _NEMO_POINT = r"depth([tuv])|[xy]_grid_([TUVF])\w*"
 
 def with_dated_steps(data: xr.Dataset) -> xr.Dataset:
     """Label the steps of a file that has its dates only as text."""
+    import cftime
+
+    calendar = _MPAS_CALENDARS.get(
+        str(data.attrs.get("config_calendar_type")), "proleptic_gregorian"
+    )
+    attrs = {"units": "seconds since 1970-01-01", "calendar": calendar}
     for text in (data.variables[name] for name in TEXT_DATES if name in data.variables):
         if text.dims[:1] == ("Time",) and "Time" not in data.variables:
-            with contextlib.suppress(ValueError):  # such as 30 February
+            with contextlib.suppress(ValueError, TypeError):  # such as 30 February, or a blank
                 rows = text.values.astype(str).reshape(text.shape[0], -1)  # of words or letters
-                words = np.array(["".join(row).strip().replace("_", "T") for row in rows])
-                if not np.isnat(dates := words.astype("M8[s]")).any():
-                    attrs = {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
-                    return data.assign_coords(Time=("Time", dates.astype("int64"), attrs))
+                fields = ([*map(int, re.findall(r"\d+", "".join(row))[:6])] for row in rows)
+                dates = [cftime.datetime(*x, calendar=calendar) for x in fields]
+                return data.assign_coords(Time=("Time", cftime.date2num(dates, **attrs), attrs))
     return data
 
 

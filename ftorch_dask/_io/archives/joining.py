@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ftorch_dask._engine.planning.metadata import projection
+from ftorch_dask._engine.planning.metadata import conflict, projection, stale_ranges
 from ftorch_dask._grids.time_labels import is_dated, is_time
 from ftorch_dask._io.archives import lazy, times
 from ftorch_dask._io.archives.files import natural_order
@@ -175,7 +175,6 @@ class _Joiner:
         given = [part.labels[dim] for part in parts]
         values = np.concatenate([each.values for each in given])
         labels = xr.Variable((dim,), values, _agreed([x.attrs for x in given]), given[0].encoding)
-        labels.attrs.pop("actual_range", None)
         variable = lazy.concatenated([part.variable for part in parts], dim)
         return _Piece(parts[0].file, variable, parts[0].labels | {dim: labels})
 
@@ -343,10 +342,11 @@ def _require_alike(
         return
     if not a.equals(b):
         i = np.flatnonzero(a.values != b.values)[0]
-        raise MisfitError(
-            f"{dim!r} has {times.label(a, a.values[i])} for {here} where it has "
-            f"{times.label(b, b.values[i])} for {there}. Put them on one grid."
-        )
+        ours, theirs = (times.label(x, x.values[i]) for x in (a, b))
+        if ours == theirs:
+            ours, theirs = f"{ours} as {a.dtype}", f"{theirs} as {b.dtype}"
+        fault = f"{dim!r} has {ours} for {here} where it has {theirs} for {there}."
+        raise MisfitError(f"{fault} Put them on one grid.")
     if "units" in a.attrs and "units" in b.attrs and a.attrs["units"] != b.attrs["units"]:
         _require_one_unit(dim, [replace(first, variable=a), replace(other, variable=b)])
 
@@ -361,6 +361,10 @@ def _require_one_unit(name: Hashable, pieces: Sequence[_Piece]) -> None:
                 "Convert one of them, or correct a label that is wrong with units=.",
                 "units",
             )
+    if differing := conflict(*(piece.variable for piece in pieces)):
+        files = {piece.variable.attrs.get(differing): piece.file for piece in pieces}
+        found = " but ".join(f"{x!r} in {file}" for x, file in files.items() if x)
+        raise MisfitError(f"the {differing!r} of {name!r} is {found}. Give files of one kind.")
 
 
 def _require_no_other_steps(
@@ -384,6 +388,8 @@ def _is_scalar_level(name: Hashable, variable: xr.Variable) -> bool:
 
 
 def _agreed(attrs: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
-    """Merge attributes, dropping those that conflict. Units differ only in their spelling."""
+    """Merge attributes, dropping those that conflict. Units and methods differ only in wording."""
     merged = xr.merge([xr.Dataset(attrs=x) for x in attrs], combine_attrs="drop_conflicts").attrs
-    return merged | {key: x for key, x in attrs[0].items() if key == "units"}
+    merged |= {key: x[key] for x in attrs[::-1] for key in ("units", "cell_methods") if key in x}
+    stale = stale_ranges(attrs) if attrs[1:] else ()
+    return {key: x for key, x in merged.items() if key not in stale}

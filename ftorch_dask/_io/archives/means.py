@@ -11,6 +11,7 @@ import xarray as xr
 from ftorch_dask._engine.planning import metadata
 from ftorch_dask._engine.planning.plan import Plan
 from ftorch_dask._grids.time_labels import holds_dates, is_time
+from ftorch_dask._io.archives.selecting import is_longitude
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._spec.horizontal import horizontal_axis
 from ftorch_dask._workflows.weights import BAD_WEIGHTS, is_horizontal, mean_weights
@@ -136,6 +137,8 @@ def _with_span(reduced: xr.Dataset, out: xr.Dataset, dim: str) -> xr.Dataset:
     own = metadata.references(labels).get("bounds", [dim])[0]
     edges = out.variables.get(own, labels)
     edges = edges if holds_dates(edges) == holds_dates(labels) else labels
+    if is_longitude(out, dim):  # a cell's bounds may be 337.5 and 22.5
+        edges = edges - 360 * ((edges - labels) / 360).round()
     span = np.array([edges.values.min(), edges.values.max()])
     span = span.astype("float64") if span.dtype.kind in "iuf" else span
     stale = {*metadata.references(labels), "actual_range"}

@@ -9,7 +9,6 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO
 
-import numpy as np
 import xarray as xr
 from netCDF4 import default_fillvals
 
@@ -288,14 +287,8 @@ def _declare_default_fill(variable: xr.Variable, *, labels: bool) -> None:
 
 def _forget_packing(variable: xr.Variable) -> None:
     """Restate a range in decoded values, and drop the packing, which other files may not share."""
-    packing = {"scale_factor", "add_offset", "_Unsigned"} & set(variable.encoding)
-    limits = metadata.valid_range(variable)
-    if limits and (packing or variable.encoding.get("dtype", variable.dtype) != variable.dtype):
-        for key in ("valid_range", "valid_min", "valid_max"):
-            variable.attrs.pop(key, None)
-        ends = zip(("valid_min", "valid_max"), limits, strict=True)
-        variable.attrs |= {key: variable.dtype.type(x) for key, x in ends if np.isfinite(x)}
-    for key in (*packing, "dtype", "_FillValue", "missing_value"):
+    metadata.unpack_range(variable)
+    for key in ("scale_factor", "add_offset", "_Unsigned", "dtype", "_FillValue", "missing_value"):
         if variable.dtype.kind != "m":
             variable.encoding.pop(key, None)
 

@@ -14,7 +14,6 @@ from ftorch_dask._io.archives import lazy, times
 from ftorch_dask._spec.horizontal import horizontal_axis
 
 LEAD_TIME = re.compile(r"(?i)\d ?[dhmsw]")
-_CAM = re.compile(r"CAM|EAM|E3SM Atmosphere")
 _SLACK = 5e-5  # degrees, which is float32's rounding near 360
 _EXTENTS = re.compile(r"time_coverage_(start|end|duration)|geospatial_\w+_(min|max)")
 
@@ -88,7 +87,7 @@ def with_rising_longitudes(out: xr.Dataset, dims: Iterable[str]) -> xr.Dataset:
 
     It is for a result, since the model and its seeds must see the data's own labels.
     """
-    for dim in (dim for dim in dims if dim in out.indexes and _is_longitude(out, dim)):
+    for dim in (dim for dim in dims if dim in out.indexes and is_longitude(out, dim)):
         labels, steps = out.variables[dim], np.diff(out[dim].values.astype("float64"))
         if (steps < -180).any() or ((steps < 0).any() and (steps > 0).any()):
             turns = 360 * np.r_[0, np.cumsum(steps < 0)]
@@ -101,7 +100,7 @@ def with_rising_longitudes(out: xr.Dataset, dims: Iterable[str]) -> xr.Dataset:
     return out
 
 
-def _is_longitude(data: xr.Dataset, name: Hashable) -> bool:
+def is_longitude(data: xr.Dataset, name: Hashable) -> bool:
     labels = data.variables[name]
     in_degrees = str(labels.attrs.get("units", "deg")).lower().startswith("deg")
     named = horizontal_axis(name, labels.attrs) == "longitude"
@@ -127,7 +126,7 @@ def _cells(data: xr.Dataset, name: str, text: str) -> tuple[np.ndarray, bool]:
         values, number = _lead_seconds(labels), _seconds
     start = number(low) if low else -np.inf
     stop = number(high) if high else np.inf if colon else start
-    if _is_longitude(data, name) and np.isfinite([start, stop]).all():
+    if is_longitude(data, name) and np.isfinite([start, stop]).all():
         return _eastward(values, float(start), float(stop)), not colon
     if start > stop and values[0] < values[-1]:
         raise ValueError("a range goes from low to high, and does not wrap round")
@@ -170,10 +169,7 @@ def _by_period(data: xr.Dataset, labels: xr.Variable, text: str) -> np.ndarray:
         raise ValueError("a range has two ends")
     start, stop = ends[0] or None, ends[-1] or None
     bounds = data.variables.get(metadata.references(labels).get("bounds", [""])[0])
-    methods = [x.attrs.get("cell_methods") for x in data.data_vars.values()]
-    methods = [x for each in methods for x in re.findall(r"(?i)\btime\w*: *(\w+)", str(each))]
-    # CAM gives its snapshots bounds too, and tells them from means only by their lack of a method.
-    points = set(methods) == {"point"} if methods else _CAM.match(str(data.attrs.get("source")))
+    points = metadata.are_snapshots(data, data.data_vars)
     if bounds is None or points or bounds.shape != (labels.size, 2) or not holds_dates(bounds):
         return _between(labels.values, start, stop)
     low, high = bounds.values.min(1), bounds.values.max(1)

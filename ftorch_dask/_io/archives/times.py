@@ -21,7 +21,6 @@ _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap
 _GREGORIAN = {"standard", "proleptic_gregorian"}  # which have the same dates from _REFORM on
 _REFORM = np.datetime64("1582-10-15")
 _CLOCK = ("units", "calendar")  # the attributes that say which date a number means
-_RANGES = ("actual_range", "valid_range", "valid_min", "valid_max")
 _FINER_UNITS = ("seconds", "microseconds", "nanoseconds")
 _NO_DATE = np.iinfo("int64").min  # as which xarray stores NaT among integers
 _ROUND_SECONDS = (1e-3, 1, 60, 600, 900, 1800, 3600)
@@ -212,7 +211,7 @@ def restated(files: Mapping[str, xr.Dataset], name: Hashable) -> dict[str, xr.Da
     for (file, each), values in zip(given, numbers, strict=True):
         old = files[file].variables[each]
         # One file's range would have readers mask the numbers of the others.
-        attrs = {key: x for key, x in old.attrs.items() if key not in (*_CLOCK, *_RANGES)}
+        attrs = {key: x for key, x in old.attrs.items() if key not in (*_CLOCK, *metadata.RANGES)}
         attrs |= like.attrs | {"units": units} if each == name else {}
         changed[file][each] = xr.Variable(old.dims, values, attrs)
     return {file: data.assign(changed[file]) for file, data in files.items()}

@@ -40,7 +40,7 @@ def require_steps(out: xr.Dataset, dim: str) -> None:
         )
 
 
-def joint_record(old: xr.Dataset, out: xr.Dataset, record: Record, name: str) -> Record:
+def joint_record(old: xr.Dataset, out: xr.Dataset, record: Record, dim: str, name: str) -> Record:
     """Check that `out` was computed as the store's steps were, and give a record of them all."""
     if not (found := records.stored(old)):
         raise FileExistsError(
@@ -48,15 +48,18 @@ def joint_record(old: xr.Dataset, out: xr.Dataset, record: Record, name: str) ->
             "attribute since, as it does to xarray's to_zarr(mode='a'). So it cannot be added to."
         )
     levels = found.get("levels", {})
+    changed = {key for key in found.keys() & record.keys() if found[key] != record[key]}
     if "options" in found and "method" not in found:
         cause = f"release 0.1 wrote {name}, and did not record how its steps were computed"
-    elif "ftorch_seed" in old.attrs and "version" not in found:
+    elif records.SEED in old.attrs and "version" not in found:
         cause = f"an earlier release wrote {name}, and a seed gave other numbers in that"
     elif any(old.attrs.get(x) != out.attrs.get(x) for x in records.MODEL_ATTRIBUTES):
         cause = f"the model changed since {name} was written"
-    elif old.attrs.get("ftorch_seed") != out.attrs.get("ftorch_seed"):
+    elif old.attrs.get(records.SEED) != out.attrs.get(records.SEED):
         cause = f"the seed changed since {name} was written"
-    elif any(found[x] != record[x] for x in found.keys() & record.keys() & {"method", "calls"}):
+    elif "models" in changed and out[dim].dtype.kind not in "OSTU":  # names may be those of models
+        cause = f"a model or a seed changed since {name} was written"
+    elif changed & {"method", "calls"}:
         cause = f"the options changed since {name} was written"
     elif dims := [dim for dim, x in record["levels"].items() if levels.get(dim, x) != x]:
         cause = f"the inputs' {dims[0]!r} has other labels, or another order, than for {name}"
@@ -84,6 +87,8 @@ def comparable(old: xr.Dataset, out: xr.Dataset, name: str) -> list[xr.Dataset]:
     for each in (each for each in shared if each not in timed):
         given, stored = (x.variables[each].attrs.get("units") for x in (out, old))
         _require_units(repr(each), given, stored, name)
+        if key := metadata.conflict(out.variables[each], old.variables[each]):
+            raise ValueError(f"Cannot append: {each!r} has another {key!r} in {name}.")
     return list(times.in_common_units({name: old, "the new steps": out}).values())
 
 
@@ -168,7 +173,11 @@ def extended(old: xr.Dataset, given: xr.Dataset, new: xr.Dataset, dim: str) -> x
 
     `given` is `old` with its times in the units of `new`.
     """
-    for name in dict.fromkeys([*new.variables, *(x for x in new.dims if x in old.indexes)]):
+    given_too = (old.variables[name] for name in new.data_vars if name in old.variables)
+    labels = (x for each in given_too for x in str(each.attrs.get("coordinates", "")).split())
+    for name in dict.fromkeys(
+        [*new.variables, *labels, *(x for x in new.dims if x in old.indexes)]
+    ):
         ours, stored = new.variables.get(name), given.variables.get(name)
         if ours is not None and (name in new.data_vars or dim in ours.dims):
             _counterpart(given, name, ours, dim)
@@ -204,8 +213,9 @@ def extended(old: xr.Dataset, given: xr.Dataset, new: xr.Dataset, dim: str) -> x
             lengths = dict(zip(stored.dims, encoding["chunks"], strict=True))
             arrays = [before.chunk(lengths).data, parts[1].chunk().data]
             data = da.concatenate(arrays, axis).rechunk(encoding["chunks"])
-        attrs = {key: x for key, x in before.attrs.items() if key != "actual_range"}
-        variables[name] = xr.Variable(stored.dims, data, attrs, encoding)
+        variables[name] = xr.Variable(stored.dims, data, before.attrs, encoding)
+        for key in metadata.stale_ranges(x.attrs for x in parts):
+            variables[name].attrs.pop(key, None)
     stale = {"time_coverage_end", "time_coverage_duration"}
     attrs = {key: x for key, x in old.attrs.items() if key not in stale}
     attrs |= {key: new.attrs[key] for key in {"time_coverage_end"} & new.attrs.keys()}

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ftorch_dask._engine.planning import metadata
@@ -19,7 +20,15 @@ _CHUNK_BYTES, _RUN_BYTES = 1 << 22, 1 << 16  # in a NetCDF file
 _COARSE = ("day", "hour", "minute")
 
 
-def require_plain_names(out: xr.Dataset) -> None:
+def require_storable(out: xr.Dataset) -> None:
+    for name, x in out.variables.items():
+        if isinstance(out.indexes.get(name), pd.MultiIndex):
+            raise TypeError(f"A file cannot hold the MultiIndex {name!r}. Use reset_index first.")
+        if not isinstance(x.dtype, np.dtype):
+            raise TypeError(
+                f"A file cannot hold {name!r}, which is {x.dtype}. Make it plain numbers, text, or "
+                "dates with no time zone."
+            )
     for name in (*out.variables, *out.dims):
         plain = isinstance(name, str) and not name.startswith((".", "__"))
         if not plain or name in ("", "zarr.json") or {"/", "\\"} & set(str(name)):
@@ -37,6 +46,8 @@ def encoded(out: xr.Dataset) -> xr.Dataset:
     small = {}
     for name, x in out.variables.items():
         placing = name in out.coords or name in named
+        if x.dtype.kind in "iuf":
+            metadata.unpack_range(x)
         if x.dtype.kind not in "biufc" or (x.nbytes < _SMALL_BYTES and (placing or not x.chunks)):
             small[name] = x
         elif name not in out.indexes:

@@ -17,15 +17,20 @@ ATTRIBUTE = "ftorch_run"
 VERSION = 3  # Releases 0.1 and 0.2 stated none. Seeds and means gave other numbers in those.
 Record = dict[str, Any]
 MODEL_ATTRIBUTES = ("ftorch_model_sha256", "ftorch_spec_sha256")
+SEED = "ftorch_seed"
 
 
 def describe(out: xr.Dataset, files: Sequence[InputFile], given: Mapping[str, Any]) -> Record:
     """Hash all that an encoded result depends on. What is `given` is known better by the caller.
 
-    `settings` must match for a run to be resumed. Appended steps need only share the `calls`.
+    `settings` must match for a run to be resumed. Appended steps need only share the `calls` and
+    the `models`, which the graph shows, since a DataArray has lost its result's attributes.
     """
     jobs = jobs_behind(out)
     calls = sorted({repr((x.options.precision, [halo.rules for halo in x.halos])) for x in jobs})
+    stated: list[Any] = [dict(x.provenance) for x in jobs]
+    models = sorted({repr([x.get(key) for key in (*MODEL_ATTRIBUTES, SEED)]) for x in stated})
+    units = (json.loads(x.get("ftorch_input_units", "{}")) for x in [*stated, out.attrs])
     layout = [(n, x.dims, x.attrs, x.chunks or x.data) for n, x in out.variables.items()]
     # Dask names an array by how it is computed, and our readers' names follow the files.
     settings = given.get("settings") or [
@@ -36,10 +41,10 @@ def describe(out: xr.Dataset, files: Sequence[InputFile], given: Mapping[str, An
         "model": digest([out.attrs.get(name) for name in MODEL_ATTRIBUTES]),
         "inputs": digest(sorted(each.stamp for each in files)),
         "sources": dict(map(source, files)),
-        "units": json.loads(out.attrs.get("ftorch_input_units", "{}")),
+        "units": dict(pair for each in units for pair in each.items()),
         "levels": {d: x for job in jobs for d, x in job.level_hashes if d not in out.indexes},
     }
-    record |= {"calls": digest(calls)} if calls else {}
+    record |= {"calls": digest(calls), "models": digest(models)} if jobs else {}
     return record | dict(given) | {"settings": tokenize(settings, layout, out.attrs)}
 
 

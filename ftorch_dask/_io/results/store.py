@@ -19,6 +19,7 @@ from zarr.codecs import BloscCodec
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
+from ftorch_dask._engine.planning.metadata import RANGES
 from ftorch_dask._io.archives.times import TIMEDELTAS
 from ftorch_dask._io.location import Location
 from ftorch_dask._io.results import tasks
@@ -56,8 +57,12 @@ class Skeleton:
             variable.encoding |= {"compressors": (_BLOSC[zarr_format],), "chunks": lengths}
             # Or xarray would build a graph of its own, for every block.
             variable.data = da.empty(array.shape, dtype=array.dtype, chunks=-1)
-            if text := kept.get(key := f"{name}/{self._document}"):
-                kept[key] = json.dumps(json.loads(text) | {"shape": array.shape})
+            if (key := f"{name}/{self._document}") in kept:
+                for each in {key, f"{name}/.zattrs"} & kept.keys():
+                    found = json.loads(kept[each]) | ({"shape": array.shape} if each == key else {})
+                    for stale in set(RANGES) - variable.attrs.keys():
+                        found.get("attributes", found).pop(stale, None)
+                    kept[each] = json.dumps(found)
                 out = out.drop_vars(name)
         store = MemoryStore(files := dict[str, Any]())
         with warnings.catch_warnings():

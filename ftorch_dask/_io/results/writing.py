@@ -119,7 +119,7 @@ class Output:
         if not (name := self.path.name).endswith((".zarr", ".nc", ".nc4")):
             raise ValueError(f"The output's name must end in .zarr or .nc, and {name} does not.")
         self._require_free()
-        encoding.require_plain_names(result)
+        encoding.require_storable(result)
         if self.append is not None:
             appending.require_steps(result, self.append)
 
@@ -139,6 +139,7 @@ class Output:
         """
         if self.path.is_local and not self.path.parent.is_dir():
             raise FileNotFoundError(f"There is no local folder {self.path.parent} to write in.")
+        encoding.require_storable(result)
         self._files = list(filter(None, found := input_files(result)))
         self.check(result, [file.location for file in self._files])
         self._require_unchanged()
@@ -242,7 +243,7 @@ class Output:
         """Add the steps that the store lacks. Its chunks past the end are invisible until then."""
         # Someone may have added steps, and left the consolidated metadata as it was.
         to, name, old = self._to, self.path.name, store.read(self.path, consolidated=False)
-        joint = appending.joint_record(old, out, record, name)
+        joint = appending.joint_record(old, out, record, dim, name)
         joint["zarr_format"] = 3 if "zarr.json" in to.root() else 2
         before, out = appending.comparable(old, out, name)
         new, unchecked = appending.later_steps(before, out, dim, self._files, name)
