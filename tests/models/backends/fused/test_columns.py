@@ -242,6 +242,7 @@ def attends(x, embed, layer, head):
 )
 def test_other_tiles_give_torchs_values_and_the_same_bits(make, vectors, monkeypatch):
     net, x = make(), 280 + 20 * field(n=211, lev=6)
+    monkeypatch.setattr(columns, "_CACHED_CELL_BYTES", ir.host().width << 14)  # on any processor
     expected, got = plain(net, x), run(net, x)
     assert f"on {vectors * ir.host().width // 4} samples" in path()
     np.testing.assert_allclose(got, expected, atol=1e-4 * abs(expected).max())
