@@ -101,6 +101,7 @@ class Backend:
         obstacle = self.inspection.obstacle
         selects = obstacle == SELECTS_ROWS and not job.halos  # which only the fused kernel can take
         self._why = _why_not_tuned(job, model) or (None if selects else obstacle)
+        self._by_columns = True  # whether a Jacobian may be found so, and then whether it is
         self._draws: tuple[DrawAxes, ...] | None = None
         self.fallbacks: set[str] = set()
 
@@ -196,7 +197,10 @@ class Backend:
             if self.fused and self.fused.flags and not attempt(self.fused, data, True):
                 continue  # the kernel leaves such values to torch
             if fault := self._compare(data, self.inspection.windows, label):
-                return fault
+                if not (self._whole.job.derivative and self._by_columns):
+                    return fault
+                self._by_columns, self.fallbacks = False, set()  # by rows, NaN spreads as in torch
+                return self._tune()
         return "; ".join(reasons)
 
     def _build_fused(self, program: Program) -> str:
@@ -206,8 +210,10 @@ class Backend:
             raise UnsupportedError("its batches are too large")
         if isinstance(forward := copy.copy(forward), GradientPass):
             forward.checks_constants = False  # a branch, which the trials of the saved model take
-            if forward.passes > 1:
-                forward = _for_jacobian(forward, self._recorded(self.saved, counts, {}))
+            if (rows := forward.passes) > 1:
+                saved = self._recorded(self.saved, counts, {})
+                forward = _for_jacobian(forward, saved, self._by_columns)
+            self._by_columns = forward.passes < rows
         fused = Fused(self._recorded(forward, counts, COMPOSITES))
         # Any other model could branch on the batch size, and do something else in a large batch.
         if not (self._on_cpu.exported or self._job.fixed_batch):
@@ -270,12 +276,13 @@ class Backend:
         return fault
 
 
-def _for_jacobian(gradient: GradientPass, forward: Program) -> GradientPass:
+def _for_jacobian(gradient: GradientPass, forward: Program, by_columns: bool) -> GradientPass:
     """Choose whether the kernel finds a Jacobian by rows or by columns, from the `forward` pass."""
     work = forward.computing()
     divisors = {x.reads[1].storage for x in work if x.name == "div" and x.reads[1:]}
     # By columns, a tangent of 0 that met an infinite slope would turn every column into NaN.
-    if all(x.name in _BOUNDED_SLOPES for x in work) and not divisors & forward.varying:
+    bounded = all(x.name in _BOUNDED_SLOPES for x in work) and not divisors & forward.varying
+    if by_columns and bounded:
         gradient = gradient.in_fewest_passes()
     levels = sum(x.results[0].shape[0] for x in work if is_recurrent(x))
     if gradient.passes * (len(work) + 8 * levels) > _MOST_OPERATIONS:

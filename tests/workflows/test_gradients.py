@@ -240,3 +240,13 @@ def test_mistakes(no_compute):
     horizontal = fd.Parameterization(nn.Identity(), "ps", "y", halo={"x": None})
     with pytest.raises(ValueError, match="Use vjp"):
         horizontal.jacobian(data, "y", "ps")
+
+
+@pytest.mark.parametrize("how", [{"clip": (-1, 1)}, {"levels": slice(2, 6)}])
+def test_a_tall_jacobian_is_fused_where_only_rows_spread_nan_as_torch_does(how):
+    net, x = mlp(4, 8, 16, activation=torch.nn.Tanh), field(n=20, lev=4 + 2 * ("levels" in how))
+    param = fd.Parameterization(net, fd.Var("u", "lev", **how), fd.Var("y", "k"))
+    x[3] = np.nan
+    expected = param.jacobian(x, of="y", wrt="u", optimize=False)
+    xr.testing.assert_allclose(param.jacobian(x, of="y", wrt="u"), expected, atol=1e-6)
+    assert fd.worker_table().path.item().startswith("tuned: fused")

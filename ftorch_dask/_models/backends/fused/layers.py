@@ -320,12 +320,12 @@ def _variance(do: Arithmetic, args: Args, then: str = "identity") -> Ids:
 
 
 def _norm(do: Arithmetic, args: Args) -> Ids:
-    x, order = do("abs", do.ids(args["self"])), args["ord"]
-    if not 0 < order < math.inf:
+    x, order = do("abs", do.ids(args["self"])), args.get("ord", args.get("p"))
+    if order is None or not 0 < order < math.inf:
         raise UnsupportedError("this order has no fused form")
     if order == 1:
-        return do.reduce("add", x, args["dim"])
-    return do("pow", do.reduce("add", do("pow", x, order), args["dim"]), 1 / order)
+        return do.reduce("add", x, args.get("dim"))
+    return do("pow", do.reduce("add", do("pow", x, order), args.get("dim")), 1 / order)
 
 
 def _reduction(name: str) -> Callable[[Arithmetic, Args], Ids]:
@@ -393,7 +393,7 @@ RULES: dict[str, Callable[[Arithmetic, Args], Any]] = {
     "mean": lambda do, args: do.mean(do.ids(args["self"]), args.get("dim")),
     "var": _variance,
     "std": functools.partial(_variance, then="sqrt"),
-    "linalg_vector_norm": _norm,
+    **dict.fromkeys(["norm", "linalg_vector_norm"], _norm),
     "cumsum": functools.partial(_cumulative, "add"),
     "cumprod": functools.partial(_cumulative, "mul"),
     "glu": _glu,

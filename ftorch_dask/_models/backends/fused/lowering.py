@@ -25,7 +25,7 @@ _ON_INTEGERS = set(
     "where masked_fill clamp clamp_min clamp_max maximum minimum relu sign max min amax amin "
     "argmax argmin".split()
 )
-_MAY_OVERFLOW = set("add sub rsub mul neg abs sum cumsum".split())
+_MAY_OVERFLOW = set("add sub rsub mul neg abs sum cumsum prod cumprod".split())
 _CASTING = set("masked_fill scatter sum prod cumsum cumprod".split())  # to their result's dtype
 _EXACT = 2**52  # the largest integer that a double can hold and divide
 _MOVED = "self src tensors values value weight out".split()  # the arguments of moves that hold data

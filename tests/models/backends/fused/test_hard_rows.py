@@ -195,6 +195,7 @@ CASES = {
     "_softmax": lambda x: x.softmax(1),
     "_log_softmax": lambda x: x.log_softmax(1),
     "linalg_vector_norm": [lambda x, p=p: x.norm(p, 1) for p in (1, 2, 3)],
+    "norm": lambda x: torch.ops.aten.norm(x, 2, [1]),
     "max": [lambda x: x.max(1).values, lambda x: grouped(x).max(-2).indices],
     "min": [lambda x: x.min(1).values, lambda x: x.min(1).indices],
     "argmax": [
@@ -309,7 +310,7 @@ RECORDED_AS = {"identity": "_to_copy"}
 # Torch's rounding in a sum follows its terms. In these it follows 1, or the argument.
 SUMS = set("mm mv addmm bmm baddbmm convolution avg_pool2d sum mean".split())
 SUMS |= {"addcmul", "addcdiv", "linalg_vector_norm", "_native_batch_norm_legit_no_training"}
-SUMS |= {"upsample_linear1d", "_adaptive_avg_pool2d"}
+SUMS |= {"upsample_linear1d", "_adaptive_avg_pool2d", "norm"}
 OF_ORDER_ONE = {"mkldnn_rnn_layer", "_log_softmax", "gelu", *COMPOSITES}
 # These ignore an offset, so torch gives their true value once the offset is taken away.
 NORMS = {"native_layer_norm", "native_group_norm", "native_batch_norm"}

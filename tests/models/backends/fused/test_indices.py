@@ -53,6 +53,8 @@ def test_a_fraction_is_refused_as_an_index():
         (lambda n: (n.long() * 3**20 + 1) % 7, 2.0**25),
         (lambda n: n.int() * 1000, 3e6),
         (lambda n: n.long() % 7, 3e18),
+        (lambda n: (n.long() + 3).cumprod(1) % 7, 3e15),
+        (lambda n: (n.long() + 3).prod(1, True) % 7, 3e15),
         (lambda n: n.long().to(torch.int8), 200),
     ],
 )
@@ -161,3 +163,9 @@ def test_an_operation_that_casts_its_argument(function):
     net, x = Lambda(lambda x: function(x == 7).float().sqrt()), field(n=500, lev=3)
     x[251, 1:] = 7
     np.testing.assert_allclose(run(net, x), plain(net, x), rtol=1e-6)
+
+
+def test_a_mask_of_the_levels_in_a_row_is_fused():
+    net, x = Lambda(lambda x: x.tanh() * (x > -1).cumprod(1)), field(n=50, lev=6)
+    np.testing.assert_allclose(run(net, x), plain(net, x), atol=1e-6)
+    assert "fused kernel" in path()
