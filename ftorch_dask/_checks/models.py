@@ -33,7 +33,7 @@ from ftorch_dask._models.devices import CPU
 from ftorch_dask._models.loaded import LoadedModel, call_module
 from ftorch_dask._models.program import Program, across_samples
 from ftorch_dask._models.recorder import record
-from ftorch_dask._spec.errors import LoadError, UnseedableError, first_line
+from ftorch_dask._spec.errors import LoadError, OptionError, UnseedableError, first_line
 
 _OR_ACCEPT = "Or accept the risk of seams, with allow_seams=True."
 
@@ -133,9 +133,10 @@ def check_draws(plan: Plan) -> Iterator[Finding]:
     job, inspection = plan.job, trials.inspect_here(plan.job, plan.archive)
     # A model that cannot be recorded gets the benefit of the doubt.
     if job.options.members and inspection.random in ("no", inspection.program and "maybe"):
-        raise ValueError(
+        raise OptionError(
             f"{job.name} draws no random numbers, so its members would all be the same. Give "
-            "it a Noise input, or keep_dropout=True."
+            "it a Noise input, or keep_dropout=True.",
+            "members",
         )
     if job.options.seed is not None and inspection.random != "no":
         if isinstance(inspection.failure, LoadError):

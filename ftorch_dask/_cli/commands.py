@@ -63,7 +63,7 @@ def apply(args: Namespace) -> int:
 def score(args: Namespace) -> int:
     names = [PurePosixPath(x).stem.removesuffix(".fd") for x in args.models]
     pairs = zip(names if len(set(names)) == len(names) else args.models, args.models, strict=True)
-    requests = {name: request_for(Namespace(**vars(args), model=path)) for name, path in pairs}
+    requests = {name: request_for(_for_model(args, path)) for name, path in pairs}
     path = args.output and _output(args)
     page = path if path and path.suffix == ".html" else None
     if path and path.suffix not in (".html", ".zarr", ".nc", ".nc4"):
@@ -77,6 +77,21 @@ def score(args: Namespace) -> int:
     if output:
         output.write(scores)
     return 0
+
+
+def _for_model(args: Namespace, path: str) -> Namespace:
+    """Give one of `score`'s models its options, without the names that only others have."""
+    specs = {x: _load(args, x)._spec for x in args.models if args.rename or args.mask}
+    names = {k: {*(x.name for x in s.variables), *s.core_dims, *s.halo} for k, s in specs.items()}
+    others = set().union(*names.values()) - names.get(path, set())
+    theirs = others | {x for key, x in args.rename if key in others}
+    theirs -= {x for key, x in args.rename if key not in others}
+    own = {"rename": [x for x in args.rename if x[0] not in others], "model": path}
+    return Namespace(**vars(args) | own | {"mask": [x for x in args.mask if x[0] not in theirs]})
+
+
+def _load(args: Namespace, path: str) -> Parameterization:
+    return load(path, storage_options=dict(args.storage_options) if "://" in path else None)
 
 
 def check(args: Namespace) -> int:
@@ -97,8 +112,7 @@ def bench(args: Namespace) -> int:
 
 
 def export(args: Namespace) -> int:
-    storage = dict(args.storage_options) if "://" in args.model else None
-    param = load(args.model, storage_options=storage)
+    param = _load(args, args.model)
     param = param.replace(sizes=param.sizes | dict(args.sizes))
     how = {"dtype": args.dtype, "ccpp": args.ccpp, "draw_dims": tuple(args.draw_dims)}
     print(*param.to_fortran(args.output, args.name, **how), sep="\n")

@@ -199,6 +199,14 @@ class Request:
         line = f"ftorch-dask: {shlex.join(words)}"
         return metadata.with_line(attrs, line) if words else attrs["history"]
 
+    def draws_nothing(self, data: xr.Dataset) -> bool:
+        """Tell whether the model is refused for having members that would all be the same."""
+        try:
+            self.outline(data)
+        except OptionError as error:
+            return error.option == "members"
+        return False
+
     def outline(self, data: xr.Dataset) -> Plan:
         """Plan the call on `data` in one chunk, for its errors and its sizes."""
         with warnings.catch_warnings(action="ignore"):  # the call itself gives them
@@ -261,13 +269,19 @@ def compared(requests: Mapping[str, Request], threads: int) -> tuple[dict[str, A
     first.optional = [n for x in requests.values() for n in (*x.spec.inputs.names, *x.results)]
     files, predicted = first.files(), {}
     data = first.data(files, [n for n in first.optional if any(n in x for x in files.values())])
-    lengths = first.lengths(data, first.outline(data), threads)
-    truth = first._chunked(data, lengths)
-    for model, request in requests.items():
+    for request in requests.values():
         request.result_sel = first.result_sel
         if first.spec.halo and not request.spec.halo:  # --boundary is for the others
             request.boundary = request.options["boundary"] = None
+    steady = [x for x in requests.values() if first.args.members and x.draws_nothing(data)]
+    for request in steady if len(steady) < len(requests) else ():  # --members is for the others
+        del request.run_options["members"], request.options["members"]
+    lengths = first.lengths(data, first.outline(data), threads)
+    truth = first._chunked(data, lengths)
+    for model, request in requests.items():
         plan, out = request._computed(data, lengths)
+        if not first.args.along and (same := {*request.results} & {*request.spec.inputs.names}):
+            warn(f"{min(same)!r} is also an input of {model}, which is scored against that input.")
         for name in (x for x in request.results if request.mask and x in truth):
             # Only the mask may leave cells out, or one model's missing input would hide its NaN.
             whole = plan.data.fillna(dict.fromkeys({*plan.spec.inputs.names} & {*plan.data}, 0))

@@ -27,8 +27,10 @@ from ftorch_dask._workflows.weights import is_horizontal, positions_along
 
 _Axis = tuple[np.ndarray, str, bool]  # its numbers, its label, and whether it runs downwards
 _TITLES = {"mae": "MAE", "rmse": "RMSE", "r2": "R²", "crps": "CRPS"}
+_PRESSURE = "(?i)[hk]?pa|mb(ar)?|millibars?|dbar"
 _LATITUDE = "latitude (°N)"
 _R2_ENDS = [-1, 0], [0.9, 1.1]  # limits for an axis's ends, or one hopeless level hides the rest
+_HOPELESS = -1000  # an R², where errors are 30 times the truth's own spread
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #882255 #999933".split()
 _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Scores</title><style>
 body {font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1260px; margin: 2em auto}
@@ -44,6 +46,7 @@ figure {display: inline-block; margin: .6em 0} figcaption {font-weight: 600; pad
 <td>{{ "{:,.0f}".format(row.iloc[0]) }}{% for x in row[1:] %}<td>{{ "%#.4g" % x }}{% endfor %}
 {% endfor %}</table><p>Bias is the prediction less the truth.
 Grey cells and “nan” have no truth, a constant one, or a model's own NaN.
+A model whose R² is below -1000 may lie off the scales.
 {% for x, found in parts %}<h2>{{ x.like.name }} <small>{{ x.like.attrs.long_name }}</small></h2>
 <p>Scored over {{ x.over | join(", ") }}, with
 {{ "weights along " ~ x.weighted | join(", ") if x.weighted else "equal weights" }}.
@@ -87,11 +90,15 @@ class Section:
             steps = [d for d, n in x.sizes.items() if n == 1 or is_time(d, None)]
             x, last = (x.isel(dict.fromkeys(steps, i)) for i in (0, -1))
             if axis not in self._places and {*x.dims} <= {*self._flat} and x.equals(last):
-                self._places[axis] = (x := degrees * field.aligned(x.compute())).where(abs(x) < 720)
+                x = (x := degrees * field.aligned(x.compute())).where(abs(x) < 720)
+                self._places |= {axis: x} if x.count() else {}
         if 2 in (len(self._places), len(self._flat)):
             wanted["map"] = Sums([dim for dim in sizes if dim not in self._flat])
         lat = self._places.get("latitude", xr.Variable((), 0))
-        if (bands := min(36, len(np.unique(lat)) // 2, math.prod(self._flat.values()) // 32)) > 1:
+        cells = math.prod(
+            sizes[dim] for dim in (self.over if len(self._places) == 1 else self._flat)
+        )
+        if (bands := min(36, len(np.unique(lat)) // 2, cells // 32)) > 1:
             self._edges = np.linspace(float(lat.min()), float(lat.max()), bands + 1)
             wanted["bands"] = Sums(over, {"latitude": self._edges})
         self.field = field._replace(wanted=wanted, places=[lat] * (bands > 1))
@@ -99,6 +106,9 @@ class Section:
     def figures(self, found: dict[str, xr.DataArray], colours: dict) -> dict[str, Figure]:
         """Draw each figure, and name it by what it shows."""
         self._colours = [*(colours[model] for model in self.field.models), "black"]
+        # One model that blew up would hide the others, so it sets no scale.
+        wild = pooled(found["scores"]).r2.values < _HOPELESS
+        self._tame = ~wild | wild.all()
         drawn = {f"Scores by {dim}": self._profiles(found["scores"], dim) for dim in self.levels}
         for name in ("mean", "bias") if "map" in found else ():
             drawn[f"{name.title()} at each place"] = self._maps(found["map"], name)
@@ -136,8 +146,14 @@ class Section:
                 low = (oriented(np.where(x < -1, -1, np.nan)) for x in series)  # off the axis
                 self._lines(ax, low, False, marker="<" if upright else "v", ls="", clip_on=False)
                 own.set_view_interval(*own.get_view_interval().clip(*_R2_ENDS), ignore=True)
-            elif name != "mean":
+                continue
+            if name != "mean":
                 (ax.axvline if upright else ax.axhline)(0, color="0.5", linewidth=0.8)
+            if not self._tame.all():
+                shown = np.append(found[name][self._tame], series[-1] if name == "mean" else 0)
+                low, high = np.percentile(shown[np.isfinite(shown)].tolist() or 0, [0, 100])
+                margin = (high - low or 1) / 20
+                own.set_view_interval(low - margin, high + margin, ignore=True)
         return figure
 
     def _bands(self, sums: xr.DataArray) -> Figure:
@@ -156,7 +172,7 @@ class Section:
         fields: list[Any] = [("truth", found.truth[0])] * (name == "mean")
         fields += zip(self.field.models, found[name], strict=True)
         # The truth sets the scale of the means, and a few wild cells set none.
-        values = np.ravel(found.truth[0] if name == "mean" else found.bias)
+        values = np.ravel(found.truth[0] if name == "mean" else found.bias[self._tame])
         values = values[np.isfinite(values)]
         low, high = np.percentile(values if values.size else 0, [0.5, 99.5])
         signed = name == "bias" or min(-low, high) > 0.2 * max(-low, high)
@@ -187,11 +203,16 @@ class Section:
         known = np.flatnonzero(np.isfinite(lat + lon) & ((lat != -1) | (lon != -1)))
         lat, lon = lat[known], lon[known]
         lon = min(lon % 360, (lon + 180) % 360 - 180, key=lambda x: np.ptp(x) // 45)
-        xs, ys = np.linspace(lon.min(), lon.max(), 480), np.linspace(lat.min(), lat.max(), 320)
+        xs, ys = (  # stations may lie on one line
+            np.linspace(x.min(), x.max(), n) + np.linspace(-1, 1, n) * (np.ptp(x) == 0)
+            for x, n in ((lon, 480), (lat, 320))
+        )
         tree = KDTree(_on_sphere(lat, lon))
         # A pixel is off the grid if it is further from it than nearly any cell from its neighbours.
         apart = tree.query(tree.data[:: len(known) // 5000 + 1], min(5, len(known)))[0].T[-1]
         reach = 0.8 * np.percentile(apart, 99)
+        if len({x.dims for x in self._places.values()}) > 1:  # a regular grid's cells may be long
+            reach = max(reach, *(np.radians(np.median(np.diff(np.unique(x)))) for x in (lat, lon)))
         nearest = tree.query(_on_sphere(ys[:, None], xs), distance_upper_bound=reach)[1]
         axes = (xs, "longitude (°E)", False), (ys, _LATITUDE, False)
         return *axes, places, np.append(known, -1)[nearest]
@@ -221,11 +242,13 @@ def _label(name: object, units: object = "") -> str:
 
 
 def _axis(like: xr.DataArray, dim: Hashable) -> _Axis:
+    along = (n for n, x in like.coords.items() if x.dims == (dim,) and dim not in like.coords)
+    dim = next((n for n in along if re.fullmatch(_PRESSURE, str(like[n].attrs.get("units")))), dim)
     x, units = like[dim], str(like[dim].attrs.get("units", ""))
     if times := read_times(x.variable):
         days = (times.ticks - bool(times.calendar) * times.ticks[0]) / 86400e3
         return days, "days from the first step" if times.calendar else "lead time (days)", False
-    down = re.fullmatch("(?i)[hk]?pa|mb(ar)?|millibars?|dbar", units)
+    down = re.fullmatch(_PRESSURE, units)
     down = down or re.match("(?i)depth" if units else "(?i)depth|p?lev|pres|p$", str(dim))
     down = down or re.search("sigma|pressure", str(x.attrs.get("standard_name")))
     if dim not in like.coords or x.dtype.kind not in "iuf":

@@ -129,3 +129,20 @@ def test_a_hindcast_with_no_forcing(run, both):
     run(f"score free.pt --data all.nc -o scores.nc {flags}")
     hindcast = param.rollout(both, "time", initial=starts, steps=3, tendencies={"rate": "ps"})
     assert_numbers({"free": hindcast}, both, ["start", "x"])
+
+
+def test_each_option_goes_to_the_models_that_can_use_it(run, refused, both):
+    inputs = fd.Concat(fd.Var("T", "lev", mean=250, std=10), "size", fd.Noise("z"))
+    noisy = fd.Parameterization(mlp(5, 8, 4), inputs, OUTPUTS)
+    noisy.save("noisy.pt")
+    how = "--data all.nc -o scores.nc --members 3 --seed 1"
+    run(f"score m.pt noisy.pt {how} --rename size=area")
+    members = noisy(both, rename={"size": "area"}, members=3, seed=1)
+    assert_numbers({"m": PARAM(both), "noisy": members}, both, ["time", "x"])
+    refused(f"score m.pt other.fd.pt {how} --overwrite", "draws no random numbers")
+    refused(f"score m.pt noisy.pt {how} --overwrite --rename sise=area", "'sise'")
+
+
+def test_a_truth_that_is_the_models_own_input_is_pointed_out(run, both):
+    fd.Parameterization(torch.nn.Tanh(), "ps", "ps").save("same.pt")
+    run("score same.pt --data all.nc", warning="'ps' is also an input")

@@ -243,3 +243,39 @@ def test_a_tail_beyond_the_histograms_axis_is_in_its_legend(drawn):
     _, (histogram,) = drawn({"spiky": truth.where(truth.time > 0, 100)}, truth)
     assert histogram.axes[0].get_xlim()[1] < 20
     assert histogram.axes[0].get_legend().get_texts()[0].get_text().endswith("to 101)")
+
+
+def test_a_model_that_blew_up_sets_no_scale(truth, drawn):
+    _, (profiles, _, biases, *_) = drawn({"good": truth + 0.5, "wild": truth * 1e6}, truth)
+    assert [ax.get_xlim()[1] for ax in profiles.axes[:3]] == pytest.approx([105, 0.5, 0.5], 0.1)
+    assert biases.axes[0].collections[0].get_clim() == pytest.approx((-0.5, 0.5), 1e-4)
+
+
+def test_a_pressure_beside_numbered_levels_runs_downwards(truth, drawn):
+    truth = truth.drop_vars("lev").assign_coords(p=truth.lev.variable.to_base_variable())
+    ax = drawn(truth + 1, truth)[1][0].axes[0]
+    assert ax.get_ylabel() == "p (hPa)" and ax.yaxis_inverted()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "coords"),
+    [
+        ({"lat": 60, "lon": 6}, {"lat": np.arange(60.0), "lon": np.arange(0, 60.0, 10)}),
+        ({"station": 3}, {"lat": ("station", [0.0] * 3), "lon": ("station", [190.0, 220, 250])}),
+    ],
+)
+def test_long_cells_and_stations_on_a_line_fill_their_map(drawn, sizes, coords):
+    truth = xr.Dataset({"u": field(time=2, **sizes)}, coords)
+    found = mesh(drawn(truth + 1, truth, weights="none")[1][0].axes[0])
+    assert found.notnull().all() and np.ptp(found.y.values) > 1
+
+
+def test_zonal_means_are_scored_by_latitude(drawn):
+    truth = xr.Dataset({"u": field(time=20, lat=12)}, {"lat": np.linspace(-55, 55, 12)})
+    assert drawn(truth + 1, truth)[1][0].axes[0].get_xlabel() == "latitude (°N)"
+
+
+def test_latitudes_that_are_all_missing_give_no_map(drawn):
+    places = {"lat": ("station", [np.nan] * 3), "lon": ("station", [1.0, 2, 3])}
+    truth = xr.Dataset({"u": field(time=2, station=3)}, places)
+    assert len(drawn(truth + 1, truth, weights="none")[1]) == 1

@@ -669,3 +669,23 @@ def test_bins_of_longitudes_in_radians():
 def test_the_truth_may_be_uneven_where_nothing_is_predicted(steps):
     predicted, truth = days().isel(time=[0, 1, 2]) + 1, days().isel(time=steps)
     assert fd.score(predicted, truth).a.sel(metric="bias") == pytest.approx(1)
+
+
+@pytest.mark.parametrize("steps", [{"step": [0, 1]}, {"lead_time": 2}])
+def test_steps_that_are_only_counted_are_not_scored_against_their_start(steps):
+    truth = xr.Dataset({"u": field(time=3)}, {"time": xr.date_range("2001", periods=3)})
+    with pytest.raises(ValueError, match="valid_time"):
+        fd.score(truth.expand_dims(steps), truth)
+
+
+def test_a_valid_time_that_repeats_the_labels_leaves_the_months_their_lengths():
+    ends = xr.date_range("2001", periods=4, freq="MS")
+    variables = {"u": ("time", [0, 1, 0.0]), "ends": (("time", "two"), np.c_[ends[:-1], ends[1:]])}
+    truth = xr.Dataset(variables, {"time": ("time", ends[:-1], {"bounds": "ends"})})
+    found = fd.score((0 * truth.u).assign_coords(valid_time=truth.time), truth)
+    assert float(found.u.sel(metric="bias")) == pytest.approx(-28 / 90)
+
+
+def test_models_keep_their_order_where_one_lacks_a_variable():
+    truth = xr.Dataset({"a": field(n=3), "b": field(n=3)})
+    assert fd.score({"z": truth, "y": truth[["a"]]}, truth).model.values.tolist() == ["z", "y"]

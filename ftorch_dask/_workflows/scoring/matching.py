@@ -1,5 +1,6 @@
 """Matching predictions to the truth and its weights, by their labels. No field is computed."""
 
+import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -116,6 +117,9 @@ def _field(name: Any, results: dict[Hashable, xr.DataArray], truth: xr.Dataset) 
     # The fullest labels lead. A persistence forecast has valid times too, but only its starts'.
     like = max(shapes, key=lambda x: (getattr(x.coords.get(VALID_TIME), "ndim", -1), len(x.coords)))
     like, models = like.drop_vars(["model", "metric"], errors="ignore"), {}
+    repeated = (x for x in true.dims if x != VALID_TIME and {x, VALID_TIME} <= like.coords.keys())
+    if any(like[x].variable.equals(like[VALID_TIME].variable) for x in repeated):
+        like = like.drop_vars(VALID_TIME)  # it is no forecast, so its steps keep their weights
     if not like.size or {"model", "metric"} & {name, *like.dims}:
         raise ValueError(f"{name!r} is empty, or uses the name 'model' or 'metric': {like.sizes}.")
     for (model, x), shape in zip(results.items(), shapes, strict=True):
@@ -155,9 +159,10 @@ def _require_whole_truth(like: xr.DataArray, true: xr.DataArray) -> None:
         if ticks and wanted and not any((wanted.ticks == x).all() for x in ticks):
             raise ValueError(f"The truth is of one date, which is not each {VALID_TIME!r}.")
     varying = {*true.coords, *true.dims} - {clock} | {*getattr(valid, "dims", ())}
-    for name, x in like.coords.variables.items():
+    for name, x in ((name, like[name].variable) for name in (*like.coords, *like.dims)):
         unmatched = name not in varying and (name in like.dims or (valid is None and not x.ndim))
-        lead = clock and unmatched and (times := read_times(x)) and not times.calendar
+        times, counts = read_times(x), name in like.dims and re.search("(?i)step|lead", str(name))
+        lead = clock and unmatched and (not times.calendar if times else counts)
         if lead or (name in like.dims and name in true.coords and not true[name].ndim):
             raise ValueError(
                 f"The truth would be the same at any {name!r}. Select the same cells of both, give "
