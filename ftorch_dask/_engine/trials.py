@@ -141,7 +141,7 @@ def _result_shape(function: Callable, title: str, given: list[torch.Tensor]) -> 
         raise ValueError(
             f"{title} raised {type(error).__name__}: {first_line(error)}. It was given float64 "
             f"tensors of {shown} with dummy values, which are (batch, *core dims). A variable with "
-            "no core dims needs [:, None] to meet a profile."
+            "no core dims needs [:, None] to meet a profile, and an index needs dtype='int64'."
         ) from error
     if not isinstance(y, torch.Tensor) or y.is_complex():
         raise TypeError(f"{title} must give one real tensor, not {y!r:.60}. Write it in torch.")

@@ -138,6 +138,8 @@ def storable_model(archive: ModelArchive, spec: Spec) -> ModelArchive:
     with unobserved():
         plans = runnable_plans(spec, model)
         if archive.original:
+            if not plans and runnable_plans(spec, load_model(archive.original, CPU)):
+                return storable_model(archive.original, spec)  # only its compiled form fails
             for plan in plans[:1]:
                 with contextlib.suppress(CannotCheckError):
                     check_compiled(replace(plan, archive=archive))
@@ -187,7 +189,8 @@ def dummy_plans(
     """
     spec.check_limits()
     known = {dim: n for dim, (n, _) in spec.declared_sizes().items()}
-    spec = spec.without_derived_outputs()
+    if replace(spec.inputs, extras=()).names:  # or only a derived output says what the samples are
+        spec = spec.without_derived_outputs()
     known |= {dim: len(spec.coords[dim]) for dim in spec.halo if dim in spec.coords}
     known = {dim: 96 * ratio(by_dim(spec.scale, dim)).denominator for dim in spec.halo} | known
     all_known = known.keys() >= set(spec.inputs.dims)

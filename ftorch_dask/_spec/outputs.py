@@ -66,13 +66,18 @@ def linked(inputs: EntryList, outputs: Outputs) -> tuple[EntryList, Outputs]:
                     "Give its bare name for the output, or a Var of its own for the input."
                 )
             return _output_argument(var, made[number], owner).changed(number=number)
+        if isinstance(var, OutputArgument):
+            raise ValueError(
+                f"{owner.name!r} is of the output {var.name!r}, so list that before it."
+            )
         if var.by_name and (listed := given.get(var.name)):
             plain = Var(var.name, listed.dims, at=listed.at, spatial=listed.spatial)
             var = listed if isinstance(listed, Derived | Noise) else plain
             var = var.changed(by_name=True, dtype=None)
         others = {x.name for x in outputs.members if x is not owner}
         for x in (x for x in var.walk() if x.name in others):
-            if x.name not in given or (x is not var and x.by_name and var.name not in given):
+            meant = x.by_name or x in outputs.members
+            if x.name not in given or (x is not var and meant and var.name not in given):
                 raise ValueError(
                     f"{owner.name!r} would read {x.name!r} from the data, but that names an "
                     "output. List each Derived that is of outputs among the outputs, after them."

@@ -267,7 +267,9 @@ def test_ccpps_metadata_matches_the_subroutine(tmp_path):
     SMALL.to_fortran(tmp_path, "convect", ccpp=True)
     tables, module = configparser.ConfigParser(), (tmp_path / "convect.f90").read_text()
     tables.read(tmp_path / "convect.meta")
-    given = re.search(r"convect_run.html\n  subroutine convect_run\((.*)\)", module)[1].split(", ")
+    given = re.search(r"convect_run.html\n  recursive subroutine convect_run\((.*)\)", module)[
+        1
+    ].split(", ")
     assert [name.strip() for name in tables.sections()[2:]] == given
     assert tables["ccpp-arg-table"]["name"] == "convect_run"
     assert dict(tables[" heating "]) == {
@@ -426,3 +428,15 @@ def test_a_transformer(tmp_path):
     param = fd.Parameterization(Transformer().eval(), *variables, sizes={"field": 3, "lev": 14})
     data = columns(x={"field": 3, "lev": 14})
     same_as_offline(param, data, tmp_path, "debug", "native", "avx2")
+
+
+@needs_compilers
+def test_a_variable_is_a_feature_and_an_index_and_no_flag_keeps_state(tmp_path):
+    pick = fd.Derived(
+        "z", lambda y, k: y.gather(1, k.long()[:, None])[:, 0], ["y", Var("k", dtype="int64")]
+    )
+    param = fd.Parameterization(
+        mlp(1, 3), fd.Concat(Var("k", mean=2, std=3)), [Var("y", "lev"), pick]
+    )
+    data = xr.Dataset({"k": ("ncol", np.arange(1000.0) % 3)})
+    same_as_offline(param, data, tmp_path, (QUICK[0], "-O0 -fno-automatic"))

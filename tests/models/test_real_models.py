@@ -228,6 +228,24 @@ def test_a_module_that_compiles_to_something_else_is_refused(kind, declared):
     torch.testing.assert_close(fd.Model(traced).forward([torch.eye(4)])[0], net(torch.eye(4)))
 
 
+class IndexesByAList(nn.Linear):
+    def forward(self, x):
+        on, y = torch.where(x[:, 0] > 0), torch.zeros_like(x)
+        y[on] = x[on] @ self.weight
+        return y
+
+
+def test_a_module_that_fails_only_once_it_is_compiled_runs_in_python(tmp_path):
+    param = fd.Parameterization(net := IndexesByAList(4, 4), IN, Var("out", "lev"))
+    x = U.transpose(..., "lev")
+    expected = net(torch.tensor(x.values.reshape(-1, 4), dtype=torch.float32)).detach()
+    param.save(tmp_path / "saved.pt")
+    for each in (param, fd.load(tmp_path / "saved.pt")):
+        np.testing.assert_allclose(
+            each(x.chunk(x=5)).out.values.reshape(-1, 4), expected, atol=1e-6
+        )
+
+
 def test_the_original_stays_in_this_process():
     model = fd.Model(nn.Linear(200, 200))
     assert len(pickle.dumps(model)) < 1.2 * 200 * 200 * 4

@@ -382,3 +382,36 @@ BOTH = Var("T", "lev")
 def test_refusals(outputs, options, words):
     with pytest.raises(ValueError, match=words):
         Parameterization(mlp(5, 1), BOTH, outputs, **options)(DATA)
+
+
+def test_an_outputs_own_var_is_never_read_from_the_data():
+    made = Var("T")
+    nested = Derived("z", torch.neg, [Derived("w", torch.neg, [made])])
+    with pytest.raises(ValueError, match="would read 'T' from the data"):
+        Parameterization(nn.Linear(1, 1), Concat("T"), [Concat(made), nested])
+
+
+def test_one_that_is_moved_to_other_outputs_reads_none_in_anothers_place():
+    *_, rain = scheme().outputs
+    with pytest.raises(ValueError, match="is of the output 'dq'"):
+        scheme().replace(outputs=[Concat(Var("a", "lev"), Var("b", "lev")), rain])
+
+
+def test_a_state_keeps_small_changes(tmp_path):
+    net = nn.Linear(1, 1)
+    nn.init.zeros_(net.weight), nn.init.constant_(net.bias, 1e-5)
+    outputs = [Concat("dT"), Derived("next", torch.add, ["dT", "T"])]
+    param = Parameterization(net, Concat("T"), outputs, state={"next": "T"})
+    found = param.rollout(xr.Dataset({"T": ("x", [280.0])}), "time", steps=100).next[-1]
+    assert_allclose(found, 280.001, rtol=1e-10)
+    param.to_torchscript(tmp_path / "scheme.pt")
+    online = jit_load(tmp_path / "scheme.pt")(torch.tensor([280.0], dtype=torch.float64))[1]
+    assert_allclose(online.detach(), 280.00001, rtol=1e-12)
+
+
+def test_a_model_of_noise_alone_is_saved(tmp_path):
+    outputs = [Concat("a"), Derived("y", torch.mul, ["a", "T"])]
+    param = Parameterization(nn.Linear(1, 1), Concat(Noise("z")), outputs)
+    param.save(tmp_path / "noise.pt")
+    data = xr.Dataset({"T": field(x=3)})
+    xr.testing.assert_equal(fd.load(tmp_path / "noise.pt")(data, seed=0), param(data, seed=0))

@@ -20,6 +20,7 @@ def make_plan(
     """Plan a call. Pass the result to `_checks.enforce` before running it."""
     plan = plan_draws(plan_outputs(plan_inputs(spec, data, boundary, options), archive))
     job = replace(plan.job, provenance=tuple(plan.provenance().items()))
+    archive = plan.archive or archive
     if job.call_id and not spec.allow_seams and inspect_here(job, archive).shares_draws(job):
         # Without a seed, each tile would draw numbers of its own and leave seams.
         options = replace(job.options, seed=int(torch.randint(1 << 62, (), device="cpu")))

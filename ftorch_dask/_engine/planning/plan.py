@@ -183,6 +183,11 @@ def plan_outputs(plan: Plan, archive: ModelArchive) -> Plan:
     """
     spec, job, levels, own = plan.spec, plan.job, plan.levels, plan.spec.outputs.tensors
     inspection = inspect_here(job, archive)
+    # TorchScript compiles some code that it cannot run, such as an index that is a list of tensors.
+    # Arguments of the wrong type are the spec's fault, which Python might not notice.
+    inside = inspection.failure and "Expected a value of type" not in str(inspection.failure)
+    if inside and archive.original and inspect_here(job, archive.original).trials:
+        return plan_outputs(plan, archive.original)
     if set(own.dims) - levels.sizes.keys() or any(var.dtype is None for var in own.members):
         inspection.require_trials(job)
     tensors = [_trial_results(spec, trial) for trial in inspection.trials]
@@ -252,8 +257,9 @@ def _result_dtypes(spec: Spec, job: Job, trials: list[list[torch.Tensor]]) -> li
         given = [found[x.number] for x in var.of if isinstance(x, OutputArgument)]
         if any(dtype.kind == "c" for dtype in given + inputs):
             raise TypeError(f"The derived outputs of {spec.name} cannot be of complex variables.")
-        usual = given[0] if given and given[0].kind == "f" else np.dtype("float64")
-        found.append(_result_dtype(spec, var, usual))
+        # A state is often a sum, in which float32 would round small changes away.
+        follows = given and given[0].kind == "f" and var.name not in spec.state
+        found.append(_result_dtype(spec, var, given[0] if follows else np.dtype("float64")))
     return found
 
 

@@ -1,8 +1,10 @@
 """What NEMO, WRF and grid files do in their own way, restated so that their files join."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Collection, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -31,13 +33,15 @@ def with_dated_steps(data: xr.Dataset) -> xr.Dataset:
         str(data.attrs.get("config_calendar_type")), "proleptic_gregorian"
     )
     attrs = {"units": "seconds since 1970-01-01", "calendar": calendar}
+    date: Any = functools.partial(cftime.datetime, calendar=calendar)
     for text in (data.variables[name] for name in TEXT_DATES if name in data.variables):
         if text.dims[:1] == ("Time",) and "Time" not in data.variables:
             with contextlib.suppress(ValueError, TypeError):  # such as 30 February, or a blank
                 rows = text.values.astype(str).reshape(text.shape[0], -1)  # of words or letters
                 fields = ([*map(int, re.findall(r"\d+", "".join(row))[:6])] for row in rows)
-                dates = [cftime.datetime(*x, calendar=calendar) for x in fields]
-                return data.assign_coords(Time=("Time", cftime.date2num(dates, **attrs), attrs))
+                dates = [date(*each) for each in fields]
+                numbers = cftime.date2num(dates, attrs["units"], calendar)
+                return data.assign_coords(Time=("Time", numbers, attrs))
     return data
 
 

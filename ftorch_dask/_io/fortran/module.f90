@@ -25,6 +25,8 @@ module $name
 
 contains
 
+  ! Each subroutine is recursive, so that no compiler flag makes threads share its variables.
+
 $heading
 $declarations
     integer :: n_columns, next_column
@@ -43,7 +45,7 @@ $call
   end subroutine ${name}_run
 
   ! Runs some stored columns, and sets errflg unless they give their offline results bit for bit.
-  subroutine ${name}_self_test(errmsg, errflg)
+  recursive subroutine ${name}_self_test(errmsg, errflg)
     character(len=*), intent(out) :: errmsg
     integer, intent(out) :: errflg
 
@@ -51,7 +53,7 @@ $call
     call explain_status(errmsg, errflg)
   end subroutine ${name}_self_test
 
-  subroutine check_shape(found, wanted, described, errmsg, errflg)
+  recursive subroutine check_shape(found, wanted, described, errmsg, errflg)
     integer, intent(in) :: found(:), wanted(:)
     character(len=*), intent(in) :: described
     character(len=*), intent(inout) :: errmsg
@@ -63,7 +65,7 @@ $call
              ", with as many columns as the first argument"
   end subroutine check_shape
 
-  subroutine run_columns(columns, places, errmsg, errflg, seed, step, column, outside)
+  recursive subroutine run_columns(columns, places, errmsg, errflg, seed, step, column, outside)
     integer, intent(in) :: columns
     type(c_ptr), intent(in) :: places(:)
     character(len=*), intent(out) :: errmsg
@@ -87,7 +89,7 @@ $call
     call explain_status(errmsg, errflg)
   end subroutine run_columns
 
-  subroutine explain_status(errmsg, errflg)
+  recursive subroutine explain_status(errmsg, errflg)
     character(len=*), intent(out) :: errmsg
     integer, intent(in) :: errflg
 

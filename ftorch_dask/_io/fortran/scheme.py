@@ -119,7 +119,9 @@ class Scheme:
         for column in range(TEST_COLUMNS):
             # Every other column is ordinary, since the rest may saturate the model.
             data = batches[column % 2 and column // 2 % len(batches)]
-            for view, x in reversed(list(zip(views, data, strict=True))):
+            # A variable that is listed twice may be an index, so whole numbers are written last.
+            pairs = reversed(list(zip(views, data, strict=True)))
+            for view, x in sorted(pairs, key=lambda pair: not pair[1].double().frac().any()):
                 view[column] = x[column % rows]
 
     def _views(self, job: Job, arrays: Tensors) -> list[torch.Tensor]:

@@ -192,7 +192,7 @@ class _Source:
     def module(self, ccpp: bool) -> str:
         run, dummies = f"{self._name}_run", self._arrays + self._others
         marks = f"  !> \\section arg_table_{run} Argument Table\n  !! \\htmlinclude {run}.html\n"
-        heading = f"subroutine {run}({', '.join(x.name for x in dummies)})"
+        heading = f"recursive subroutine {run}({', '.join(x.name for x in dummies)})"
         elements = list(enumerate((each for x in self._arrays for each in x.elements()), 1))
         others = ", ".join(f"{x.name}={x.name}" for x in self._others)
         return _template("module.f90").substitute(
