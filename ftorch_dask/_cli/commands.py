@@ -141,7 +141,7 @@ class _Part:
         how = args.overwrite, args.resume, args.append, args.zarr_format or 2, args.compress
         self._output = Output(path, *how, one_of_many=args.each)
         self._result, self._samples = request.finished(files, local_threads()), request.samples
-        model = Location.of(args.model, request.storage)
+        self._averaged, model = request.averaged, Location.of(args.model, request.storage)
         self._output.check(self._result, [model, *request.locations, *request.other_files])
 
     def write(self, threads: int) -> str:
@@ -167,12 +167,13 @@ class _Part:
         method = {name: options[name] for name in _METHOD}
         # No label in the store need show which cells these chose, or which levels the model saw.
         levels = [x for x in args.sel if x[0] in self._request.spec.inputs.dims and ":" in x[1]]
-        levels += [x for x in args.sel if x[0] in args.drop and x not in levels]
+        dropped = {dim for data in self._files.values() for dim in data.dims if dim in args.drop}
+        levels += [x for x in args.sel if x[0] in dropped and x not in levels]
         cuts = sorted(x for x in args.isel + levels if x[0] != args.append)
         used = {"mask": args.mask, "cuts": cuts, "drop": args.drop}
         method |= {key: x for key, x in used.items() if x}
         method |= {"weights": args.weights} if args.mean and args.weights != ["none"] else {}
-        return {"method": digest(method), "settings": digest(options)}
+        return {"method": digest(method), "settings": digest(options), "meanings": self._averaged}
 
 
 def _for_each(request: Request, folder: Location) -> list[_Part]:

@@ -67,6 +67,7 @@ class Request:
         self.options: Any = self.run_options | {"rename": rename, "boundary": self.boundary}
         self.options |= {"mask": self.mask}
         self.results, self.steps, self.samples = self.spec.outputs.names, 1, 0
+        self.averaged: dict[str, str] = {}  # what the last result's mean was over, for appends
         self.other_files: list[Location] = []  # files that are read besides the inputs
         self.optional: list[str] = []  # variables that are opened too, if the files have them
         self._weights = [name for name in args.weights if args.weights != ["none"]]
@@ -187,6 +188,11 @@ class Request:
         masked = {name: x.isel(picks, missing_dims="ignore") for name, x in masked.items()}
         out = selecting.with_rising_longitudes(selecting.taken(out, picks), dict(args.sel))
         if args.mean:
+            sized = {*metadata.named(out.variables.values(), keys=["cell_measures"])} & {
+                *out.variables
+            }
+            self.averaged = {f"the length of {x!r}": str(out.sizes.get(x)) for x in args.mean}
+            self.averaged["the weighting"] = str(args.weights or sorted(map(str, sized)))
             out = means.mean(out, args.mean, masked, args.weights)
         return out.assign_attrs(history=self._history(out.attrs))
 
@@ -267,6 +273,7 @@ def compared(requests: Mapping[str, Request], threads: int) -> tuple[dict[str, A
     # A model with a halo needs the cells beyond --sel, so its choice of what to read serves all.
     first = max(requests.values(), key=lambda x: (len(x.spec.halo), len(x.result_sel)))
     first.optional = [n for x in requests.values() for n in (*x.spec.inputs.names, *x.results)]
+    first._grid_variables = [*{n: None for x in requests.values() for n in x._grid_variables}]
     files, predicted = first.files(), {}
     data = first.data(files, [n for n in first.optional if any(n in x for x in files.values())])
     for request in requests.values():

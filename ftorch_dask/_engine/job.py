@@ -176,6 +176,7 @@ class Job:
     call_id: str | None = None
     # Of the core dims' labels that the spec does not state. Appended steps must have the same.
     level_hashes: tuple[tuple[str, str], ...] = ()
+    meanings: tuple[tuple[str, str], ...] = ()  # and the same of these, such as an input's sign
     # The attributes that say how a result was made, which a variable that is taken from it lacks.
     provenance: tuple[tuple[str, str | int], ...] = ()
 

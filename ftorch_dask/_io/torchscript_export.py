@@ -238,9 +238,7 @@ class _Forward:
             layouts.append(self._with_one_scale(layout) if plain else layout)
         if cells := packing.cells_of(results, self.halo):  # the model may have shrunk the field
             extras = [_trimmed(x, cells) for x in extras]
-        states = [x for x in self.spec.outputs.derived if x.name in self.spec.state]
-        usual = (np.dtype("float64") if x in states and x.dtype is None else x.dtype for x in made)
-        dtypes = [None if x is None else torch_dtype(x) for x in usual]
+        dtypes = [None if var.dtype is None else torch_dtype(var.dtype) for var in made]
         unpack = Unpack(replace(self.job, outputs=tuple(layouts)), dtypes, self.context)
         return unpack(results, extras, [], self.sizes, self._masked)
 

@@ -107,7 +107,7 @@ def _widths(data: xr.Dataset, dim: Hashable) -> np.ndarray | None:
         steps = _numbers(np.diff(labels.values))
         # Two or three labels may be evenly spaced, and months always are, yet differ in length.
         usual = (*_MONTH, 28) if len(steps) == 1 else _MONTH
-        months = timed and (steps[0] / 86400 in usual or "months since" in units)
+        months = timed and (steps[0] / 86400 in usual or bool(re.search("months? since|%Y", units)))
         months &= "360" not in str((labels.encoding | labels.attrs).get("calendar"))
         if months or not np.allclose(steps, steps[0], rtol=1e-3, atol=0):
             raise _unknown(dim, "its steps are uneven, and have no bounds")

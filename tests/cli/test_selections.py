@@ -355,11 +355,8 @@ def test_degrees_that_may_be_latitudes_get_no_plain_mean(applied):
     ("method", "source", "first"), [("mean", "CAM", 12), (None, "CAM", 11), ("point", "other", 11)]
 )
 def test_a_result_is_selected_as_its_inputs_are(applied, method, source, first):
-    ends = np.r_[0.0, MONTHS.cumsum()]
-    clock = {"units": "days since 2000-01-01", "calendar": "noleap", "bounds": "ends"}
-    values = "time", np.arange(24.0), {"cell_methods": f"time: {method}"} if method else {}
-    variables = {"a": values, "ends": (("time", "two"), np.c_[ends[:-1], ends[1:]])}
-    data = xr.Dataset(variables, {"time": ("time", ends[1:], clock)}, {"source": source})
+    data = stamped_at_their_ends().assign_attrs(source=source)
+    data.a.attrs |= {"cell_methods": f"time: {method}"} if method else {}
     for each in (data, applied(data, "").rename(y="a")):
         assert_array_equal(applied(each, "--sel time=2001").y, first + np.arange(12))
 
@@ -377,6 +374,7 @@ def test_the_span_of_longitudes_whose_bounds_wrap(applied):
     [
         xr.Variable("x", [1, 0.975, 0.2], {"standard_name": "atmosphere_sigma_coordinate"}),
         xr.Variable("time", pd.to_datetime(["2001-02-01", "2001-03-01"])),
+        xr.Variable("time", [20010201.0, 20010301, 20010401], {"units": "day as %Y%m%d.%f"}),
     ],
 )
 def test_cells_of_unknown_sizes_get_no_plain_mean(applied, refused, labels):
@@ -392,3 +390,34 @@ def test_a_level_that_is_dropped_stays_the_same_in_appends(applied, run, refused
     run(f"{start}1,lev=500")
     refused(f"{start}2,lev=850", "options changed")
     run(f"{start}2,lev=500")
+
+
+def stamped_at_their_ends(**attrs):
+    ends = np.r_[0.0, MONTHS.cumsum()]
+    clock = {"units": "days since 2000-01-01", "calendar": "noleap", "bounds": "ends"}
+    bounds = ("time", "two"), np.c_[ends[:-1], ends[1:]], attrs
+    variables = {"a": ("time", np.arange(24.0)), "ends": bounds}
+    return xr.Dataset(variables, {"time": ("time", ends[1:], clock)})
+
+
+def test_bounds_in_plain_days_count_from_their_times_origin(applied):
+    found = applied(stamped_at_their_ends(units="days"), "--sel time=2001")
+    assert_array_equal(found.y, 12 + np.arange(12))
+
+
+def test_times_that_cannot_show_a_year_are_not_selected_by_one(applied, refused):
+    data, line = stamped_at_their_ends(), "apply same.pt f.nc -o o.nc --sel time=2001"
+    data.transpose("two", "time").to_netcdf("f.nc")
+    refused(line, "not two dates for each step")
+    data.isel(time=[]).to_netcdf("f.nc")
+    refused(line, "selects nothing")
+    months = ("time", [1999, 2001], {"units": "months since 1850-01-01"})
+    xr.Dataset({"a": ("time", [0.0, 1])}, {"time": months}).to_netcdf("f.nc")
+    refused(line, "cannot be decoded")
+
+
+def test_appended_means_are_over_as_many_cells(applied, run, refused):
+    for day, members in enumerate([3, 2]):
+        xr.Dataset({"a": field(time=1, member=members)}, {"time": [day]}).to_netcdf(f"{day}.nc")
+    run("apply same.pt 0.nc -o o.zarr --append time --mean member")
+    refused("apply same.pt 1.nc -o o.zarr --append time --mean member", "length of 'member'")

@@ -694,6 +694,11 @@ OTHER = PARAM.replace(model=mlp(4, 9, 5))
             "other units",
         ),
         (
+            lambda x: PARAM(x.assign(ps=x.ps.assign_attrs(positive="up"))),
+            lambda x: PARAM(x.assign(ps=x.ps.assign_attrs(positive="down"))),
+            "'positive' of the input 'ps'",
+        ),
+        (
             lambda x: x.u.isel(lev=0).assign_coords(lev=500),
             lambda x: x.u.sum("lev"),
             "'lev' differs",
@@ -721,8 +726,10 @@ def test_variables_that_are_taken_from_results_are_appended_only_if_alike(first,
     assert xr.open_zarr("out.zarr").sizes["time"] == 6
 
 
-def test_several_models_are_appended_under_their_names():
-    parts = [x(DATA.chunk()).b.expand_dims(model=[n]) for n, x in [("one", PARAM), ("two", OTHER)]]
+@pytest.mark.parametrize("labels", [["one", "two"], [10, 20]])
+def test_several_models_are_appended_along_a_dim_of_their_own(labels):
+    pairs = zip(labels, (PARAM, OTHER), strict=True)
+    parts = [param(DATA.chunk()).b.expand_dims(model=[label]) for label, param in pairs]
     for part in parts:
         fd.write(part, "out.zarr", append="model")
     assert_stored("out.zarr", xr.concat(parts, "model").to_dataset())
@@ -752,3 +759,48 @@ def test_no_range_is_left_that_would_mask_good_values(zarr_format):
 def test_labels_that_no_file_can_hold_are_named(change, words):
     with pytest.raises(TypeError, match=words):
         fd.write(change(DATA.chunk()), "out.zarr")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.resample(time="1D").mean(),
+        lambda x: x.rolling(time=3, center=True, min_periods=1).mean(),
+    ],
+)
+def test_a_mean_that_the_stores_end_cut_short_is_not_kept(change):
+    DATA.isel(time=slice(3)).to_netcdf("a.nc")
+    DATA.isel(time=slice(3, 6)).to_netcdf("b.nc")
+    fd.write(change(PARAM(fd.open_archive("a.nc"))), "out.zarr", append="time")
+    with pytest.raises(ValueError, match="with other values"):
+        fd.write(change(PARAM(fd.open_archive("[ab].nc"))), "out.zarr", append="time")
+
+
+def test_a_corrected_file_is_noticed_under_labels_that_were_shifted():
+    def append():
+        out = PARAM(fd.open_archive("step?.nc"))
+        fd.write(out.assign_coords(time=out.time - np.timedelta64(6, "h")), "o.zarr", append="time")
+
+    for n in range(4):
+        DATA.isel(time=[n]).to_netcdf(f"step{n}.nc")
+    append()
+    (DATA + 1).isel(time=[1]).to_netcdf("step1.nc")
+    with pytest.raises(ValueError, match="with other values"):
+        append()
+
+
+def test_an_append_drops_the_attributes_that_new_steps_contradict():
+    for n, experiment in enumerate(["historical", "ssp585"]):
+        part = DATA.isel(time=[n]).assign_attrs(experiment_id=experiment, source_id="one")
+        fd.write(PARAM(part.chunk()), "out.zarr", append="time")
+    attrs = xr.open_zarr("out.zarr").attrs
+    assert "experiment_id" not in attrs and attrs["source_id"] == "one"
+
+
+@pytest.mark.filterwarnings("ignore:.*of these steps already")
+def test_a_growing_archive_is_appended_in_other_units():
+    for n in range(3):
+        DATA.isel(time=slice(2 * n, 2 * n + 2)).to_netcdf(f"part{n}.nc")
+        out = PARAM(fd.open_archive("part?.nc"), optimize=False)
+        fd.write(86400 * out.drop_attrs(), "out.zarr", append="time")
+    xr.testing.assert_allclose(xr.load_dataset("out.zarr"), 86400 * PARAM(DATA), atol=0.1)

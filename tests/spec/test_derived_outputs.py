@@ -397,16 +397,20 @@ def test_one_that_is_moved_to_other_outputs_reads_none_in_anothers_place():
         scheme().replace(outputs=[Concat(Var("a", "lev"), Var("b", "lev")), rain])
 
 
-def test_a_state_keeps_small_changes(tmp_path):
+@pytest.mark.parametrize("last", ["sum", "limited"])
+def test_a_state_that_would_lose_small_changes_is_refused(last):
+    def stepped(start, dtype):
+        summed = Derived("sum", torch.add, ["dT", "T"], dtype=dtype)
+        outputs = [Concat("dT"), summed, Derived("limited", torch.relu, ["sum"])]
+        param = Parameterization(net, Concat("T"), outputs, state={last: "T"})
+        return param.rollout(xr.Dataset({"T": ("x", [start])}), "time", steps=100)[last][-1]
+
     net = nn.Linear(1, 1)
     nn.init.zeros_(net.weight), nn.init.constant_(net.bias, 1e-5)
-    outputs = [Concat("dT"), Derived("next", torch.add, ["dT", "T"])]
-    param = Parameterization(net, Concat("T"), outputs, state={"next": "T"})
-    found = param.rollout(xr.Dataset({"T": ("x", [280.0])}), "time", steps=100).next[-1]
-    assert_allclose(found, 280.001, rtol=1e-10)
-    param.to_torchscript(tmp_path / "scheme.pt")
-    online = jit_load(tmp_path / "scheme.pt")(torch.tensor([280.0], dtype=torch.float64))[1]
-    assert_allclose(online.detach(), 280.00001, rtol=1e-12)
+    with pytest.raises(ValueError, match=r"'sum' is float32.*dtype='float64'"):
+        stepped(280.0, None)
+    assert_allclose(stepped(280.0, "float64"), 280.001, rtol=1e-10)
+    assert_allclose(stepped(np.float32(0), None), 0.001, rtol=1e-5)
 
 
 def test_a_model_of_noise_alone_is_saved(tmp_path):

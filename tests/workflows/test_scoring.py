@@ -686,6 +686,9 @@ def test_a_valid_time_that_repeats_the_labels_leaves_the_months_their_lengths():
     assert float(found.u.sel(metric="bias")) == pytest.approx(-28 / 90)
 
 
-def test_models_keep_their_order_where_one_lacks_a_variable():
+@pytest.mark.parametrize("names", [["z", "y"], [True, False]])
+def test_models_keep_their_order_where_one_lacks_a_variable(names):
     truth = xr.Dataset({"a": field(n=3), "b": field(n=3)})
-    assert fd.score({"z": truth, "y": truth[["a"]]}, truth).model.values.tolist() == ["z", "y"]
+    found = fd.score(dict(zip(names, [truth + 1, truth[["a"]]], strict=True)), truth)
+    assert found.model.values.tolist() == names
+    np.testing.assert_allclose(found.a.sel(metric="bias"), [1, 0], atol=1e-6)

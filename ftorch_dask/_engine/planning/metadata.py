@@ -106,7 +106,7 @@ def stale_ranges(parts: Iterable[Mapping[Any, Any]]) -> set[str]:
 
 
 def _time_methods(variable: xr.Variable) -> list[str]:
-    return re.findall(r"(?i)\btime\w*: *(\w+)", str(variable.attrs.get("cell_methods")))
+    return re.findall(r"(?i)\btime\w*:(?: *\w+:)* *(\w+)", str(variable.attrs.get("cell_methods")))
 
 
 def are_snapshots(data: xr.Dataset, names: Iterable[Hashable]) -> bool:
@@ -114,14 +114,20 @@ def are_snapshots(data: xr.Dataset, names: Iterable[Hashable]) -> bool:
     if methods := {x for name in names for x in _time_methods(data.variables[name])}:
         return methods == {"point"}
     # CAM gives its snapshots bounds too, and tells them from means only by their lack of a method.
-    return bool(_CAM.match(str(data.attrs.get("source")))) and "ftorch_model" not in data.attrs
+    return bool(_CAM.match(str(data.attrs.get("source"))))
 
 
-def conflict(*parts: xr.Variable) -> str | None:
+def meaning(variable: xr.Variable) -> dict[str, str]:
+    """Give the attributes besides units that say what a variable's numbers mean, if it has them."""
+    stated = {key: str(variable.attrs.get(key, "")) for key in ("positive", "units_metadata")}
+    stated["cell_methods"] = " ".join(_time_methods(variable))
+    return {key: x.lower() for key, x in stated.items() if x}
+
+
+def conflict(meanings: Iterable[Mapping[str, str]]) -> str | None:
     """Name an attribute by which the same number would mean something else in two parts."""
-    stated = {"cell_methods": [" ".join(_time_methods(x)) for x in parts]}
-    stated |= {k: [str(x.attrs.get(k, "")) for x in parts] for k in ("positive", "units_metadata")}
-    return next((k for k, each in stated.items() if len({x.lower() for x in each if x}) > 1), None)
+    keys = [key for key, _ in {pair for each in meanings for pair in each.items()}]
+    return min((key for key in keys if keys.count(key) > 1), default=None)
 
 
 def with_grid_variables(
@@ -196,13 +202,17 @@ def without_absent(out: xr.Dataset) -> xr.Dataset:
 def _inherit_grid(out: xr.Dataset, data: xr.Dataset, inputs: Sequence[str], fits: Any) -> None:
     """Give each result the grid mapping and cell measures of the first input that has them.
 
-    A snapshot with bounds says that it is one, or it would be taken for a mean between them.
+    Where only the inputs' attributes tell a mean from a snapshot, a result says which it is too.
     """
     bounded = (n for n, x in out.coords.variables.items() if references(x, ["bounds"]))
-    clocks = [n for n in bounded if is_time(n, out.variables[n]) and are_snapshots(data, inputs)]
+    points = are_snapshots(data, inputs)
+    clocks = [
+        n for n in bounded if is_time(n, out.variables[n]) and points != are_snapshots(data, ())
+    ]
     for variable in (out.variables[name] for name in out.data_vars):
         if clock := next((name for name in clocks if name in variable.dims), None):
-            variable.attrs.setdefault("cell_methods", f"{clock}: point")
+            method = "point" if points else "mean (computed from means)"
+            variable.attrs.setdefault("cell_methods", f"{clock}: {method}")
         dims = set(variable.dims)
         for given in (data.variables[name] for name in inputs):
             for key, names in references(given, _OF_THE_GRID).items():

@@ -170,6 +170,11 @@ def plan_inputs(spec: Spec, data: Any, boundary: Boundary, options: Options) -> 
         inputs=layouts,
         extras=extras,
         level_hashes=metadata.hashes(data, [d for d in spec.inputs.dims if d not in spec.coords]),
+        meanings=tuple(
+            (f"the {key!r} of the input {name!r}", text)
+            for name, x in given.items()
+            for key, text in metadata.meaning(x).items()
+        ),
     )
     job, maps = variables.with_maps(job, spec.inputs.members, horizontal, levels, data)
     arrays = [*(inputs.array_of(*item) for item in given.items()), *maps]
@@ -257,9 +262,8 @@ def _result_dtypes(spec: Spec, job: Job, trials: list[list[torch.Tensor]]) -> li
         given = [found[x.number] for x in var.of if isinstance(x, OutputArgument)]
         if any(dtype.kind == "c" for dtype in given + inputs):
             raise TypeError(f"The derived outputs of {spec.name} cannot be of complex variables.")
-        # A state is often a sum, in which float32 would round small changes away.
-        follows = given and given[0].kind == "f" and var.name not in spec.state
-        found.append(_result_dtype(spec, var, given[0] if follows else np.dtype("float64")))
+        usual = given[0] if given and given[0].kind == "f" else np.dtype("float64")
+        found.append(_result_dtype(spec, var, usual))
     return found
 
 

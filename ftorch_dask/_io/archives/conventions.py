@@ -15,6 +15,7 @@ from ftorch_dask._io.archives.joining import Files
 from ftorch_dask._spec.horizontal import horizontal_axis
 
 TEXT_DATES = ("Times", "xtime")  # in WRF and in MPAS, along the dim "Time"
+_TEXT_DATE = re.compile(r"(-?\d{1,6})-(\d\d)-(\d\d)(?:[_T ](\d\d):(\d\d)(?::(\d\d)[.\d]*)?)?")
 _MPAS_CALENDARS = {"noleap": "noleap", "gregorian_noleap": "noleap", "360day": "360_day"}
 # NEMO's names for one index, in the files of each grid point and in its mesh file.
 _NEMO_DIMS = {
@@ -29,17 +30,16 @@ def with_dated_steps(data: xr.Dataset) -> xr.Dataset:
     """Label the steps of a file that has its dates only as text."""
     import cftime
 
-    calendar = _MPAS_CALENDARS.get(
-        str(data.attrs.get("config_calendar_type")), "proleptic_gregorian"
-    )
+    stated = str(data.attrs.get("config_calendar_type")).strip()
+    calendar = _MPAS_CALENDARS.get(stated, "proleptic_gregorian")
     attrs = {"units": "seconds since 1970-01-01", "calendar": calendar}
     date: Any = functools.partial(cftime.datetime, calendar=calendar)
     for text in (data.variables[name] for name in TEXT_DATES if name in data.variables):
         if text.dims[:1] == ("Time",) and "Time" not in data.variables:
-            with contextlib.suppress(ValueError, TypeError):  # such as 30 February, or a blank
+            with contextlib.suppress(ValueError, AttributeError):  # such as 30 February, or a blank
                 rows = text.values.astype(str).reshape(text.shape[0], -1)  # of words or letters
-                fields = ([*map(int, re.findall(r"\d+", "".join(row))[:6])] for row in rows)
-                dates = [date(*each) for each in fields]
+                found: Any = (_TEXT_DATE.fullmatch("".join(row).strip()) for row in rows)
+                dates = [date(*map(int, each.groups("0"))) for each in found]
                 numbers = cftime.date2num(dates, attrs["units"], calendar)
                 return data.assign_coords(Time=("Time", numbers, attrs))
     return data

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ftorch_dask._engine.planning.metadata import conflict, projection, stale_ranges
+from ftorch_dask._engine.planning.metadata import conflict, meaning, projection, stale_ranges
 from ftorch_dask._grids.time_labels import is_dated, is_time
 from ftorch_dask._io.archives import lazy, times
 from ftorch_dask._io.archives.files import natural_order
@@ -361,7 +361,7 @@ def _require_one_unit(name: Hashable, pieces: Sequence[_Piece]) -> None:
                 "Convert one of them, or correct a label that is wrong with units=.",
                 "units",
             )
-    if differing := conflict(*(piece.variable for piece in pieces)):
+    if differing := conflict(meaning(piece.variable) for piece in pieces):
         files = {piece.variable.attrs.get(differing): piece.file for piece in pieces}
         found = " but ".join(f"{x!r} in {file}" for x, file in files.items() if x)
         raise MisfitError(f"the {differing!r} of {name!r} is {found}. Give files of one kind.")
@@ -388,8 +388,10 @@ def _is_scalar_level(name: Hashable, variable: xr.Variable) -> bool:
 
 
 def _agreed(attrs: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
-    """Merge attributes, dropping those that conflict. Units and methods differ only in wording."""
+    """Merge attributes, dropping those that conflict. Units and methods may differ in wording."""
     merged = xr.merge([xr.Dataset(attrs=x) for x in attrs], combine_attrs="drop_conflicts").attrs
-    merged |= {key: x[key] for x in attrs[::-1] for key in ("units", "cell_methods") if key in x}
+    methods = {re.sub(r" *\(.*?\)", "", str(x.get("cell_methods"))) for x in attrs}
+    kept = ["units", *["cell_methods"] * (len(methods) == 1)]
+    merged |= {key: x for key, x in attrs[0].items() if key in kept}
     stale = stale_ranges(attrs) if attrs[1:] else ()
     return {key: x for key, x in merged.items() if key not in stale}

@@ -60,6 +60,8 @@ def mean(
     present = list(dict.fromkeys(dim for name in masked for dim in out[name].dims))
     if unknown := [dim for dim in dims if dim not in present]:
         raise ValueError(f"The mean is over {unknown}, but the result's dims are {present}.")
+    if empty := [dim for dim in dims if not out.sizes[dim]]:
+        raise ValueError(f"The mean is over {empty}, along which the inputs have no points.")
     # The mean of a cell's bounds or area says nothing about the larger cell.
     keys = (*metadata.BOUNDS, "cell_measures", "edges")
     cells = set(metadata.named(out.variables.values(), keys=keys))
@@ -137,7 +139,7 @@ def _with_span(reduced: xr.Dataset, out: xr.Dataset, dim: str) -> xr.Dataset:
     own = metadata.references(labels).get("bounds", [dim])[0]
     edges = out.variables.get(own, labels)
     edges = edges if holds_dates(edges) == holds_dates(labels) else labels
-    if is_longitude(out, dim):  # a cell's bounds may be 337.5 and 22.5
+    if is_longitude(out, dim) and labels.size > 1:  # a cell's bounds may be 337.5 and 22.5
         edges = edges - 360 * ((edges - labels) / 360).round()
     span = np.array([edges.values.min(), edges.values.max()])
     span = span.astype("float64") if span.dtype.kind in "iuf" else span

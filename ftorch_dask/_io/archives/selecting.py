@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from ftorch_dask._engine.planning import metadata
-from ftorch_dask._grids.time_labels import holds_dates
+from ftorch_dask._grids.time_labels import holds_dates, is_dated
 from ftorch_dask._io.archives import lazy, times
 from ftorch_dask._spec.horizontal import horizontal_axis
 
@@ -55,6 +55,8 @@ def positions(
                 f"--sel has {name!r}, but the labelled dims are {list(data.indexes)}. To select by "
                 "position, use --isel."
             )
+        if not labels.size:
+            raise NothingSelectedError(f"--sel {name}={text} selects nothing: {name!r} is empty.")
         try:
             cells, single = _cells(data, name, text)
         except (ValueError, TypeError, KeyError) as error:
@@ -116,6 +118,11 @@ def _cells(data: xr.Dataset, name: str, text: str) -> tuple[np.ndarray, bool]:
         if labels.size and xr.DataArray(labels.values).dt.year.min() < 1000:
             raise ValueError("write a year with four digits, as in 0850, or use --isel")
         labels = times.as_numbers(xr.Dataset({name: labels})).variables[name]
+    elif is_dated(labels) and re.search(r"(^|:)\d{4}($|[-:])", text):
+        raise ValueError(
+            f"its times, in {labels.attrs['units']}, cannot be decoded, so a year cannot be found. "
+            "For the file's own numbers write a decimal point, as in 1995.0, or use --isel"
+        )
     values, (low, colon, high) = labels.values, text.partition(":")
     if values.dtype.kind not in "iufm":
         if holds_dates(labels):
@@ -170,8 +177,10 @@ def _by_period(data: xr.Dataset, labels: xr.Variable, text: str) -> np.ndarray:
     start, stop = ends[0] or None, ends[-1] or None
     bounds = data.variables.get(metadata.references(labels).get("bounds", [""])[0])
     points = metadata.are_snapshots(data, data.data_vars)
-    if bounds is None or points or bounds.shape != (labels.size, 2) or not holds_dates(bounds):
+    if bounds is None or points:
         return _between(labels.values, start, stop)
+    if bounds.shape != (labels.size, 2) or not holds_dates(bounds) or bounds.isnull().any():
+        raise ValueError("its bounds are not two dates for each step. Correct them, or use --isel")
     low, high = bounds.values.min(1), bounds.values.max(1)
     cells = _between(low + (high - low) / 2, start, stop)
     if len(ends) == 1 and not len(cells):  # a day that lies within a month's mean

@@ -139,8 +139,13 @@ def with_bounds(data: xr.Dataset, name: Hashable) -> Variables:
 def _with_clock(data: xr.Dataset, name: Hashable) -> Variables:
     """Give the numbers of a time and its bounds, which take any units and calendar they lack."""
     clock = _clock(data.variables[name].attrs)
-    group = ((each, x) for each, x in with_bounds(data, name).items() if x.dtype.kind in "iuf")
-    return {each: xr.Variable(x.dims, x.values, clock | _clock(x.attrs)) for each, x in group}
+    origin, found = str(clock.get("units")).partition(" since ")[2], Variables()
+    for each, x in with_bounds(data, name).items():
+        if x.dtype.kind in "iuf":
+            found[each] = xr.Variable(x.dims, x.values, clock | _clock(x.attrs))
+            if origin and not is_dated(found[each]):  # GFDL's models give bounds in plain "days"
+                found[each].attrs["units"] = f"{x.attrs['units']} since {origin}"
+    return found
 
 
 def in_common_units(files: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:

@@ -1,5 +1,6 @@
 """Joining new steps to those in a store, and refusing any that do not belong there."""
 
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ftorch_dask._engine.graph.layers import source_of
 from ftorch_dask._engine.planning import metadata
-from ftorch_dask._grids.time_labels import holds_dates, is_dated
+from ftorch_dask._grids.time_labels import holds_dates, is_dated, is_time
 from ftorch_dask._io.archives import times
 from ftorch_dask._io.archives.files import InputFile
 from ftorch_dask._io.archives.times import with_bounds
@@ -19,6 +21,7 @@ from ftorch_dask._io.results.record import Record
 from ftorch_dask._spec.errors import OptionError, warn
 from ftorch_dask._spec.units import same_units
 
+_OF_THE_STORE = re.compile("ftorch_|time_coverage_start")  # attributes that new steps do not change
 _AGAIN = "Write the store again, with overwrite=True."
 
 
@@ -48,6 +51,9 @@ def joint_record(old: xr.Dataset, out: xr.Dataset, record: Record, dim: str, nam
             "attribute since, as it does to xarray's to_zarr(mode='a'). So it cannot be added to."
         )
     levels = found.get("levels", {})
+    # A dim that no model has seen may be one of models or seeds.
+    seen = any(dim in job.batch for job in records.jobs_behind(out))
+    labels_models = not (seen or is_time(dim, out.variables[dim]))
     changed = {key for key in found.keys() & record.keys() if found[key] != record[key]}
     if "options" in found and "method" not in found:
         cause = f"release 0.1 wrote {name}, and did not record how its steps were computed"
@@ -57,17 +63,20 @@ def joint_record(old: xr.Dataset, out: xr.Dataset, record: Record, dim: str, nam
         cause = f"the model changed since {name} was written"
     elif old.attrs.get(records.SEED) != out.attrs.get(records.SEED):
         cause = f"the seed changed since {name} was written"
-    elif "models" in changed and out[dim].dtype.kind not in "OSTU":  # names may be those of models
+    elif "models" in changed and not labels_models:
         cause = f"a model or a seed changed since {name} was written"
     elif changed & {"method", "calls"}:
         cause = f"the options changed since {name} was written"
     elif dims := [dim for dim, x in record["levels"].items() if levels.get(dim, x) != x]:
         cause = f"the inputs' {dims[0]!r} has other labels, or another order, than for {name}"
+    elif key := metadata.conflict([found.get("meanings", {}), record["meanings"]]):
+        cause = f"{key} changed since {name} was written"
     else:
         units = found.get("units", {})
         for each in units.keys() & record["units"].keys():
             _require_units(f"the input {each!r}", record["units"][each], units[each], name)
-        both = {key: found.get(key, {}) | record[key] for key in ("sources", "units", "levels")}
+        parts = ("sources", "units", "levels", "meanings")
+        both = {key: found.get(key, {}) | record[key] for key in parts}
         return found | record | both | {"appended": True}
     raise OptionError(f"Cannot append: {cause}. {_AGAIN}", "overwrite")
 
@@ -87,7 +96,7 @@ def comparable(old: xr.Dataset, out: xr.Dataset, name: str) -> list[xr.Dataset]:
     for each in (each for each in shared if each not in timed):
         given, stored = (x.variables[each].attrs.get("units") for x in (out, old))
         _require_units(repr(each), given, stored, name)
-        if key := metadata.conflict(out.variables[each], old.variables[each]):
+        if key := metadata.conflict(metadata.meaning(x.variables[each]) for x in (out, old)):
             raise ValueError(f"Cannot append: {each!r} has another {key!r} in {name}.")
     return list(times.in_common_units({name: old, "the new steps": out}).values())
 
@@ -125,6 +134,12 @@ def later_steps(
             timeless += [file.location.name] * (own is None and place in known)
         elif own is not None:
             trusted |= steps
+    changed = any(known.get(place) != state for place, state in map(records.source, files))
+    if changed and "method" not in records.stored(old):  # the command's steps are the files' own
+        suspect = _made_from_others(out, dim, files, np.flatnonzero(~fresh & trusted & ~doubted))
+        if len(suspect):
+            pair = old.isel({dim: found[suspect]}), out.isel({dim: suspect})
+            _require_same_values(*pair, dim, name, slack=1e-4)  # other chunks round differently
     if len(again := np.flatnonzero(~fresh & (doubted | ~trusted))):
         _require_same_values(old.isel({dim: found[again]}), out.isel({dim: again}), dim, name)
     elif timeless and any(dim in file.steps for file in files):
@@ -145,12 +160,33 @@ def later_steps(
     return out.isel({dim: slice((~fresh).sum(), None) if ordered else fresh}), unchecked
 
 
-def _require_same_values(old: xr.Dataset, new: xr.Dataset, dim: str, name: str) -> None:
+def _made_from_others(
+    out: xr.Dataset, dim: str, files: Sequence[InputFile], steps: np.ndarray
+) -> np.ndarray:
+    """Pick the stored `steps` that may depend on more than the file which has their label.
+
+    All may if the labels were changed. The last may be a mean that the store's end cut short.
+    """
+    if any(job.call_id for job in records.jobs_behind(out)):  # it would draw other numbers
+        return steps[:0]
+    given = [x for file in files if (x := file.labels(dim)) is not None]
+    labels = pd.Index(times.decoded(out[[dim]]).variables[dim].values)
+    if given and not labels.isin(np.concatenate(given)).all():
+        return steps
+    arrays = (x.data for x in out.data_vars.values() if x.chunks)
+    return steps[-1:] if any(source_of(x)[1] is None for x in arrays) else steps[:0]
+
+
+def _require_same_values(
+    old: xr.Dataset, new: xr.Dataset, dim: str, name: str, slack: float = 0
+) -> None:
     differences, old, new = [], times.decoded(old), times.decoded(new)
     for each, given in new.data_vars.variables.items():
         if dim in given.dims:
             stored = _counterpart(old, each, given, dim).chunk(given.chunksizes or -1)
             same = (stored == given) | (stored.isnull() & given.isnull())
+            if slack and given.dtype.kind == "f":
+                same = same | (abs(stored - given) <= slack * abs(given).max())
             differences.append(~same.all([other for other in given.dims if other != dim]).data)
     if (differs := np.any(dask.compute(*differences), axis=0)).any():
         step = times.label(new.variables[dim], new.variables[dim].values[differs][0])
@@ -174,7 +210,8 @@ def extended(old: xr.Dataset, given: xr.Dataset, new: xr.Dataset, dim: str) -> x
     `given` is `old` with its times in the units of `new`.
     """
     given_too = (old.variables[name] for name in new.data_vars if name in old.variables)
-    labels = (x for each in given_too for x in str(each.attrs.get("coordinates", "")).split())
+    named = {x for each in given_too for x in str(each.attrs.get("coordinates", "")).split()}
+    labels = [name for name in old.variables if name in named]
     for name in dict.fromkeys(
         [*new.variables, *labels, *(x for x in new.dims if x in old.indexes)]
     ):
@@ -217,6 +254,8 @@ def extended(old: xr.Dataset, given: xr.Dataset, new: xr.Dataset, dim: str) -> x
         for key in metadata.stale_ranges(x.attrs for x in parts):
             variables[name].attrs.pop(key, None)
     stale = {"time_coverage_end", "time_coverage_duration"}
+    texts = (key for key, x in old.attrs.items() if isinstance(x, str) and key in new.attrs)
+    stale |= {k for k in texts if old.attrs[k] != str(new.attrs[k]) and not _OF_THE_STORE.match(k)}
     attrs = {key: x for key, x in old.attrs.items() if key not in stale}
     attrs |= {key: new.attrs[key] for key in {"time_coverage_end"} & new.attrs.keys()}
     attrs["history"] = metadata.with_line(old.attrs, f"ftorch_dask: appended along {dim}")

@@ -46,7 +46,7 @@ def encoded(out: xr.Dataset) -> xr.Dataset:
     small = {}
     for name, x in out.variables.items():
         placing = name in out.coords or name in named
-        if x.dtype.kind in "iuf":
+        if x.dtype.kind in "iuf" and {"source", "preferred_chunks"} & x.encoding.keys():  # a file's
             metadata.unpack_range(x)
         if x.dtype.kind not in "biufc" or (x.nbytes < _SMALL_BYTES and (placing or not x.chunks)):
             small[name] = x

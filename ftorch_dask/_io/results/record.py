@@ -45,7 +45,9 @@ def describe(out: xr.Dataset, files: Sequence[InputFile], given: Mapping[str, An
         "levels": {d: x for job in jobs for d, x in job.level_hashes if d not in out.indexes},
     }
     record |= {"calls": digest(calls), "models": digest(models)} if jobs else {}
-    return record | dict(given) | {"settings": tokenize(settings, layout, out.attrs)}
+    meanings = dict(pair for job in jobs for pair in job.meanings) | given.get("meanings", {})
+    own = {"settings": tokenize(settings, layout, out.attrs), "meanings": meanings}
+    return record | dict(given) | own
 
 
 def jobs_behind(out: xr.Dataset) -> list[Job]:

@@ -259,6 +259,15 @@ def carried_inputs(
                 f"The state {outputs[new[0]].name!r} is {made}, but it becomes {source.name!r}, "
                 f"which is {source.dtype}. Give the two Vars one dtype."
             )
+        for x in (x for i in new for x in _carriers(job, job.output_variables[i], source.name)):
+            if (
+                x.dtype.kind == source.dtype.kind == "f"
+                and x.dtype.itemsize < source.dtype.itemsize
+            ):
+                raise ValueError(
+                    f"{x.name!r} is {x.dtype}, so each step would round small changes of "
+                    f"{source.name!r} away. Give that Derived dtype='{source.dtype}'."
+                )
         whole = new and made.kind in "iub" and terms[0][1:] == (1, 0)
         made = made if new or made.kind == "c" else source.dtype  # a sum is shown in its own dtype
         changes[source.array] = {
@@ -267,6 +276,14 @@ def carried_inputs(
         }
         carried.append(_Carried(source.array, tuple(terms), bool(rates)))
     return job.with_inputs(lambda x: replace(x, **changes.get(x.array, {}))), tuple(carried)
+
+
+def _carriers(job: Job, output: Variable, name: str) -> list[Variable]:
+    """List the derived outputs through which the input `name` reaches this one, and that too."""
+    earlier = (job.made[x.output] for x in output.of if x.output is not None)
+    found = [x for each in earlier for x in _carriers(job, each, name)]
+    reads = any(x.name == name and x.output is None for each in output.of for x in each.walk())
+    return [*found, output] if found or reads else []
 
 
 def time_step(spec: Spec, tendencies: Mapping[str, str], dt: Any) -> float | None:

@@ -16,6 +16,8 @@ from ftorch_dask._spec import units
 from ftorch_dask._spec.errors import OptionError
 from ftorch_dask._workflows.weights import BAD_WEIGHTS, mean_weights
 
+_STEPS = re.compile("(?i)(time_?)?steps?|lead(_?time)?|forecast_(period|hour)|fh(ou)?r|horizon")
+
 
 class Field(NamedTuple):
     """One variable of some `models`, with its cells in the order of one, which it is `like`.
@@ -51,7 +53,12 @@ class Field(NamedTuple):
             # Each forecast counts once, however far apart their starts or lead times are.
             valid = like.coords.get(VALID_TIME)
             if valid is not None and (valid.ndim > 1 or _clock(true, like)):
-                over = [dim for dim in over if dim not in valid.dims]
+                dates = {
+                    d
+                    for d in true.dims
+                    if d in like.dims and valid.variable.equals(like[d].variable)
+                }
+                over = [dim for dim in over if dim not in {*valid.dims} - dates]
             factors = self._named_weights(names, list(over))
         elif isinstance(given, xr.DataArray):
             factors = [_aligned(_labelled(given, true), _facing(given, like), "the weights")]
@@ -117,9 +124,6 @@ def _field(name: Any, results: dict[Hashable, xr.DataArray], truth: xr.Dataset) 
     # The fullest labels lead. A persistence forecast has valid times too, but only its starts'.
     like = max(shapes, key=lambda x: (getattr(x.coords.get(VALID_TIME), "ndim", -1), len(x.coords)))
     like, models = like.drop_vars(["model", "metric"], errors="ignore"), {}
-    repeated = (x for x in true.dims if x != VALID_TIME and {x, VALID_TIME} <= like.coords.keys())
-    if any(like[x].variable.equals(like[VALID_TIME].variable) for x in repeated):
-        like = like.drop_vars(VALID_TIME)  # it is no forecast, so its steps keep their weights
     if not like.size or {"model", "metric"} & {name, *like.dims}:
         raise ValueError(f"{name!r} is empty, or uses the name 'model' or 'metric': {like.sizes}.")
     for (model, x), shape in zip(results.items(), shapes, strict=True):
@@ -161,7 +165,7 @@ def _require_whole_truth(like: xr.DataArray, true: xr.DataArray) -> None:
     varying = {*true.coords, *true.dims} - {clock} | {*getattr(valid, "dims", ())}
     for name, x in ((name, like[name].variable) for name in (*like.coords, *like.dims)):
         unmatched = name not in varying and (name in like.dims or (valid is None and not x.ndim))
-        times, counts = read_times(x), name in like.dims and re.search("(?i)step|lead", str(name))
+        times, counts = read_times(x), name in like.dims and _STEPS.fullmatch(str(name))
         lead = clock and unmatched and (not times.calendar if times else counts)
         if lead or (name in like.dims and name in true.coords and not true[name].ndim):
             raise ValueError(

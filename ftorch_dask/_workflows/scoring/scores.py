@@ -128,9 +128,8 @@ def as_scores(fields: Sequence[Field], sums: Sequence[xr.DataArray]) -> xr.Datas
         values = x.data.map_blocks(metrics, count, chunks=chunks, meta=x.data._meta)
         found.append(xr.DataArray(values, x.coords, x.dims, field.like.name, attrs))
     whole = xr.merge(found, join="outer", compat="override").drop_attrs(deep=False)
-    whole = whole.sel(
-        model=pd.Index([*{m: 0 for x in fields for m in x.models}], tupleize_cols=False)
-    )
+    order = dict.fromkeys(model for field in fields for model in field.models)
+    whole = whole.isel(model=[[*whole.indexes["model"]].index(model) for model in order])
     return whole.assign_coords(metric=METRICS[:count]).transpose("model", ...)
 
 
