@@ -188,11 +188,10 @@ class Request:
         masked = {name: x.isel(picks, missing_dims="ignore") for name, x in masked.items()}
         out = selecting.with_rising_longitudes(selecting.taken(out, picks), dict(args.sel))
         if args.mean:
-            sized = {*metadata.named(out.variables.values(), keys=["cell_measures"])} & {
-                *out.variables
-            }
+            named = metadata.named(out.variables.values(), keys=["cell_measures"])
+            measures = sorted({str(name) for name in named if name in out.variables})
             self.averaged = {f"the length of {x!r}": str(out.sizes.get(x)) for x in args.mean}
-            self.averaged["the weighting"] = str(args.weights or sorted(map(str, sized)))
+            self.averaged["the weighting"] = str(args.weights or measures)
             out = means.mean(out, args.mean, masked, args.weights)
         return out.assign_attrs(history=self._history(out.attrs))
 

@@ -205,10 +205,8 @@ def _inherit_grid(out: xr.Dataset, data: xr.Dataset, inputs: Sequence[str], fits
     Where only the inputs' attributes tell a mean from a snapshot, a result says which it is too.
     """
     bounded = (n for n, x in out.coords.variables.items() if references(x, ["bounds"]))
-    points = are_snapshots(data, inputs)
-    clocks = [
-        n for n in bounded if is_time(n, out.variables[n]) and points != are_snapshots(data, ())
-    ]
+    points, assumed = are_snapshots(data, inputs), are_snapshots(data, ())
+    clocks = [n for n in bounded if points != assumed and is_time(n, out.variables[n])]
     for variable in (out.variables[name] for name in out.data_vars):
         if clock := next((name for name in clocks if name in variable.dims), None):
             method = "point" if points else "mean (computed from means)"

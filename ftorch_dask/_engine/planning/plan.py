@@ -118,7 +118,8 @@ class Plan:
         """
         dims = dict.fromkeys(d for x in results.values() for d in x.dims if d not in new_dims)
         history = f"ftorch_dask {__version__}: {what} {self.spec.name}"
-        own = {"ftorch_model": self.spec.name, **self.provenance(), "history": history}
+        provenance = dict(self.job.provenance) or self.provenance()  # a large spec is slow to hash
+        own: dict[str, Any] = {"ftorch_model": self.spec.name, **provenance, "history": history}
         attrs = metadata.result_attrs(self.data.attrs, own)
         attrs |= {"ftorch_allow_seams": "true"} if self.spec.allow_seams else {}
         out = xr.Dataset(results, self.coords(list(dims), results), attrs)
