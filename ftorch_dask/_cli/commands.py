@@ -17,7 +17,7 @@ from distributed import Client
 
 from ftorch_dask._benchmark import benchmark
 from ftorch_dask._cli.arguments import CAN_FORK
-from ftorch_dask._cli.request import Request, compared, request_for
+from ftorch_dask._cli.request import Request, compared, request_for, storage_for
 from ftorch_dask._engine.worker import local_threads
 from ftorch_dask._io import model_file
 from ftorch_dask._io.archives.joining import Files
@@ -63,7 +63,8 @@ def apply(args: Namespace) -> int:
 def score(args: Namespace) -> int:
     names = [PurePosixPath(x).stem.removesuffix(".fd") for x in args.models]
     pairs = zip(names if len(set(names)) == len(names) else args.models, args.models, strict=True)
-    requests = {name: request_for(_for_model(args, path)) for name, path in pairs}
+    used = {path: _names_in(args, path) for path in args.models if args.rename or args.mask}
+    requests = {name: request_for(_for_model(args, path, used)) for name, path in pairs}
     path = args.output and _output(args)
     page = path if path and path.suffix == ".html" else None
     if path and path.suffix not in (".html", ".zarr", ".nc", ".nc4"):
@@ -79,19 +80,18 @@ def score(args: Namespace) -> int:
     return 0
 
 
-def _for_model(args: Namespace, path: str) -> Namespace:
+def _names_in(args: Namespace, path: str) -> set[str]:
+    spec = load(path, storage_options=storage_for(args, path))._spec
+    return {*(var.name for var in spec.variables), *spec.core_dims, *spec.halo}
+
+
+def _for_model(args: Namespace, path: str, used: dict[str, set[str]]) -> Namespace:
     """Give one of `score`'s models its options, without the names that only others have."""
-    specs = {x: _load(args, x)._spec for x in args.models if args.rename or args.mask}
-    names = {k: {*(x.name for x in s.variables), *s.core_dims, *s.halo} for k, s in specs.items()}
-    others = set().union(*names.values()) - names.get(path, set())
+    others = set().union(*used.values()) - used.get(path, set())
     theirs = others | {x for key, x in args.rename if key in others}
     theirs -= {x for key, x in args.rename if key not in others}
     own = {"rename": [x for x in args.rename if x[0] not in others], "model": path}
     return Namespace(**vars(args) | own | {"mask": [x for x in args.mask if x[0] not in theirs]})
-
-
-def _load(args: Namespace, path: str) -> Parameterization:
-    return load(path, storage_options=dict(args.storage_options) if "://" in path else None)
 
 
 def check(args: Namespace) -> int:
@@ -112,7 +112,7 @@ def bench(args: Namespace) -> int:
 
 
 def export(args: Namespace) -> int:
-    param = _load(args, args.model)
+    param = load(args.model, storage_options=storage_for(args, args.model))
     param = param.replace(sizes=param.sizes | dict(args.sizes))
     how = {"dtype": args.dtype, "ccpp": args.ccpp, "draw_dims": tuple(args.draw_dims)}
     print(*param.to_fortran(args.output, args.name, **how), sep="\n")
@@ -120,8 +120,7 @@ def export(args: Namespace) -> int:
 
 
 def inspect(args: Namespace) -> int:
-    storage = dict(args.storage_options) if "://" in args.model else None
-    archive = ModelArchive.read(args.model, storage)
+    archive = ModelArchive.read(args.model, storage_for(args, args.model))
     if model_file.find_spec(archive):
         bare, arguments = model_file.read(archive)
         # With no model, so that nothing in the spec can have it loaded.

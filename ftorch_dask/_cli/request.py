@@ -51,7 +51,7 @@ class Request:
     def __init__(self, args: Namespace) -> None:
         self.args, self.storage = args, dict(args.storage_options)
         self.locations = expand(args.inputs, self.storage)
-        self.param = load(args.model, storage_options=self.storage if "://" in args.model else None)
+        self.param = load(args.model, storage_options=storage_for(args, args.model))
         for flag in ("sel", "isel", "mask", "boundary"):
             if len(dict(pairs := getattr(args, flag))) < len(pairs):
                 raise ValueError(f"--{flag} names the same thing twice. Give each one value.")
@@ -265,6 +265,11 @@ class Request:
         faces = {"boundary": vars(self.boundary)} if isinstance(self.boundary, Faces) else {}
         pairs |= {"order": [*map(str, self.locations)]} if args.concat_dim else {}
         return self.options | faces | run | pairs | {name: getattr(args, name) for name in plain}
+
+
+def storage_for(args: Namespace, model: str) -> dict[str, Any] | None:
+    """Give the options for reading a model, which may be a local file beside remote data."""
+    return dict(args.storage_options) if "://" in model else None
 
 
 def compared(requests: Mapping[str, Request], threads: int) -> tuple[dict[str, Any], xr.Dataset]:

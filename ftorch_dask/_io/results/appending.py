@@ -125,18 +125,20 @@ def later_steps(
     known = records.stored(old).get("sources", {})
     trusted, doubted, timeless = np.zeros_like(fresh), np.zeros_like(fresh), []
     unchecked, others = [], pd.Index(have).difference(pd.Index(labels), sort=False)
+    changed, given = False, []
     for file in files:
         (place, state), own = records.source(file), file.labels(dim)
+        given += [] if own is None else [own]
         steps = np.ones_like(fresh) if own is None else pd.Index(labels).isin(pd.Index(own))
         if known.get(place) != state:
-            doubted |= steps
+            changed, doubted = True, doubted | steps
             unchecked += [place] * bool(own is not None and others.isin(pd.Index(own)).any())
             timeless += [file.location.name] * (own is None and place in known)
         elif own is not None:
             trusted |= steps
-    changed = any(known.get(place) != state for place, state in map(records.source, files))
     if changed and "method" not in records.stored(old):  # the command's steps are the files' own
-        suspect = _made_from_others(out, dim, files, np.flatnonzero(~fresh & trusted & ~doubted))
+        relabelled = bool(given) and not pd.Index(labels).isin(np.concatenate(given)).all()
+        suspect = _made_from_others(out, relabelled, np.flatnonzero(~fresh & trusted & ~doubted))
         if len(suspect):
             pair = old.isel({dim: found[suspect]}), out.isel({dim: suspect})
             _require_same_values(*pair, dim, name, slack=1e-4)  # other chunks round differently
@@ -160,18 +162,14 @@ def later_steps(
     return out.isel({dim: slice((~fresh).sum(), None) if ordered else fresh}), unchecked
 
 
-def _made_from_others(
-    out: xr.Dataset, dim: str, files: Sequence[InputFile], steps: np.ndarray
-) -> np.ndarray:
+def _made_from_others(out: xr.Dataset, relabelled: bool, steps: np.ndarray) -> np.ndarray:
     """Pick the stored `steps` that may depend on more than the file which has their label.
 
     All may if the labels were changed. The last may be a mean that the store's end cut short.
     """
     if any(job.call_id for job in records.jobs_behind(out)):  # it would draw other numbers
         return steps[:0]
-    given = [x for file in files if (x := file.labels(dim)) is not None]
-    labels = pd.Index(times.decoded(out[[dim]]).variables[dim].values)
-    if given and not labels.isin(np.concatenate(given)).all():
+    if relabelled:
         return steps
     arrays = (x.data for x in out.data_vars.values() if x.chunks)
     return steps[-1:] if any(source_of(x)[1] is None for x in arrays) else steps[:0]
